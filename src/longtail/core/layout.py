@@ -1,0 +1,36 @@
+"""What one row holds: its weights, then its optimizer state."""
+
+from dataclasses import dataclass
+
+import torch
+
+WEIGHT = "weight"
+WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+STATE_DTYPES = (torch.float32, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One part of a row: a value for each column, or with `per_row` a single value."""
+
+    name: str
+    dtype: torch.dtype = torch.float32
+    per_row: bool = False
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """The fields of a row of `dim` weights. The first field is always the weights."""
+
+    dim: int
+    fields: tuple[Field, ...]
+
+    def shape(self, field: Field, rows: int) -> tuple[int, ...]:
+        return (rows,) if field.per_row else (rows, self.dim)
+
+    def field_bytes(self, field: Field) -> int:
+        return field.dtype.itemsize * (1 if field.per_row else self.dim)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(self.field_bytes(field) for field in self.fields)

@@ -1,0 +1,143 @@
+"""The description of one embedding table."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, Protocol, runtime_checkable
+
+import torch
+
+from longtail.core.errors import InputError
+from longtail.core.layout import WEIGHT_DTYPES, Field
+
+Pooling = Literal["sum", "mean"] | None
+
+# Kernels keep one row's sum on a thread's stack.
+MAX_DIM = 65_536
+
+
+@runtime_checkable
+class RuleLike(Protocol):
+    """All that a table needs to know of an update rule; `longtail.rules.Rule` is the real one."""
+
+    def fields(self) -> tuple[Field, ...]: ...
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """First values drawn evenly from `low` to `high`. `Uniform(0, 0)` gives zeros."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        numbers = all(isinstance(bound, Real) for bound in (self.low, self.high))
+        if not (numbers and self.low <= self.high and math.isfinite(self.high - self.low)):
+            raise InputError(
+                f"Uniform({self.low!r}, {self.high!r}) is no range: "
+                "give two finite numbers, the lower first."
+            )
+
+
+@dataclass(frozen=True, init=False)
+class Table:
+    """An embedding table of `dim` columns.
+
+    Args:
+        rows: The table takes ids from 0 to `rows - 1`. Without it, the table takes any int64 id
+            and grows as it learns.
+        features: Maps each feature that reads this table to `"sum"`, `"mean"`, or `None` for a
+            sequence, which gives one row an id. The default is `{name: "sum"}`.
+        dtype: How weights are stored: float32, bfloat16 or float16.
+        storage: Where rows are kept. `None` is the memory of the module's device.
+        rule: Overrides the module's update rule.
+        init: The range of first values.
+        trainable: `False` freezes the table, which then holds weights only.
+    """
+
+    name: str
+    dim: int
+    rows: int | None
+    features: Mapping[str, Pooling]
+    dtype: torch.dtype
+    storage: None
+    rule: RuleLike | None
+    init: Uniform
+    trainable: bool
+
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        *,
+        rows: int | None = None,
+        features: Mapping[str, Pooling] | None = None,
+        dtype: torch.dtype = torch.float32,
+        storage: None = None,
+        rule: RuleLike | None = None,
+        init: Uniform = Uniform(-0.01, 0.01),  # noqa: B008 - frozen
+        trainable: bool = True,
+    ) -> None:
+        def require(holds: bool, setting: str, value: object, wanted: str) -> None:
+            if not holds:
+                raise InputError(f"Table {name!r}: {setting} is {value!r}; give {wanted}.")
+
+        require(isinstance(name, str) and name != "", "name", name, "some text")
+        require(_is_count(dim) and dim <= MAX_DIM, "dim", dim, f"an integer from 1 to {MAX_DIM:,}")
+        require(
+            rows is None or _is_count(rows),
+            "rows",
+            rows,
+            "a positive integer, or leave it out for a table that grows",
+        )
+        features = {name: "sum"} if features is None else features
+        require(
+            isinstance(features, Mapping)
+            and len(features) > 0
+            and all(isinstance(feature, str) for feature in features),
+            "features",
+            features,
+            "a dict from each feature's name to 'sum', 'mean' or None",
+        )
+        for feature, pooling in features.items():
+            require(
+                pooling in ("sum", "mean", None),
+                f"the pooling of {feature!r}",
+                pooling,
+                "'sum', 'mean', or None for a sequence",
+            )
+        require(dtype in WEIGHT_DTYPES, "dtype", dtype, "torch.float32, bfloat16 or float16")
+        require(storage is None, "storage", storage, "None, which keeps the table in memory")
+        require(
+            rule is None or (isinstance(rule, RuleLike) and not isinstance(rule, type)),
+            "rule",
+            rule,
+            "a rule such as longtail.rules.SGD(lr=0.1)",
+        )
+        require(isinstance(init, Uniform), "init", init, "longtail.Uniform(low, high)")
+        require(
+            max(-init.low, init.high) <= torch.finfo(dtype).max,
+            "init",
+            init,
+            f"a range that {dtype} can hold",
+        )
+        require(isinstance(trainable, bool), "trainable", trainable, "True or False")
+        vars(self).update(
+            name=name,
+            dim=int(dim),
+            rows=None if rows is None else int(rows),
+            features=dict(features),
+            dtype=dtype,
+            storage=storage,
+            rule=rule,
+            init=init,
+            trainable=trainable,
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.dim, self.rows))
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1

@@ -1,0 +1,119 @@
+"""The base of all update rules."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+
+from longtail.core.errors import InputError
+from longtail.core.layout import STATE_DTYPES, Field
+from longtail.rules.values import Value
+
+Setting = float | tuple[float, ...]
+
+# Anything smaller is zero in float32, and a row with no gradient would divide by it.
+SMALLEST_EPS = 1e-37
+
+
+@dataclass
+class Row:
+    """One row during an update. A rule assigns to `weight` and to the entries of `state`."""
+
+    weight: Value
+    state: dict[str, Value]
+    grad: Value
+    """Summed over all of the row's occurrences in the step."""
+    step: Value
+    """The table's optimizer steps, counted from 1."""
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    """How a row learns from its gradient. Only rows in a step's batches change.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: `λ` in each rule's equation.
+        max_norm: An updated row is scaled down to at most this norm.
+        stochastic_rounding: Rounds bfloat16 and float16 fields up or down at random, in
+            proportion. Under round-to-nearest a change of less than half their spacing is lost.
+    """
+
+    lr: float
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    max_norm: float | None = None
+    stochastic_rounding: bool = True
+
+    def fields(self) -> tuple[Field, ...]:
+        """The state that each row carries. It starts at zero."""
+        return ()
+
+    @abstractmethod
+    def update(self, row: Row) -> None:
+        """Gives `row` its new weight and state."""
+
+    def check(self) -> None:
+        """Checks the settings that a subclass adds, with `require`."""
+        return None
+
+    def require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise InputError(
+                f"{type(self).__name__}: {name} is {getattr(self, name)!r}; give {wanted}."
+            )
+
+    def __post_init__(self) -> None:
+        for setting in dataclasses.fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if isinstance(value, list):
+                value = vars(self)[name] = tuple(value)
+            if isinstance(setting.default, bool):
+                self.require(name, isinstance(value, bool), "True or False")
+            elif isinstance(setting.default, tuple) and is_setting(setting.default):
+                count = len(setting.default)
+                fits = isinstance(value, tuple) and len(value) == count and is_setting(value)
+                self.require(name, fits, f"{count} finite numbers")
+            elif name == "lr" or is_setting(setting.default):
+                self.require(name, is_number(value), "a finite number")
+        self.require("lr", self.lr >= 0, "zero or more")
+        self.require("weight_decay", self.weight_decay >= 0, "zero or more")
+        self.require(
+            "max_norm",
+            self.max_norm is None or (is_number(self.max_norm) and self.max_norm > 0),
+            "a positive number, or None for no limit",
+        )
+        for field in self.fields():
+            if field.dtype not in STATE_DTYPES:
+                raise InputError(
+                    f"{type(self).__name__}: {field.name}_dtype is {field.dtype!r}; give "
+                    "torch.float32 or torch.bfloat16 (float16 is too narrow in range for state)."
+                )
+        self.check()
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_setting(value: object) -> bool:
+    return all(map(is_number, value)) if isinstance(value, tuple) else is_number(value)
+
+
+def settings_of(rule: Rule) -> dict[str, Setting]:
+    """The rule's numbers, `lr` first. They can change between steps with no new kernel."""
+    values = {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
+    return {
+        name: tuple(map(float, value)) if isinstance(value, tuple) else float(value)
+        for name, value in values.items()
+        if is_setting(value)
+    }
+
+
+def flat_settings(rule: Rule) -> list[float]:
+    """The rule's numbers in the order in which its program refers to them."""
+    flat: list[float] = []
+    for value in settings_of(rule).values():
+        flat.extend(value if isinstance(value, tuple) else [value])
+    return flat
