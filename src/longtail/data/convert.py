@@ -1,0 +1,158 @@
+"""One Arrow column of any type to numbers, ids or lists of ids, with the rows that fail."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from longtail.core.errors import InputError
+from longtail.data.block import Block, Fault, Mask
+from longtail.data.cells import BAD, MISSING_ID, parse_ids, parse_numbers
+from longtail.data.names import quoted
+from longtail.data.options import MAX_IDS_IN_CELL
+
+_BRACKETED = r"(?s)^\s*\[.*\]\s*$"
+_ROUNDED_ID = "went through a float, which drops digits of an id. Save the column as text."
+
+
+def is_list(kind: pa.DataType) -> bool:
+    types = pa.types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def is_time(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+def plain(cells: pa.Array) -> pa.Array:
+    return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+
+
+def to_text(cells: pa.Array) -> pa.Array | None:
+    """The cells as text, where their type has such a form. Raw bytes are taken as they are."""
+    cells = plain(cells)
+    if isinstance(cells, pa.ExtensionArray):
+        cells = cells.storage
+    try:
+        return pc.cast(cells, options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
+    except pa.ArrowNotImplementedError:
+        return None
+
+
+def text_of(block: Block, name: str, cells: pa.Array | None = None) -> pa.Array:
+    cells = block.columns[name] if cells is None else cells
+    text = to_text(cells)
+    if text is None:
+        raise InputError(
+            f"{block.origin}, column {name!r}: values of type {cells.type} do not suit its role. "
+            "Give it another role, or --ignore it."
+        )
+    return text
+
+
+def flags(array: pa.Array) -> Mask:
+    return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False), np.bool_)
+
+
+def cell_fault(block: Block, name: str, rows: Mask, problem: str) -> Fault:
+    return Fault(rows, lambda row: f"{quoted(block.columns[name][row].as_py())} {problem}", name)
+
+
+def to_numbers(
+    block: Block, name: str, remedy: str = "If the column holds ids, name it in --sparse."
+) -> tuple[NDArray[np.float64], Fault]:
+    """NaN stands for a missing or infinite value."""
+    cells = plain(block.columns[name])
+    if pa.types.is_integer(cells.type) or cells.type == pa.float64():
+        values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        values = np.where(np.isfinite(values), values, np.nan)
+        return values, Fault(np.zeros(len(cells), np.bool_), str)
+    # A float32 goes by its shortest text, so that 0.1 is 0.1 against a threshold.
+    text, decimal = text_of(block, name), block.decimals.get(name, ".")
+    values, kinds = parse_numbers(text, decimal or ".")
+    if decimal is None:
+        unsure = flags(pc.match_substring(text, ",")) & (kinds != BAD)
+        if unsure.any():
+            problem = "has a decimal comma or a comma between thousands. Name the --decimal mark."
+            fault = cell_fault(block, name, unsure, problem)
+            raise InputError(block.describe(fault, int(unsure.argmax())))
+    return values, cell_fault(block, name, kinds == BAD, f"is not a number. {remedy}")
+
+
+def to_ids(block: Block, name: str) -> tuple[NDArray[np.int64], Fault]:
+    """Integers are their own ids, and text is hashed. Missing values share `MISSING_ID`."""
+    ids, rounded = _ids(block, name, block.columns[name])
+    return ids, cell_fault(block, name, rounded, _ROUNDED_ID)
+
+
+def _ids(block: Block, name: str, cells: pa.Array) -> tuple[NDArray[np.int64], Mask]:
+    cells = plain(cells)
+    if pa.types.is_integer(cells.type) and cells.type != pa.uint64():
+        ids = cells.cast(pa.int64()).fill_null(MISSING_ID).to_numpy()
+        return ids, np.zeros(len(ids), np.bool_)
+    ids, kinds = parse_ids(text_of(block, name, cells))
+    if not pa.types.is_floating(cells.type):
+        return ids, kinds == BAD
+    values = cells.to_numpy(zero_copy_only=False)
+    exact = np.abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    whole = exact & (values == np.floor(values))
+    ids[whole] = values[whole]
+    return ids, ~exact & np.isfinite(values)
+
+
+def rows_with(marked: Mask, rows: NDArray[np.int64], count: int) -> Mask:
+    """Which of `count` rows own a marked item, given each item's row."""
+    return np.bincount(rows[marked], minlength=count) > 0
+
+
+def to_lists(
+    block: Block, name: str, separator: str, weighted: bool
+) -> tuple[pa.LargeListArray, Fault]:
+    """Lists of ids, without the missing ones, from lists or from text.
+
+    `weighted` items are `id:weight`, and become structs of those two.
+    """
+    cells = plain(block.columns[name])
+    if not is_list(cells.type):
+        cells = split_lists(text_of(block, name), separator)
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+    items, rows = cells.flatten(), np.repeat(np.arange(len(cells)), lengths)
+    if weighted:
+        parts = pc.extract_regex(text_of(block, name, items), "^(?P<id>.*?)(?::(?P<weight>.*))?$")
+        ids, bad = _ids(block, name, pc.struct_field(parts, "id"))
+        weights = parse_numbers(pc.struct_field(parts, "weight"))[0]
+        present = (ids != MISSING_ID) & (weights != 0)
+        bad |= present & np.isnan(weights)
+        # A weight of 1 stays 1, and a large one cannot blow up a step.
+        weights = np.copysign(np.log2(1 + np.abs(weights)), weights).astype(np.float32)
+        values = pa.StructArray.from_arrays([ids[present], weights[present]], ["id", "weight"])
+    else:
+        ids, bad = _ids(block, name, items)
+        values = ids[present := ids != MISSING_ID]
+    offsets = np.searchsorted(rows[present], np.arange(len(cells) + 1))
+    long = lengths > MAX_IDS_IN_CELL
+
+    def describe(row: int) -> str:
+        if long[row]:
+            return f"more than the limit of {MAX_IDS_IN_CELL:,} ids. Keep the latest ones."
+        item = quoted(items[int((bad & (rows == row)).argmax())].as_py())
+        return f"{item} {'is not id:weight.' if weighted else _ROUNDED_ID}"
+
+    fault = Fault(long | rows_with(bad, rows, len(cells)), describe, name)
+    return pa.LargeListArray.from_arrays(offsets, values), fault
+
+
+def split_lists(text: pa.Array, separator: str) -> pa.Array:
+    """Splits `a|b`, and lists as JSON, Python and numpy print them."""
+    bracketed = pc.match_substring_regex(text, _BRACKETED)
+    if pc.any(bracketed).as_py():
+        inner = pc.replace_substring_regex(text, r"""^\s*\[\s*['"]?|['"]?\s*\]\s*$""", "")
+        spaced = pc.match_substring_regex(inner, r"^[\d\s.-]+$")
+        inner = pc.if_else(
+            spaced,
+            pc.replace_substring_regex(inner, r"\.?\s+|\.$", "\x1f"),
+            pc.replace_substring_regex(inner, r"""['"]?\s*,\s*['"]?|['"]\s+['"]""", "\x1f"),
+        )
+        text = pc.if_else(bracketed, inner, pc.replace_substring(text, separator, "\x1f"))
+        separator = "\x1f"
+    return pc.split_pattern(text, separator)
