@@ -76,7 +76,7 @@ class Table:
         dtype: torch.dtype = torch.float32,
         storage: None = None,
         rule: RuleLike | None = None,
-        init: Uniform = Uniform(-0.01, 0.01),  # noqa: B008 - frozen
+        init: Uniform = Uniform(-0.01, 0.01),
         trainable: bool = True,
     ) -> None:
         def require(holds: bool, setting: str, value: object, wanted: str) -> None:

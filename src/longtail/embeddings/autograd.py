@@ -1,0 +1,162 @@
+"""The lookup as PyTorch sees it: a function in eager mode, and custom operators when compiled.
+
+Eager mode avoids the operators because calling one costs more than a small batch's whole lookup.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from longtail.core.ids import Ids
+from longtail.embeddings.engine import BY_HANDLE, Engine
+from longtail.kernels.routing import Outputs
+from longtail.stores.store import Lookup
+
+
+def look_up(
+    engine: Engine, ids: Ids, dtype: torch.dtype, training: bool
+) -> tuple[Outputs, Sequence[int]]:
+    """Returns the outputs, and the number of ids in each sequence feature."""
+    operator, marker = engine.operator, engine.pending.marker
+    routing = operator.router.route(ids)
+    lookup = operator.resolve(routing, ids.values, ids.offsets, ids.weights)
+    weights_learn = ids.weights is not None and ids.weights.requires_grad
+    if torch.is_grad_enabled() and (marker.requires_grad or weights_learn):
+        outputs = _Pool.apply(marker, ids.weights, engine, lookup, dtype, training)  # type: ignore[no-untyped-call]
+        return Outputs(*outputs), routing.sequence_lengths
+    return operator.pool(lookup, dtype, training), routing.sequence_lengths
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        marker: Tensor,
+        weights: Tensor | None,
+        engine: Engine,
+        lookup: Lookup,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> tuple[Tensor, ...]:
+        ctx.engine, ctx.lookup, ctx.training = engine, lookup, training
+        ctx.weights_device = None if weights is None else weights.device
+        return tuple(engine.operator.pool(lookup, dtype, training))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, pooled: Tensor, sequences: Tensor) -> tuple[Tensor | None, ...]:
+        grads = Outputs(pooled.contiguous(), sequences.contiguous())
+        marker_grad = weight_grad = None
+        if ctx.needs_input_grad[0]:
+            marker_grad = ctx.engine.take_gradient(ctx.lookup, grads)
+        if ctx.needs_input_grad[1]:
+            weight_grad = ctx.engine.operator.weight_gradient(ctx.lookup, grads, ctx.training)
+            weight_grad = weight_grad.to(ctx.weights_device)
+        return marker_grad, weight_grad, None, None, None, None
+
+
+def _resolve(
+    handle: int,
+    positions: Sequence[int],
+    batch_size: int,
+    values: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+) -> tuple[Engine, Lookup]:
+    engine = BY_HANDLE[handle]
+    router = engine.operator.router
+    routing = router.route_by_position(tuple(positions), batch_size, offsets, values.numel())
+    return engine, engine.operator.resolve(routing, values, offsets, weights)
+
+
+@torch.library.custom_op("longtail::pool", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+def compiled_pool(
+    marker: Tensor,
+    weights: Tensor | None,
+    values: Tensor,
+    offsets: Tensor,
+    handle: int,
+    positions: Sequence[int],
+    batch_size: int,
+    training: bool,
+    pooled_width: int,
+    sequence_elements: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    engine, lookup = _resolve(handle, positions, batch_size, values, offsets, weights)
+    pooled, sequences = engine.operator.pool(lookup, dtype, training)
+    return pooled, sequences
+
+
+@compiled_pool.register_fake
+def _(marker: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, batch_size, _, pooled_width, sequence_elements, dtype = arguments
+    return (
+        marker.new_empty((batch_size, pooled_width), dtype=dtype),
+        marker.new_empty((sequence_elements,), dtype=dtype),
+    )
+
+
+@torch.library.custom_op(
+    "longtail::take_gradient", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+)
+def _take_gradient(
+    pooled: Tensor,
+    sequences: Tensor,
+    weights: Tensor | None,
+    values: Tensor,
+    offsets: Tensor,
+    handle: int,
+    positions: Sequence[int],
+    batch_size: int,
+    training: bool,
+    tables_learn: bool,
+    weights_learn: bool,
+    call_site: int,
+) -> tuple[Tensor, Tensor]:
+    """`call_site` keeps the compiler from merging two calls that have the same arguments."""
+    engine, lookup = _resolve(handle, positions, batch_size, values, offsets, weights)
+    grads = Outputs(pooled.contiguous(), sequences.contiguous())
+    marker_grad = pooled.new_zeros(1, dtype=torch.float32)
+    weight_grad = pooled.new_zeros(0, dtype=torch.float32)
+    if tables_learn:
+        marker_grad = engine.take_gradient(lookup, grads)
+    if weights_learn:
+        weight_grad = engine.operator.weight_gradient(lookup, grads, training)
+    return marker_grad, weight_grad
+
+
+@_take_gradient.register_fake
+def _(pooled: Tensor, _: Tensor, __: Any, values: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_flags, weights_learn, _call_site = rest
+    return (
+        pooled.new_empty(1, dtype=torch.float32),
+        pooled.new_empty(values.shape[0] if weights_learn else 0, dtype=torch.float32),
+    )
+
+
+_call_sites = itertools.count()
+
+
+def _keep_batch(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.arguments = inputs[4:8]
+
+
+def _compiled_backward(ctx: Any, pooled: Tensor, sequences: Tensor) -> tuple[Any, ...]:
+    needed = ctx.needs_input_grad[:2]
+    marker_grad, weight_grad = _take_gradient(
+        pooled, sequences, *ctx.saved_tensors, *ctx.arguments, *needed, next(_call_sites)
+    )
+    return (
+        marker_grad if needed[0] else None,
+        weight_grad.to(ctx.saved_tensors[0]) if needed[1] else None,
+        *[None] * 9,
+    )
+
+
+compiled_pool.register_autograd(_compiled_backward, setup_context=_keep_batch)

@@ -1,0 +1,130 @@
+"""The gradients that wait for a step, and the two tensors through which PyTorch steers them.
+
+The *marker* is the module's one parameter. Backward gives it a tiny gradient, so a marker whose
+gradient is `None` or zero means that someone called `zero_grad()`.
+
+The *probe* is the optimizer's one parameter. Its gradient is `PROBE_UNIT`, or NaN after an
+overflow. Whatever scales it, as `GradScaler.unscale_` and clipping do, scales the step.
+"""
+
+import warnings
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from longtail.kernels.interface import capturing
+from longtail.stores.store import Lookup
+
+# Both are too small to count in a norm, and leave room to be divided by a loss scale.
+MARKER_GRADIENT = 2.0**-60
+PROBE_UNIT = 2.0**-20
+
+PILE_UP = 512
+
+
+class PendingGradients:
+    def __init__(self, device: torch.device, trainable: bool) -> None:
+        self.marker = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device), trainable)
+        self.probe = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device))
+        self._start()
+
+    def _start(self) -> None:
+        self._gradients: list[tuple[Lookup, Tensor]] = []
+        self._arriving: list[tuple[int, Lookup, Tensor, Tensor]] = []
+        self._marker_as_left: tuple[Tensor | None, int] = None, 0
+        self._probe_version = 0
+        self._warned_of_pile_up = False
+        # Weak, so that dropping a module frees its memory without a garbage collection.
+        me = weakref.ref(self)
+        trainable = self.marker.requires_grad
+        self.marker.requires_grad_(True)
+        self.marker.register_hook(lambda _: (alive := me()) and alive._before_accumulation())  # type: ignore[no-untyped-call]
+        self.marker.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+            lambda _: (alive := me()) and alive._after_accumulation()
+        )
+        self.marker.requires_grad_(trainable)
+
+    def __getstate__(self) -> dict[str, Tensor]:
+        """A copy starts with no gradients, as a copied parameter does."""
+        return {"marker": self.marker, "probe": self.probe}
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def new_health(self) -> Tensor:
+        """What the probe's gradient will be, unless a kernel finds a value that is not finite."""
+        return torch.full_like(self.probe, PROBE_UNIT)
+
+    def arrive(self, lookup: Lookup, packed: Tensor, health: Tensor) -> None:
+        """Takes a gradient from backward. It counts once the marker's has been accumulated."""
+        self._arriving.append((torch._C._current_graph_task_id(), lookup, packed, health))
+
+    def waiting(self, warn: bool = False) -> list[tuple[Lookup, Tensor]]:
+        """The gradients that `zero_grad()` has not dropped."""
+        if self._gradients and (self.probe.grad is None or self._marker_was_zeroed()):
+            self.drop()
+            if warn:
+                warnings.warn(
+                    "The tables did not step: zero_grad() on the model, or on an optimizer that "
+                    "holds its parameters, dropped their gradients first. Call every step() "
+                    "before any zero_grad().",
+                    stacklevel=4,
+                )
+        return self._gradients
+
+    def scale(self) -> Tensor:
+        """The factor for all waiting gradients. It is not finite if one of them is not."""
+        assert self.probe.grad is not None
+        return self.probe.grad * (1 / PROBE_UNIT)
+
+    def drop(self) -> None:
+        self._gradients, self._arriving = [], []
+        self.probe.grad = None
+
+    def _marker_was_zeroed(self) -> bool:
+        grad = self.marker.grad
+        if grad is None:
+            return True
+        left, version = self._marker_as_left
+        if not grad.is_cpu and (
+            (grad is left and grad._version == version) or capturing(grad.device)
+        ):
+            return False  # Reading it would make the host wait.
+        return grad.item() == 0
+
+    def _before_accumulation(self) -> None:
+        if self._gradients and (self.probe.grad is None or self._marker_was_zeroed()):
+            self._gradients, self.probe.grad = [], None
+
+    def _after_accumulation(self) -> None:
+        # Gradients of other tasks came from `torch.autograd.grad`, which accumulates nothing, or
+        # belong to a backward pass that is paused around this one.
+        task = torch._C._current_graph_task_id()
+        arrived = [item for item in self._arriving if item[0] == task]
+        self._arriving = [item for item in self._arriving if item[0] != task]
+        for _, lookup, packed, health in arrived:
+            if self._gradients:
+                health += 0 * self._settle_scale()
+            self._gradients.append((lookup, packed))
+            self.probe.grad, self._probe_version = health, health._version
+        assert self.marker.grad is not None
+        self._marker_as_left = self.marker.grad, self.marker.grad._version
+        if len(self._gradients) > PILE_UP and not self._warned_of_pile_up:
+            self._warned_of_pile_up = True
+            warnings.warn(
+                f"Over {PILE_UP} gradients are waiting in the tables, and hold memory. Tables "
+                "learn only in embeddings.optimizer.step(); call that, or freeze them with "
+                "trainable=False.",
+                stacklevel=1,
+            )
+
+    def _settle_scale(self) -> Tensor:
+        """Applies a scale to the gradients that it was meant for, before others join them."""
+        assert self.probe.grad is not None
+        if self.probe.grad._version != self._probe_version:
+            scale = self.scale()
+            for _, packed in self._gradients:
+                packed *= scale
+        return self.probe.grad

@@ -1,0 +1,118 @@
+"""The tables' part of a state dict: `tables.<name>.<entry>`, all of them plain tensors."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from longtail.core.errors import InputError
+from longtail.core.layout import WEIGHT
+from longtail.core.table import Uniform
+from longtail.embeddings.operator import Operator
+from longtail.kernels import generator
+from longtail.kernels.catalog import MAX_SLOTS
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+def keys_of(operator: Operator, table: int, prefix: str) -> dict[str, str]:
+    """Maps each of a table's entries to its key."""
+    entries = [field.name for field in operator.catalog.signatures[table].layout.fields]
+    if operator.tables[table].rows is None:
+        entries.append("ids")
+    stem = f"{prefix}tables.{operator.tables[table].name}."
+    return {entry: stem + entry for entry in (*entries, "step", "generator", "init")}
+
+
+def export(operator: Operator, prefix: str) -> dict[str, Tensor]:
+    """A fixed table gives its live planes. A growing one gives copies, in the order of the ids."""
+    operator.kernels.check(wait=True)
+    catalog, state = operator.catalog, {}
+    for index, table in enumerate(operator.tables):
+        store = operator.store_of[index]
+        no_ids = torch.empty(0, dtype=torch.int64, device=operator.device)
+        ids, rows = next(store.scan(index, MAX_SLOTS), None) or (no_ids, store.read(index, no_ids))
+        if table.rows is None:
+            ids, order = ids.sort()
+            rows = {"ids": ids, **{name: plane[order] for name, plane in rows.items()}}
+        seed, init = catalog.origins[index]
+        entries = {
+            **rows,
+            "step": catalog.steps[index].clone(),
+            "generator": torch.tensor([generator.VERSION, generator.signed(seed)]),
+            "init": torch.tensor([init.low, init.high], dtype=torch.float64),
+        }
+        state.update({key: entries[name] for name, key in keys_of(operator, index, prefix).items()})
+    return state
+
+
+def restore(operator: Operator, state: Mapping[str, Tensor], prefix: str) -> None:
+    """Loads each table whose weights are in `state`. Nothing changes unless all of them fit."""
+    tables = {}
+    for index in range(len(operator.tables)):
+        keys = keys_of(operator, index, prefix)
+        if keys[WEIGHT] in state:
+            tables[index] = {name: state[key] for name, key in keys.items() if key in state}
+            has_ids = keys[WEIGHT].removesuffix(WEIGHT) + "ids" in state
+            _check(operator, index, tables[index], has_ids)
+    for index, entries in tables.items():
+        _load(operator, index, entries)
+
+
+def _check(operator: Operator, index: int, entries: Mapping[str, Tensor], has_ids: bool) -> None:
+    table, layout = operator.tables[index], operator.catalog.signatures[index].layout
+
+    def refuse(cause: str) -> InputError:
+        return InputError(f"Table {table.name!r} cannot load this state: {cause}.")
+
+    if strays := [name for name, value in entries.items() if not isinstance(value, Tensor)]:
+        raise refuse(f"its {strays[0]} is not a tensor; give what state_dict() returned")
+    if has_ids != (table.rows is None):
+        saved, remedy = ("growing", "leave out") if has_ids else ("fixed", "give")
+        raise refuse(f"it comes from a {saved} table; {remedy} `rows`, as that table did")
+    rows = entries["ids"].numel() if table.rows is None else table.rows
+    shapes = {field.name: layout.shape(field, rows) for field in layout.fields}
+    for name, shape in {
+        **shapes,
+        "ids": (rows,),
+        "step": (),
+        "generator": (2,),
+        "init": (2,),
+    }.items():
+        if name in entries and entries[name].shape != shape:
+            raise refuse(
+                f"its {name} has shape {tuple(entries[name].shape)}, not {shape}; "
+                "build the table with the rows, dim and rule that it was saved with"
+            )
+    for name in ("ids", "generator"):
+        if name in entries and entries[name].dtype != torch.int64:
+            raise refuse(f"its {name} became {entries[name].dtype}; keep that entry as int64")
+    if has_ids and len(entries["ids"].unique()) < rows:
+        raise refuse("an id occurs twice; keep one row for each")
+    if "generator" in entries and int(entries["generator"][0]) != generator.VERSION:
+        raise refuse("it comes from a newer longtail; upgrade")
+    if "init" in entries:
+        Uniform(*entries["init"].tolist())
+
+
+def _load(operator: Operator, index: int, entries: Mapping[str, Tensor]) -> None:
+    catalog, store = operator.catalog, operator.store_of[index]
+    seed, init = catalog.origins[index]
+    if "generator" in entries:
+        seed = int(entries["generator"][1])
+    if "init" in entries:
+        init = Uniform(*entries["init"].tolist())
+    catalog.set_origin(index, seed, init)
+    catalog.publish()
+    catalog.steps[index] = entries.get("step", 0)
+    if "ids" in entries:
+        store.reset(index)
+    names = [field.name for field in catalog.signatures[index].layout.fields]
+    count = len(entries[WEIGHT])
+    for start in range(0, count, _ROWS_AT_ONCE):
+        span = slice(start, min(start + _ROWS_AT_ONCE, count))
+        ids = entries["ids"][span] if "ids" in entries else torch.arange(span.start, span.stop)
+        # The state may alias the table, and torch refuses to copy a tensor onto itself by index.
+        store.write(
+            index, ids, {name: entries[name][span].clone() for name in names if name in entries}
+        )

@@ -1,0 +1,125 @@
+"""What kernels know about a module's tables, as arrays that one call can walk."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.core.layout import WEIGHT, Field, RowLayout
+from longtail.core.table import Table, Uniform
+from longtail.kernels import generator
+from longtail.rules.program import MAX_STATE_FIELDS, Program, trace
+from longtail.rules.rule import Rule, flat_settings
+
+# Every field is 8 bytes wide, so that a GPU kernel can read an entry as a row of int64.
+ENTRY = np.dtype(
+    [
+        ("dim", "i8"),
+        ("rows", "i8"),  # where ids are slots, how many there are; otherwise 0
+        ("grows", "i8"),
+        ("trains", "i8"),
+        ("first_route", "i8"),
+        ("route_count", "i8"),
+        ("key", "i8"),  # a row's key is mixed from key + id * id_factor
+        ("id_factor", "i8"),
+        ("first_column", "i8"),
+        ("init_low", "f8"),
+        ("init_spacing", "f8"),
+        ("ids", "i8"),  # address of each slot's id, or 0 where the slot is the id
+        ("planes", "i8", (1 + MAX_STATE_FIELDS,)),  # address of each field's values
+    ],
+    align=True,
+)
+
+# Slots are int32.
+MAX_SLOTS = 2**31 - 1
+
+
+class Signature(NamedTuple):
+    """Tables with one signature share their compiled kernels."""
+
+    layout: RowLayout
+    program: Program | None
+    """`None` for a frozen table."""
+
+    @property
+    def dim(self) -> int:
+        return self.layout.dim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.fields[0].dtype
+
+
+def signature_of(table: Table, rule: Rule | None) -> Signature:
+    weight = Field(WEIGHT, table.dtype)
+    if rule is None:
+        return Signature(RowLayout(table.dim, (weight,)), None)
+    return Signature(RowLayout(table.dim, (weight, *rule.fields())), trace(rule))
+
+
+class Catalog:
+    """One entry, one row of settings and one step count for each table.
+
+    The tensors keep their addresses for life, so a CUDA graph sees later changes to them.
+    """
+
+    def __init__(
+        self, tables: Sequence[Table], rules: Sequence[Rule | None], device: torch.device
+    ) -> None:
+        self.tables = tuple(tables)
+        self.device = device
+        self.signatures = [signature_of(*pair) for pair in zip(tables, rules, strict=True)]
+        self.entries = np.zeros(len(tables), ENTRY)
+        self.entries["dim"] = [table.dim for table in tables]
+        self.entries["grows"] = [table.rows is None for table in tables]
+        self.entries["trains"] = [rule is not None for rule in rules]
+        route_counts = np.array([len(table.features) for table in tables])
+        self.entries["route_count"] = route_counts
+        self.entries["first_route"] = route_counts.cumsum() - route_counts
+        self._host_entries = torch.from_numpy(self.entries.view(np.int64).reshape(len(tables), -1))
+        self.device_entries = self._host_entries.to(device)
+
+        settings = [[] if rule is None else flat_settings(rule) for rule in rules]
+        width = max(1, *map(len, settings))
+        self._settings = np.array([row + [0.0] * (width - len(row)) for row in settings])
+        self.settings = torch.from_numpy(self._settings).to(device)
+        self.steps = torch.zeros(len(tables), dtype=torch.int64, device=device)
+        self.origins: dict[int, tuple[int, Uniform]] = {}
+
+    def trains(self, table: int) -> bool:
+        return self.signatures[table].program is not None
+
+    def routes_of(self, tables: Sequence[int]) -> np.ndarray:
+        """The numbers of these tables' features, counted in the order of declaration."""
+        owners = np.repeat(np.arange(len(self.tables)), self.entries["route_count"])
+        return np.flatnonzero(np.isin(owners, tables))
+
+    def set_origin(self, table: int, seed: int, init: Uniform) -> None:
+        """Sets the seed and the range from which the table's first values come."""
+        self.origins[table] = seed, init
+        entry = self.entries[table]
+        entry["key"] = generator.table_key(seed, self.tables[table].name)
+        entry["id_factor"] = generator.signed(generator.GOLDEN_64)
+        entry["init_low"], entry["init_spacing"] = init.low, generator.spacing(init)
+
+    def set_planes(self, table: int, planes: Sequence[Tensor], ids: Tensor | None) -> None:
+        entry = self.entries[table]
+        entry["planes"][: len(planes)] = [plane.data_ptr() for plane in planes]
+        entry["ids"] = 0 if ids is None else ids.data_ptr()
+
+    def publish(self) -> None:
+        """Makes changes to `entries` visible on the device."""
+        if self.device.type != "cpu":
+            self.device_entries.copy_(self._host_entries.pin_memory(), non_blocking=True)
+
+    def set_setting(self, table: int, position: int, value: float | Tensor) -> None:
+        """Position 0 is the learning rate. A tensor is read where it lies, with no wait."""
+        if isinstance(value, Tensor):
+            self.settings[table, position].copy_(value.detach().reshape(()))
+        elif self.device.type == "cpu":
+            self._settings[table, position] = value
+        else:
+            self.settings[table, position].fill_(value)

@@ -1,0 +1,219 @@
+"""Sets up the jobs that the CPU's workers run."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.core.errors import InputError
+from longtail.kernels import faults
+from longtail.kernels.catalog import Catalog
+from longtail.kernels.cpu import creation, grouping, lookup, threads, update
+from longtail.kernels.cpu.compiling import compiled
+from longtail.kernels.cpu.records import BATCH, batch_fields
+from longtail.kernels.cpu.row_ops import RowShape
+from longtail.kernels.interface import Batch, Gradient
+from longtail.kernels.memory import CPU, Buffer
+from longtail.kernels.routing import Outputs
+
+_SPANS_A_THREAD = 8
+
+
+def checked_offsets(offsets: Tensor, id_count: int) -> Tensor:
+    offsets = offsets.to(CPU, torch.int64).contiguous()
+    copy = torch.empty_like(offsets)
+    compiled(lookup.copy_offsets).ctypes(offsets.data_ptr(), copy.data_ptr(), len(copy), id_count)
+    if copy.numpy()[0] != 0:
+        raise faults.bad_offsets()
+    return copy
+
+
+def spans_for(items: int, thread_count: int) -> int:
+    """Into how many spans to cut each of `items` lists, so that the threads finish together."""
+    if thread_count == 1:
+        return 1
+    return max(thread_count, -(-_SPANS_A_THREAD * thread_count // items))
+
+
+class CpuKernels:
+    """Implements `Kernels`."""
+
+    asynchronous = False
+    checked_offsets = staticmethod(checked_offsets)
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._entries = catalog.entries.ctypes.data
+        self._shapes = [RowShape(table.dim, table.dtype) for table in catalog.tables]
+        self._trains = catalog.entries["trains"].copy()
+        self._cost_of_an_id = int(catalog.entries["dim"].mean()) + grouping.COST_OF_AN_ID
+        self._kernel_lists: dict[Hashable, tuple[int, np.ndarray]] = {}
+        # Fresh memory faults in page by page, which takes longer than the work done in it.
+        self._scratch = Buffer((0,), torch.uint8).tensor
+        self._spare_gradients: list[Tensor] = []
+
+    def use_ids_as_slots(self, batch: Batch, ids: Tensor) -> None:
+        limits = self._catalog.entries["rows"]
+        kernels = self._kernels(
+            "slots", lambda table: limits[table] and compiled(lookup.ids_as_slots)
+        )
+        ids = ids.to(CPU, torch.int64).contiguous()
+        if not self._each_span(kernels, batch, ids, cost_of_an_id=2):
+            return
+        size = batch.routing.batch_size
+        for index, route in enumerate(batch.routing.routes):
+            if rows := int(limits[route["table"]]):
+                begin = route["position"] * size
+                own = ids[batch.offsets[begin] : batch.offsets[begin + size]]
+                if len(strays := own[(own < 0) | (own >= rows)]):
+                    raise faults.bad_id(self._catalog, index, int(strays[0]))
+        raise InputError("The ids changed while they were being read; give each thread its own.")
+
+    def create_rows(self, new_rows: np.ndarray, ids: Tensor | None) -> None:
+        count = threads.thread_count(int(new_rows["count"].sum()) * self._cost_of_an_id)
+        fields = (
+            0,
+            new_rows.ctypes.data,
+            len(new_rows),
+            spans_for(len(new_rows), count),
+            self._kernels("fill", lambda table: creation.fill_kernel(self._shapes[table])),
+            self._entries,
+            0 if ids is None else ids.data_ptr(),
+        )
+        job = np.array(fields, creation.JOB)
+        threads.run(compiled(creation.create_rows), job.ctypes.data, count)
+
+    def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
+        dtype = outputs.pooled.dtype
+        kernels = self._kernels(
+            ("pool", dtype), lambda table: lookup.pool_kernel(self._shapes[table], dtype)
+        )
+        self._each_span(kernels, batch, batch.ids, outputs, training=training)
+
+    def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
+        dtype = grads.pooled.dtype
+        kernels = self._kernels(
+            ("weights", dtype),
+            lambda table: lookup.weight_gradient_kernel(self._shapes[table], dtype),
+        )
+        result = torch.zeros_like(batch.slots, dtype=torch.float32)
+        self._each_span(kernels, batch, batch.ids, grads, result.data_ptr(), training)
+        return result
+
+    def pack(self, batch: Batch, grads: Outputs, health: Tensor) -> Tensor:
+        dtype = grads.pooled.dtype
+        kernels = self._kernels(
+            ("pack", dtype),
+            lambda table: (
+                self._trains[table] and lookup.pack_kernel(RowShape(self._shapes[table].dim, dtype))
+            ),
+        )
+        size = batch.routing.packed_elements
+        packed = self._spare_gradients.pop() if self._spare_gradients else None
+        if packed is None or not size <= len(packed) <= 4 * size:
+            packed = Buffer((size,), torch.float32).tensor
+        if self._each_span(kernels, batch, None, grads, packed.data_ptr()):
+            health.fill_(math.nan)
+        return packed
+
+    def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:
+        kernels = self._kernels(
+            "measure",
+            lambda table: self._trains[table] and update.measure_kernel(self._shapes[table].dim),
+        )
+        bins = np.zeros((torch.get_num_threads(), update.EXPONENTS), np.int64)
+        self._each_part(kernels, gradients, bins=bins.ctypes.data)
+        return torch.tensor(update.total_of(bins), dtype=torch.float64, device=CPU)
+
+    def count_step(self, scale: Tensor, raises: bool) -> None:
+        assert math.isfinite(scale.item()), "the host can see the scale, so it skips by itself"
+        self._catalog.steps.numpy()[:] += self._trains
+
+    def update(self, gradients: Sequence[Gradient], scale: Tensor) -> None:
+        signatures = self._catalog.signatures
+        kernels = self._kernels(
+            "update", lambda table: self._trains[table] and update.update_kernel(signatures[table])
+        )
+        self._each_part(kernels, gradients, scale=scale.data_ptr())
+        self._spare_gradients = [gradient.packed for gradient in gradients]
+
+    def check(self, wait: bool) -> None:
+        """Every fault was raised by the call that met it."""
+
+    def _kernels(self, kind: Hashable, kernel_for: Callable[[int], Any]) -> int:
+        """The address of a list with each table's kernel of this kind, or 0 where it has none."""
+        if kind not in self._kernel_lists:
+            kernels = [kernel_for(table) for table in range(len(self._shapes))]
+            addresses = np.array([kernel.address if kernel else 0 for kernel in kernels], np.int64)
+            self._kernel_lists.setdefault(kind, (addresses.ctypes.data, addresses))
+        return self._kernel_lists[kind][0]
+
+    def _each_span(
+        self,
+        kernels: int,
+        batch: Batch,
+        ids: Tensor | None,
+        outputs: Outputs | None = None,
+        packed: int = 0,
+        training: bool = False,
+        cost_of_an_id: int | None = None,
+    ) -> bool:
+        """Returns whether a kernel met a bad value."""
+        routes = len(batch.routing.routes)
+        work = max(batch.slots.numel(), batch.offsets.numel())
+        count = threads.thread_count(work * (cost_of_an_id or self._cost_of_an_id))
+        fields = (
+            0,
+            0,
+            routes,
+            spans_for(routes, count),
+            kernels,
+            self._entries,
+            0 if ids is None else ids.data_ptr(),
+            training,
+            0 if outputs is None else outputs.pooled.data_ptr(),
+            batch.routing.pooled_width,
+            0 if outputs is None else outputs.sequences.data_ptr(),
+            *batch_fields(batch, packed),
+        )
+        job = np.array(fields, lookup.JOB)
+        threads.run(compiled(lookup.each_span), job.ctypes.data, count)
+        return bool(job["failed"])
+
+    def _each_part(
+        self, kernels: int, gradients: Sequence[Gradient], scale: int = 0, bins: int = 0
+    ) -> None:
+        catalog = self._catalog
+        id_count = sum(batch.slots.numel() for batch, _ in gradients)
+        count = threads.thread_count(id_count * self._cost_of_an_id)
+        batches = np.array(
+            [batch_fields(batch, packed.data_ptr()) for batch, packed in gradients], BATCH
+        )
+        tasks = np.empty(len(self._shapes) + 2 * grouping.TASKS_A_THREAD * count, grouping.TASK)
+        fields = (
+            *(0, 0, 0, 0, 0),
+            count,
+            tasks.ctypes.data,
+            len(self._shapes),
+            self._entries,
+            kernels,
+            batches.ctypes.data,
+            len(batches),
+            any(batch.weights is not None for batch, _ in gradients),
+            catalog.settings.data_ptr(),
+            catalog.settings.shape[1],
+            catalog.steps.data_ptr(),
+            scale,
+            bins,
+        )
+        job = np.array(fields, grouping.JOB)
+        address = job.ctypes.data
+        compiled(grouping.plan_tasks).ctypes(address)
+        size = count * grouping.scratch_bytes(int(job["capacity"]))
+        if size > len(self._scratch):
+            self._scratch = Buffer((size + size // 4,), torch.uint8).tensor
+        job["scratch"] = self._scratch.data_ptr()
+        threads.run(compiled(grouping.each_part), address, count)

@@ -1,0 +1,217 @@
+"""Kernels that walk a batch bag by bag: checking ids, pooling, and taking in the gradient.
+
+`each_span` hands out spans of one feature's bags. A span's kernel comes from its table.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from longtail.kernels.cpu.compiling import compile_kernel, helper, token_for
+from longtail.kernels.cpu.pointers import (
+    call,
+    float32s,
+    int32s,
+    int64_record,
+    int64s,
+    record_reader,
+    take_next,
+)
+from longtail.kernels.cpu.records import (
+    BATCH_FIELDS,
+    bag_start,
+    bags_of,
+    entry_at,
+    origin_of,
+    route_at,
+)
+from longtail.kernels.cpu.row_ops import (
+    RowShape,
+    add_first_row,
+    add_row,
+    clear,
+    dot,
+    new_total,
+    prefetch_row,
+    rows_ahead,
+    store_row,
+)
+from longtail.kernels.routing import MEAN, SEQUENCE
+
+JOB = int64_record(
+    "next_task",
+    "failed",
+    "route_count",
+    "spans_a_route",
+    "kernels",  # for each table; 0 passes over it
+    "entries",
+    "ids",
+    "training",
+    "pooled",
+    "pooled_width",
+    "sequences",
+    *BATCH_FIELDS,
+)
+job_at = record_reader(JOB)
+
+ONE, ZERO = np.float32(1), np.float32(0)
+_OUTPUT_ROWS_AHEAD = 16
+
+
+def each_span(address: int) -> None:
+    job = job_at(address, 0)
+    spans = job.spans_a_route
+    while True:
+        task = take_next(address)
+        if task >= job.route_count * spans:
+            return
+        index, span = divmod(task, spans)
+        route = route_at(job.routes, index)
+        kernel = int64s(job.kernels)[route.table]
+        begin, end = route.length * span // spans, route.length * (span + 1) // spans
+        if kernel != 0 and begin < end:
+            call(kernel, (address, index, begin, end))
+
+
+def copy_offsets(source: int, target: int, count: int, id_count: int) -> None:
+    """Leaves -1 as the first offset of a copy that is not valid."""
+    offsets, copy = int64s(source), int64s(target)
+    bad = (offsets[0] != 0) | (offsets[count - 1] != id_count)
+    for at in range(1, count):
+        copy[at] = offsets[at]
+        bad |= offsets[at] < offsets[at - 1]
+    copy[0] = -1 if bad else 0
+
+
+def ids_as_slots(address: int, index: int, begin: int, end: int) -> None:
+    job = job_at(address, 0)
+    route = route_at(job.routes, index)
+    bags, rows = bags_of(job, route), entry_at(job.entries, route.table).rows
+    ids, slots = int64s(job.ids), int32s(job.slots)
+    bad = False
+    for at in range(bag_start(bags, begin), bag_start(bags, end)):
+        id_ = ids[at]
+        slots[at] = id_
+        bad |= (id_ < 0) | (id_ >= rows)
+    if bad:
+        job.failed = 1
+
+
+@helper
+def _output_rows(job: Any, route: Any, dim: int, itemsize: int) -> tuple[int, int]:
+    """The address of the route's first row of output, and the bytes from one to the next."""
+    if route.pooling == SEQUENCE:
+        return job.sequences + route.output * itemsize, dim * itemsize
+    return job.pooled + route.output * itemsize, job.pooled_width * itemsize
+
+
+@helper
+def _ids_of_absent_rows(job: Any, entry: Any) -> Any:
+    """The address of the ids from which absent rows are generated, or 0 if they are zeros."""
+    return job.ids if job.training or not entry.grows else 0
+
+
+@helper
+def _bag_factor(is_mean: bool, length: int) -> Any:
+    return ONE / np.float32(length) if is_mean and length > 1 else ONE
+
+
+@functools.cache
+def pool_kernel(table: RowShape, output_dtype: torch.dtype) -> Any:
+    row, out = token_for(table), token_for(RowShape(table.dim, output_dtype))
+    dim, row_bytes, itemsize = table.dim, table.size, output_dtype.itemsize
+    ahead = rows_ahead(row_bytes)
+
+    def pool(address: int, index: int, begin: int, end: int) -> None:
+        job = job_at(address, 0)
+        route = route_at(job.routes, index)
+        entry = entry_at(job.entries, route.table)
+        bags, is_mean = bags_of(job, route), route.pooling == MEAN
+        plane, origin = entry.planes[0], origin_of(entry)
+        slots, ids, weights = int32s(job.slots), _ids_of_absent_rows(job, entry), job.weights
+        output, stride = _output_rows(job, route, dim, itemsize)
+        total = new_total(row)
+        start, last = bag_start(bags, begin), bag_start(bags, end) - 1
+        for at in range(start, min(start + ahead, last + 1)):
+            prefetch_row(row, plane + slots[at] * row_bytes)
+        for bag in range(begin, end):
+            stop = bag_start(bags, bag + 1)
+            prefetch_row(out, output + (bag + _OUTPUT_ROWS_AHEAD) * stride)
+            clear(row, total)
+            for at in range(start, stop):
+                prefetch_row(row, plane + slots[min(at + ahead, last)] * row_bytes)
+                weight = float32s(weights)[at] if weights else ONE
+                if slots[at] >= 0:
+                    add_row(row, total, plane + slots[at] * row_bytes, weight)
+                elif ids:
+                    add_first_row(row, total, origin, int64s(ids)[at], weight)
+            store_row(out, output + bag * stride, total, _bag_factor(is_mean, stop - start))
+            start = stop
+
+    return compile_kernel(pool, row + out)
+
+
+@functools.cache
+def pack_kernel(gradient: RowShape) -> Any:
+    grad, packed = token_for(gradient), token_for(RowShape(gradient.dim, torch.float32))
+    dim, itemsize = gradient.dim, gradient.dtype.itemsize
+
+    def pack(address: int, index: int, begin: int, end: int) -> None:
+        job = job_at(address, 0)
+        route = route_at(job.routes, index)
+        bags, is_mean = bags_of(job, route), route.pooling == MEAN
+        source, stride = _output_rows(job, route, dim, itemsize)
+        target = job.packed + 4 * route.packed
+        # Zero times a value is NaN unless the value is finite.
+        total, poison = new_total(grad), new_total(grad)
+        clear(grad, poison)
+        for bag in range(begin, end):
+            prefetch_row(grad, source + (bag + _OUTPUT_ROWS_AHEAD) * stride)
+            length = bag_start(bags, bag + 1) - bag_start(bags, bag)
+            if length > 0:
+                clear(grad, total)
+                add_row(grad, total, source + bag * stride, ONE)
+                add_row(grad, poison, source + bag * stride, ZERO)
+                store_row(packed, target + bag * 4 * dim, total, _bag_factor(is_mean, length))
+        bad = dot(grad, poison, poison) != ZERO
+        if job.weights:
+            for at in range(bag_start(bags, begin), bag_start(bags, end)):
+                bad |= float32s(job.weights)[at] * ZERO != ZERO
+        if bad:
+            job.failed = 1
+
+    return compile_kernel(pack, grad)
+
+
+@functools.cache
+def weight_gradient_kernel(table: RowShape, grad_dtype: torch.dtype) -> Any:
+    """Writes one value for each id where `pack` would write its rows."""
+    row, grad = token_for(table), token_for(RowShape(table.dim, grad_dtype))
+    dim, row_bytes, itemsize = table.dim, table.size, grad_dtype.itemsize
+    ahead = rows_ahead(row_bytes)
+
+    def weight_gradient(address: int, index: int, begin: int, end: int) -> None:
+        job = job_at(address, 0)
+        route = route_at(job.routes, index)
+        entry = entry_at(job.entries, route.table)
+        bags, plane, slots = bags_of(job, route), entry.planes[0], int32s(job.slots)
+        source, stride = _output_rows(job, route, dim, itemsize)
+        bag_grad, values = new_total(row), new_total(row)
+        ids, last = _ids_of_absent_rows(job, entry), bag_start(bags, end) - 1
+        for bag in range(begin, end):
+            start, stop = bag_start(bags, bag), bag_start(bags, bag + 1)
+            clear(row, bag_grad)
+            factor = _bag_factor(route.pooling == MEAN, stop - start)
+            add_row(grad, bag_grad, source + bag * stride, factor)
+            for at in range(start, stop):
+                prefetch_row(row, plane + slots[min(at + ahead, last)] * row_bytes)
+                clear(row, values)
+                if slots[at] >= 0:
+                    add_row(row, values, plane + slots[at] * row_bytes, ONE)
+                elif ids:
+                    add_first_row(row, values, origin_of(entry), int64s(ids)[at], ONE)
+                float32s(job.packed)[at] = dot(row, values, bag_grad)
+
+    return compile_kernel(weight_gradient, row + grad)

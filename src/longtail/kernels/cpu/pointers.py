@@ -1,0 +1,90 @@
+"""Raw memory inside kernels. Addresses are int64, and indexing a pointer checks nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic as numba_intrinsic
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+def intrinsic(typer: Callable[..., Any]) -> Any:
+    """Numba's `intrinsic`, with constant arguments known while compiling."""
+    return numba_intrinsic(prefer_literal=True)(typer)
+
+
+def _pointer_maker(element: Any) -> Any:
+    def pointer(_: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), emit
+
+    return intrinsic(pointer)
+
+
+int32s = _pointer_maker(types.int32)
+int64s = _pointer_maker(types.int64)
+float32s = _pointer_maker(types.float32)
+
+
+def record_reader(dtype: np.dtype) -> Any:
+    """Makes `read(address, index)`, which gives a record of an array, to read and to write."""
+
+    def record(_: Any, address: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            start = builder.add(args[0], builder.mul(args[1], I64(dtype.itemsize)))
+            return builder.inttoptr(start, context.get_value_type(signature.return_type))
+
+        return numba.from_dtype(dtype)(types.int64, types.int64), emit
+
+    return intrinsic(record)
+
+
+def int64_record(*names: str) -> np.dtype:
+    return np.dtype([(name, "i8") for name in names], align=True)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, BYTE_POINTER), I32(0), I32(3), I32(1)])
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Starts loading a cache line. Any address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0])
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def take_next(_: Any, counter: Any) -> Any:
+    """Adds one to the int64 at an address, atomically, and returns what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], I64.as_pointer())
+        return builder.atomic_rmw("add", pointer, I64(1), "monotonic")
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def call(_: Any, kernel: Any, arguments: Any) -> Any:
+    """Calls the compiled kernel at an address with a tuple of int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        function = builder.inttoptr(args[0], kind.as_pointer())
+        builder.call(function, cgutils.unpack_tuple(builder, args[1]))
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit

@@ -1,0 +1,53 @@
+"""The records that kernels read, and the walk over a feature's bags."""
+
+from typing import Any, NamedTuple
+
+from longtail.kernels.catalog import ENTRY
+from longtail.kernels.cpu.compiling import helper
+from longtail.kernels.cpu.pointers import int64_record, int64s, record_reader
+from longtail.kernels.interface import Batch
+from longtail.kernels.routing import ROUTE, SEQUENCE
+
+# The addresses of one batch's arrays, or 0 for those that it lacks.
+BATCH_FIELDS = ("routes", "batch_size", "offsets", "slots", "weights", "packed")
+BATCH = int64_record(*BATCH_FIELDS)
+
+batch_at = record_reader(BATCH)
+entry_at = record_reader(ENTRY)
+route_at = record_reader(ROUTE)
+
+
+def batch_fields(batch: Batch, packed: int) -> tuple[int, ...]:
+    return (
+        batch.routing.address,
+        batch.routing.batch_size,
+        batch.offsets.data_ptr(),
+        batch.slots.data_ptr(),
+        0 if batch.weights is None else batch.weights.data_ptr(),
+        packed,
+    )
+
+
+class Bags(NamedTuple):
+    """One feature's ids, a bag for each row of its output. A sequence has bags of one."""
+
+    offsets: Any
+    first: int
+    is_sequence: bool
+
+
+@helper
+def bags_of(batch: Any, route: Any) -> Bags:
+    offsets = int64s(batch.offsets + 8 * route.position * batch.batch_size)
+    return Bags(offsets, offsets[0], route.pooling == SEQUENCE)
+
+
+@helper
+def bag_start(bags: Bags, bag: int) -> Any:
+    return bags.first + bag if bags.is_sequence else bags.offsets[bag]
+
+
+@helper
+def origin_of(entry: Any) -> Any:
+    """What the generator needs of a table, as `vectors.Origin` lists it."""
+    return entry.key, entry.id_factor, entry.first_column, entry.init_low, entry.init_spacing

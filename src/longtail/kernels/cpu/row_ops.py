@@ -1,0 +1,117 @@
+"""Operations on whole rows, for use inside kernels.
+
+Each takes the token of a `RowShape`. A `total` is a float32 row on the stack, which LLVM keeps in
+registers when it is short enough.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from longtail.kernels.cpu.compiling import spec_for
+from longtail.kernels.cpu.pointers import intrinsic
+from longtail.kernels.cpu.vectors import CACHE_LINE, F32, Origin, blocks, prefetch_bytes
+
+TOTAL = types.CPointer(types.float32)
+ORIGIN = types.Tuple((types.int64,) * 3 + (types.float64,) * 2)
+FUSABLE = ("contract",)
+
+
+class RowShape(NamedTuple):
+    dim: int
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return self.dim * self.dtype.itemsize
+
+
+@intrinsic
+def new_total(_: Any, shape: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        space = cgutils.alloca_once(builder, ir.ArrayType(F32, spec_for(shape).dim))
+        space.align = CACHE_LINE
+        return builder.bitcast(space, F32.as_pointer())
+
+    return TOTAL(shape), emit
+
+
+@intrinsic
+def clear(_: Any, shape: Any, total: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for block in blocks(builder, spec_for(shape).dim):
+            block.store(args[1], block.constant(F32, 0))
+
+    return types.void(shape, TOTAL), emit
+
+
+def _add_scaled(block: Any, total: Any, value: Any, factor: Any) -> None:
+    scaled = block.builder.fmul(value, block.splat(factor), flags=FUSABLE)
+    block.store(total, block.builder.fadd(block.load(total), scaled, flags=FUSABLE))
+
+
+@intrinsic
+def add_row(_: Any, shape: Any, total: Any, address: Any, factor: Any) -> Any:
+    """`total += factor * row`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        dim, dtype = spec_for(shape)
+        for block in blocks(builder, dim):
+            _add_scaled(block, args[1], block.load(args[2], dtype), args[3])
+
+    return types.void(shape, TOTAL, types.int64, types.float32), emit
+
+
+@intrinsic
+def add_first_row(_: Any, shape: Any, total: Any, origin: Any, id_: Any, factor: Any) -> Any:
+    """`total += factor * row`, for the row that `id_` would be created with."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        dim, dtype = spec_for(shape)
+        origin = Origin(*cgutils.unpack_tuple(builder, args[2]))
+        row_key = origin.row_key(builder, args[3])
+        for block in blocks(builder, dim):
+            stored = block.narrow(block.first_values(row_key, origin), dtype)
+            _add_scaled(block, args[1], block.widen(stored, dtype), args[4])
+
+    return types.void(shape, TOTAL, ORIGIN, types.int64, types.float32), emit
+
+
+@intrinsic
+def store_row(_: Any, shape: Any, address: Any, total: Any, factor: Any) -> Any:
+    """`row = factor * total`, rounded to nearest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        dim, dtype = spec_for(shape)
+        for block in blocks(builder, dim):
+            block.store(args[1], builder.fmul(block.load(args[2]), block.splat(args[3])), dtype)
+
+    return types.void(shape, types.int64, TOTAL, types.float32), emit
+
+
+@intrinsic
+def dot(_: Any, shape: Any, left: Any, right: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = cgutils.alloca_once_value(builder, F32(0))
+        for block in blocks(builder, spec_for(shape).dim):
+            part = block.total(builder.fmul(block.load(args[1]), block.load(args[2])))
+            builder.store(builder.fadd(builder.load(result), part), result)
+        return builder.load(result)
+
+    return types.float32(shape, TOTAL, TOTAL), emit
+
+
+@intrinsic
+def prefetch_row(_: Any, shape: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        prefetch_bytes(builder, args[1], spec_for(shape).size)
+
+    return types.void(shape, types.int64), emit
+
+
+def rows_ahead(row_bytes: int) -> int:
+    """How far ahead to prefetch, so that a few dozen cache lines are always on their way."""
+    return min(32, max(4, 4096 // row_bytes))

@@ -1,0 +1,195 @@
+"""Compiles a rule's program into operations on one row. Each takes the token of a `Signature`."""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from longtail.kernels.catalog import Signature
+from longtail.kernels.cpu.compiling import spec_for
+from longtail.kernels.cpu.pointers import I32, I64, intrinsic
+from longtail.kernels.cpu.row_ops import FUSABLE, ORIGIN, TOTAL
+from longtail.kernels.cpu.vectors import (
+    F32,
+    F64,
+    Block,
+    Origin,
+    blocks,
+    prefetch_bytes,
+    rounding_key,
+)
+from longtail.rules.program import MAX_STATE_FIELDS, Instruction
+from longtail.rules.values import Level
+
+_PLANES = types.UniTuple(types.int64, 1 + MAX_STATE_FIELDS)
+_BINARY = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+_FUNCTIONS = {"sqrt": "llvm.sqrt", "power": "llvm.pow"}
+
+
+def _arithmetic(builder: Any, op: str, args: list[Any]) -> Any:
+    """`args` are vectors of one type."""
+    kind = args[0].type
+    if op in _BINARY:
+        return getattr(builder, _BINARY[op])(*args, flags=FUSABLE)
+    if op == "if_positive":
+        return builder.select(builder.fcmp_ordered(">", args[0], kind(None)), *args[1:])
+    name = f"{_FUNCTIONS[op]}.v{kind.count}{kind.element.intrinsic_name}"
+    function_type = ir.FunctionType(kind, [kind] * len(args))
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
+
+
+def _scalar(builder: Any, vector: Any) -> Any:
+    return builder.extract_element(vector, I32(0))
+
+
+@intrinsic
+def table_values(_: Any, token: Any, settings: Any, step: Any) -> Any:
+    """Computes in float64 what all rows share. The result has a place for each instruction."""
+    layout, program = spec_for(token)
+    result_type = types.UniTuple(types.float32, len(program.instructions))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        one = Block(builder, 1)
+        setting_array = builder.inttoptr(args[1], F64.as_pointer())
+        values: list[Any] = []
+        for op, operands, number, level, _ in program.instructions:
+            if level != Level.TABLE:
+                value = one.constant(F64, 0)
+            elif op == "setting":
+                value = one.splat(builder.load(builder.gep(setting_array, [I64(number)])))
+            elif op == "step":
+                value = one.splat(builder.sitofp(args[2], F64))
+            elif op in ("constant", "dim"):
+                value = one.constant(F64, layout.dim if op == "dim" else number)
+            else:
+                value = _arithmetic(builder, op, [values[at] for at in operands])
+            values.append(value)
+        narrowed = [builder.fptrunc(_scalar(builder, value), F32) for value in values]
+        return context.make_tuple(builder, result_type, narrowed)
+
+    return result_type(token, types.int64, types.int64), emit
+
+
+class _RowUpdate:
+    """Emits one row's update: a pass over its columns for each stage, then one that stores.
+
+    Later passes compute elementwise values afresh, so that no temporary row is needed. For a row
+    of one block, LLVM merges the passes.
+    """
+
+    def __init__(self, builder: Any, signature: Signature, args: Any) -> None:
+        assert signature.program is not None
+        self.builder, self.layout, self.program = builder, signature.layout, signature.program
+        _, shared, self.grad, self.grad_scale, planes, slot, origin, id_, self.step = args
+        self.one = Block(builder, 1)
+        self.origin = Origin(*cgutils.unpack_tuple(builder, origin))
+        self.row_key = self.origin.row_key(builder, id_)
+        self.addresses = _field_addresses(builder, signature, planes, slot)
+        self.scalars = {
+            at: value
+            for at, value in enumerate(cgutils.unpack_tuple(builder, shared))
+            if self.program.instructions[at].level == Level.TABLE
+        }
+
+    def emit(self) -> None:
+        instructions = list(enumerate(self.program.instructions))
+        for stage in range(max(step.stage for _, step in instructions) + 1):
+            now = [(at, step) for at, step in instructions if step.stage == stage]
+            self._sum_over_columns([(at, step) for at, step in now if step.op == "sum"])
+            for at, step in now:
+                if step.level == Level.ROW and step.op != "sum":
+                    self.scalars[at] = _scalar(self.builder, self._value(self.one, at, {}))
+        for block in blocks(self.builder, self.layout.dim):
+            self._store(block, per_row=False)
+        self._store(self.one, per_row=True)
+
+    def _sum_over_columns(self, sums: list[tuple[int, Instruction]]) -> None:
+        if not sums:
+            return
+        builder = self.builder
+        totals = {at: cgutils.alloca_once_value(builder, F32(-0.0)) for at, _ in sums}
+        for block in blocks(builder, self.layout.dim):
+            known: dict[int, Any] = {}
+            for at, step in sums:
+                part = block.total(self._value(block, step.args[0], known))
+                builder.store(builder.fadd(builder.load(totals[at]), part), totals[at])
+        self.scalars.update({at: builder.load(total) for at, total in totals.items()})
+
+    def _value(self, block: Block, at: int, known: dict[int, Any]) -> Any:
+        if at in self.scalars:
+            return block.splat(self.scalars[at])
+        if at not in known:
+            op, operands, number, _, _ = self.program.instructions[at]
+            if op == "grad":
+                known[at] = self.builder.fmul(block.load(self.grad), block.splat(self.grad_scale))
+            elif op == "field":
+                field = int(number)
+                known[at] = block.load(self.addresses[field], self.layout.fields[field].dtype)
+            else:
+                args = [self._value(block, operand, known) for operand in operands]
+                known[at] = _arithmetic(self.builder, op, args)
+        return known[at]
+
+    def _store(self, block: Block, per_row: bool) -> None:
+        fields = self.layout.fields
+        narrow = [index for index, field in enumerate(fields) if field.dtype != torch.float32]
+        known: dict[int, Any] = {}
+        # All are computed before any is stored, because each may read the others' old values.
+        results = {
+            index: self._value(block, self.program.results[index], known)
+            for index, field in enumerate(fields)
+            if field.per_row == per_row
+        }
+        for index, value in results.items():
+            noise = None
+            if self.program.stochastic_rounding and index in narrow:
+                draw, half = divmod(narrow.index(index), 2)
+                key = rounding_key(self.builder, self.row_key, self.step, draw)
+                first_column = I64(0) if per_row else self.origin.first_column
+                noise = block.half_of(block.random_bits(key, first_column), half)
+            block.store(self.addresses[index], value, fields[index].dtype, noise)
+
+
+def _field_addresses(builder: Any, signature: Signature, planes: Any, slot: Any) -> list[Any]:
+    layout = signature.layout
+    return [
+        builder.add(plane, builder.mul(slot, I64(layout.field_bytes(field))))
+        for plane, field in zip(cgutils.unpack_tuple(builder, planes), layout.fields, strict=False)
+    ]
+
+
+@intrinsic
+def update_row(
+    _: Any,
+    token: Any,
+    shared: Any,
+    grad: Any,
+    grad_scale: Any,
+    planes: Any,
+    slot: Any,
+    origin: Any,
+    id_: Any,
+    step: Any,
+) -> Any:
+    """Applies the rule to the row in `slot`. `shared` comes from `table_values`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _RowUpdate(builder, spec_for(token), args).emit()
+
+    int64 = types.int64
+    return types.void(
+        token, shared, TOTAL, types.float32, _PLANES, int64, ORIGIN, int64, int64
+    ), emit
+
+
+@intrinsic
+def prefetch_fields(_: Any, token: Any, planes: Any, slot: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        layout = spec_for(token).layout
+        addresses = _field_addresses(builder, spec_for(token), args[1], args[2])
+        for address, field in zip(addresses, layout.fields, strict=True):
+            prefetch_bytes(builder, address, layout.field_bytes(field))
+
+    return types.void(token, _PLANES, types.int64), emit

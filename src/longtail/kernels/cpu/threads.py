@@ -1,0 +1,56 @@
+"""Runs a worker on several threads.
+
+The threads are torch's own. A second pool, such as Numba's, would fight them for the cores: they
+keep spinning for a while after each dense operation.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# Waking threads costs about as much as moving this many values.
+_SMALLEST_SHARED_WORK = 1 << 16
+
+
+def thread_count(work: int) -> int:
+    """All of torch's threads or one: OpenMP ends the threads that a smaller team leaves out."""
+    return torch.get_num_threads() if work >= _SMALLEST_SHARED_WORK else 1
+
+
+def run(worker: Any, job: int, threads: int) -> None:
+    """Calls `worker(job)` on each thread, without the GIL. Workers share out the job's tasks."""
+    if threads == 1:
+        worker.ctypes(job)
+    elif (parallel := _openmp_parallel()) is not None:
+        parallel(worker.address, job, threads, 0)
+    else:
+        helpers = [_pool(threads - 1).submit(worker.ctypes, job) for _ in range(threads - 1)]
+        try:
+            worker.ctypes(job)
+        finally:  # The job's memory must outlive every thread that reads it.
+            for future in helpers:
+                future.result()
+
+
+@functools.cache
+def _openmp_parallel() -> Callable[[int, int, int, int], None] | None:
+    """The entry point of the OpenMP runtime that torch is linked to, if it has one."""
+    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        try:
+            parallel = ctypes.CDLL(str(library)).GOMP_parallel
+        except (OSError, AttributeError):
+            continue
+        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        parallel.restype = None
+        return parallel
+    return None
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="longtail")

@@ -1,0 +1,90 @@
+"""The one interface behind which the CPU's and the GPU's kernels stand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.kernels.routing import Outputs, Routing
+
+ABSENT = -1
+"""The slot of an id that has no row."""
+
+# A run of new rows: `count` slots from `slot`, for the ids from `position` in an array of ids.
+NEW_ROWS = np.dtype([(name, "i8") for name in ("table", "slot", "count", "position")], align=True)
+
+
+@dataclass(slots=True)
+class Batch:
+    """A batch as kernels see it. Nothing in it is shared with the caller's tensors."""
+
+    routing: Routing
+    offsets: Tensor
+    """int64, checked."""
+    weights: Tensor | None
+    """float32."""
+    slots: Tensor
+    """int32, one for each id. The stores fill it in."""
+    ids: Tensor | None = None
+    """int64. Kept only if some table's slots are not its ids."""
+
+
+class Gradient(NamedTuple):
+    """The gradient of one lookup, waiting for a step."""
+
+    batch: Batch
+    packed: Tensor
+    """float32, feature after feature, and already divided by the length for a mean."""
+
+
+class Kernels(Protocol):
+    """All the work on rows, for all the tables of one catalog."""
+
+    asynchronous: bool
+    """Whether calls return before their work is done, so that faults surface in `check`."""
+
+    def checked_offsets(self, offsets: Tensor, id_count: int) -> Tensor:
+        """Returns an int64 copy, which rises from 0 to `id_count`."""
+
+    def use_ids_as_slots(self, batch: Batch, ids: Tensor) -> None:
+        """Fills in the slots of fixed tables, checking that each id is in range."""
+
+    def create_rows(self, new_rows: np.ndarray, ids: Tensor | None) -> None:
+        """Writes first values, and each slot's id from the host's `ids`, if slots are not ids."""
+
+    def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
+        """Fills `outputs`.
+
+        An absent row gives its first value, or zeros in a growing table when not `training`.
+        """
+
+    def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
+        """Returns the gradient of the per-id weights."""
+
+    def pack(self, batch: Batch, grads: Outputs, health: Tensor) -> Tensor:
+        """Copies the gradient, and sets `health` to NaN if any of it that counts is not finite."""
+
+    def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:
+        """The sum of the squares of every row's summed gradient, in float64."""
+
+    def count_step(self, scale: Tensor, raises: bool) -> None:
+        """Adds one to each trainable table's steps.
+
+        A `scale` that is not finite skips the step, and with `raises` that is a fault.
+        """
+
+    def update(self, gradients: Sequence[Gradient], scale: Tensor) -> None:
+        """Updates each row that has a slot once, unless `count_step` skipped the step.
+
+        The next `pack` may reuse the gradients' memory.
+        """
+
+    def check(self, wait: bool) -> None:
+        """Raises for a fault that an earlier asynchronous call met."""
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

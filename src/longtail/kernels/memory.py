@@ -1,0 +1,64 @@
+"""Zeroed memory for rows, indexes and scratch space."""
+
+import contextlib
+import math
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+_MOVE_BYTES = 8 * HUGE_PAGE
+CPU = torch.device("cpu")
+
+
+class Buffer:
+    """A zeroed tensor. On the host, a large one takes memory only where it has been written."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU
+    ) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        self._mapping: mmap.mmap | None = None
+        # Buffers outlive the call that made them, which may have been in inference mode.
+        with torch.inference_mode(False):
+            if device.type != "cpu" or size < HUGE_PAGE or sys.platform == "win32":
+                self.tensor: Tensor = torch.zeros(shape, dtype=dtype, device=device)
+                return
+            self._mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            # Random rows miss the TLB on small pages. Not every system has large ones.
+            with contextlib.suppress(AttributeError, OSError):
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+            start = torch.frombuffer(self._mapping, dtype=torch.uint8, count=1).data_ptr()
+            self._offset = -start % HUGE_PAGE
+            self.tensor = torch.frombuffer(
+                self._mapping, dtype=dtype, count=math.prod(shape), offset=self._offset
+            ).view(shape)
+
+    def move_into(self, target: "Buffer", rows: int) -> None:
+        """Copies the first rows and gives their pages back as it goes. This buffer is spent."""
+        source = self.tensor[:rows].view(-1).view(torch.uint8)
+        destination = target.tensor.view(-1).view(torch.uint8)[: source.numel()]
+        if self._mapping is None:
+            destination.copy_(source)
+            return
+        for start in range(0, source.numel(), _MOVE_BYTES):
+            piece = source[start : start + _MOVE_BYTES]
+            destination[start : start + _MOVE_BYTES] = piece
+            self._mapping.madvise(mmap.MADV_DONTNEED, self._offset + start, piece.numel())
+
+
+def device_memory(device: torch.device) -> float:
+    """The bytes that tables on `device` cannot exceed."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    limits = [math.inf]
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):  # A container's own limit, if it has one.
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)

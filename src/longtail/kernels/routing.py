@@ -1,0 +1,76 @@
+"""Where each feature's ids come from, and where its rows and their gradients go."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.core.table import Table
+
+SUM, MEAN, SEQUENCE = 0, 1, 2
+_POOLINGS = {"sum": SUM, "mean": MEAN, None: SEQUENCE}
+
+# One record for each feature, in the order in which the tables declare them.
+ROUTE = np.dtype(
+    [
+        ("table", "i8"),
+        ("pooling", "i8"),
+        ("position", "i8"),  # among the batch's features
+        ("length", "i8"),  # rows of output: one a sample, or for a sequence one an id
+        ("output", "i8"),  # first element, in a row of `pooled` or in `sequences`
+        ("packed", "i8"),  # first element in the packed gradient
+    ],
+    align=True,
+)
+
+_FLOATS_A_CACHE_LINE = 16
+
+
+class Outputs(NamedTuple):
+    """What a lookup gives, or the gradient of that. Both are contiguous."""
+
+    pooled: Tensor
+    """`[batch, the dims of all pooled features]`."""
+    sequences: Tensor
+    """Flat: each sequence feature's `[ids, dim]`, one after another."""
+
+
+class Routing:
+    """The routes for batches of one shape."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        trains: np.ndarray,
+        positions: Sequence[int],
+        batch_size: int,
+        sequence_lengths: Sequence[int],
+        device: torch.device,
+    ) -> None:
+        self.batch_size, self.sequence_lengths = batch_size, sequence_lengths
+        self.routes = routes = np.zeros(len(positions), ROUTE)
+        routes["table"] = np.repeat(range(len(tables)), [len(table.features) for table in tables])
+        routes["pooling"] = [_POOLINGS[how] for table in tables for how in table.features.values()]
+        routes["position"] = positions
+        is_sequence = routes["pooling"] == SEQUENCE
+        routes["length"] = batch_size
+        routes["length"][is_sequence] = sequence_lengths
+
+        dims = np.array([table.dim for table in tables])[routes["table"]]
+        elements = routes["length"] * dims
+        routes["output"][~is_sequence], self.pooled_width = _lay_out(dims[~is_sequence])
+        routes["output"][is_sequence], self.sequence_elements = _lay_out(elements[is_sequence])
+        padded = elements + -elements % _FLOATS_A_CACHE_LINE
+        routes["packed"], self.packed_elements = _lay_out(padded * trains[routes["table"]])
+
+        self.address: int = routes.ctypes.data
+        self.device_routes = torch.from_numpy(routes.view(np.int64).reshape(len(routes), -1))
+        if device.type != "cpu":
+            self.device_routes = self.device_routes.pin_memory().to(device, non_blocking=True)
+
+
+def _lay_out(sizes: np.ndarray) -> tuple[np.ndarray, int]:
+    """The starts of blocks laid end to end, and their total size."""
+    return sizes.cumsum() - sizes, int(sizes.sum())

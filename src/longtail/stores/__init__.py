@@ -1,0 +1,1 @@
+"""Stores keep rows, and turn ids into the slots that kernels see."""

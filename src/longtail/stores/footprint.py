@@ -1,0 +1,26 @@
+"""How much memory each kind of store takes. The stores and the planner both count by this."""
+
+from longtail.core.layout import RowLayout
+
+ID_BYTES = 8
+CELL_BYTES = 16
+# What a cache knows of each slot: how often it is used, whether it is dirty, and when it was read.
+CACHE_SLOT_BYTES = 6
+_SMALLEST_INDEX_BITS = 6
+
+
+def index_bits(rows: int) -> int:
+    """An index has `2**bits` cells, and is at most five eighths full."""
+    return max(_SMALLEST_INDEX_BITS, (rows * 8 // 5).bit_length())
+
+
+def fixed_bytes(layout: RowLayout, rows: int) -> int:
+    return rows * layout.row_bytes
+
+
+def growing_bytes(layout: RowLayout, rows: int) -> int:
+    return rows * (layout.row_bytes + ID_BYTES) + (CELL_BYTES << index_bits(rows))
+
+
+def cache_bytes(layout: RowLayout, rows: int) -> int:
+    return growing_bytes(layout, rows) + rows * CACHE_SLOT_BYTES

@@ -1,0 +1,117 @@
+"""Tables that take any int64 id, and gain a row when an id is first trained or written."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from longtail.core.errors import CapacityError
+from longtail.kernels.catalog import MAX_SLOTS, Catalog
+from longtail.kernels.interface import Kernels
+from longtail.kernels.memory import CPU
+from longtail.stores.footprint import growing_bytes
+from longtail.stores.id_index import Claim, IdIndexes, segment_of, segments_of
+from longtail.stores.slab import Rows, Slab
+from longtail.stores.store import Lookup, Store, TableStats
+
+_FIRST_CAPACITY = 256
+
+
+class GrowingStore(Store):
+    resolves_on_host = True
+
+    def __init__(self, catalog: Catalog, kernels: Kernels, tables: Sequence[int]) -> None:
+        super().__init__(catalog, kernels, tables)
+        self._indexes = IdIndexes(len(catalog.tables), tables)
+        self._slabs: dict[int, Slab] = {}
+        self._capacities = np.zeros(len(catalog.tables), np.int64)
+        self._epoch = 0
+        self._routes = catalog.routes_of(tables)
+        self._trained_routes = catalog.routes_of([at for at in tables if catalog.trains(at)])
+        for table in tables:
+            self.reset(table)
+
+    def find(self, lookup: Lookup, ids: Tensor) -> None:
+        self._find(lookup)
+
+    def refresh(self, lookup: Lookup) -> bool:
+        stale = lookup.epochs.get(self) != self._epoch
+        if stale:
+            self._find(lookup)
+        return stale
+
+    def admit(self, lookups: Sequence[Lookup], keep: bool) -> None:
+        for lookup in lookups:
+            self.refresh(lookup)
+        hosts = [lookup.host for lookup in lookups]
+        if claim := self._indexes.claim(segments_of(hosts, self._trained_routes)):
+            # Until the rows exist, the slots just given out must not be trusted.
+            self._epoch += 1
+            if keep:
+                self._create(claim)
+
+    def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
+        ids = ids.to(CPU).contiguous()
+        slots = self._indexes.slots_of(table, ids)
+        rows = self._slabs[table].read(slots.clamp(min=0))
+        absent = (slots < 0).nonzero()[:, 0]
+        for name, first in self.first_rows(table, ids[absent]).items():
+            rows[name][absent] = first
+        return rows
+
+    def write(self, table: int, ids: Tensor, rows: Rows) -> None:
+        ids = ids.to(CPU).contiguous()
+        slots = self._indexes.slots_of(table, ids)
+        if claim := self._indexes.claim(segment_of(table, ids, slots)):
+            self._epoch += 1
+            self._create(claim)
+        self._slabs[table].write(slots, rows)
+
+    def scan(self, table: int, rows_at_once: int) -> Iterator[tuple[Tensor, Rows]]:
+        count, slab = int(self._indexes.rows[table]), self._slabs[table]
+        for start in range(0, count, rows_at_once):
+            span = slice(start, min(start + rows_at_once, count))
+            yield slab.ids[span], {name: plane[span] for name, plane in slab.planes.items()}
+
+    def reset(self, table: int) -> None:
+        self._epoch += 1
+        self._indexes.clear(table)
+        self._slabs[table] = Slab(self.catalog, table, _FIRST_CAPACITY, keeps_ids=True)
+        self._capacities[table] = _FIRST_CAPACITY
+        self.catalog.publish()
+
+    def stats(self, table: int) -> TableStats:
+        rows = int(self._indexes.rows[table])
+        return TableStats(rows, growing_bytes(self._slabs[table].layout, rows))
+
+    def _find(self, lookup: Lookup) -> None:
+        self._indexes.find(segments_of([lookup.host], self._routes))
+        lookup.epochs[self] = self._epoch
+
+    def _create(self, claim: Claim) -> None:
+        tables = claim.new_rows["table"]
+        needed = claim.new_rows["slot"] + claim.new_rows["count"]
+        full = needed > np.minimum(self._capacities, self._indexes.room)[tables]
+        for table, rows in zip(tables[full].tolist(), needed[full].tolist(), strict=True):
+            self._make_room(table, rows)
+        self.kernels.create_rows(claim.new_rows, claim.ids)
+        self._indexes.insert(claim)
+
+    def _make_room(self, table: int, rows: int) -> None:
+        if rows > MAX_SLOTS // 2:
+            raise CapacityError(
+                f"Table {self.catalog.tables[table].name!r} would pass {MAX_SLOTS // 2:,} rows, "
+                "the most that one growing table in memory can hold; split it in two."
+            )
+        slab = self._slabs[table]
+        if rows > slab.capacity:
+            # On the host, spare slots cost nothing until they are written. On a GPU they do.
+            spare = rows if self.catalog.device.type == "cpu" else rows // 4
+            try:
+                slab.grow(rows + spare, int(self._indexes.rows[table]))
+            except CapacityError:
+                slab.grow(rows + rows // 64, int(self._indexes.rows[table]))
+            finally:
+                self.catalog.publish()
+            self._capacities[table] = slab.capacity
+        self._indexes.reserve(table, rows)

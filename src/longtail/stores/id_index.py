@@ -1,0 +1,133 @@
+"""Hash indexes from ids to slots, one for each table of a catalog, on the host."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.kernels.cpu import index, threads
+from longtail.kernels.cpu.backend import spans_for
+from longtail.kernels.cpu.compiling import compiled
+from longtail.kernels.interface import NEW_ROWS, Batch
+from longtail.kernels.memory import CPU, Buffer
+from longtail.stores.footprint import CELL_BYTES, index_bits
+
+# A probe costs about as much as moving this many values.
+_COST_OF_A_PROBE = 32
+
+
+class Claim(NamedTuple):
+    """Absent ids that have been given slots, but are not yet in the indexes."""
+
+    new_rows: np.ndarray
+    ids: Tensor
+
+
+def segments_of(batches: Sequence[Batch], routes: np.ndarray) -> np.ndarray:
+    """The ids and slots of some routes of host batches, ordered by table."""
+    segments = np.empty((len(routes), len(batches)), index.SEGMENT)
+    for column, batch in zip(segments.T, batches, strict=True):
+        assert batch.ids is not None
+        size, offsets = batch.routing.batch_size, batch.offsets.numpy()
+        first_bags = batch.routing.routes["position"][routes] * size
+        starts = offsets[first_bags]
+        column["table"] = batch.routing.routes["table"][routes]
+        column["ids"] = batch.ids.data_ptr() + 8 * starts
+        column["slots"] = batch.slots.data_ptr() + 4 * starts
+        column["count"] = offsets[first_bags + size] - starts
+    return segments.reshape(-1)
+
+
+def segment_of(table: int, ids: Tensor, slots: Tensor) -> np.ndarray:
+    return np.array([(table, ids.data_ptr(), slots.data_ptr(), len(ids))], index.SEGMENT)
+
+
+class IdIndexes:
+    def __init__(self, table_count: int, tables: Sequence[int]) -> None:
+        self._indexes = np.zeros(table_count, index.INDEX)
+        # No slot depends on the salt. It keeps chosen ids from piling up in one cell.
+        self._indexes["salt"] = secrets.randbits(63)
+        self._cells: dict[int, Tensor] = {}
+        self._scratch = Buffer((0,), torch.uint8).tensor
+        self.rows = self._indexes["rows"]
+        self.room = np.zeros(table_count, np.int64)
+        """The rows that each index can hold before it has to grow."""
+        for table in tables:
+            self.clear(table)
+
+    def find(self, segments: np.ndarray) -> None:
+        count = threads.thread_count(int(segments["count"].sum()) * _COST_OF_A_PROBE)
+        spans = spans_for(len(segments), count)
+        self._run(index.find, count, len(segments) * spans, spans, segments=segments)
+
+    def slots_of(self, table: int, ids: Tensor) -> Tensor:
+        """`ids` is contiguous int64, on the host."""
+        slots = torch.empty(len(ids), dtype=torch.int32, device=CPU)
+        self.find(segment_of(table, ids, slots))
+        return slots
+
+    def claim(self, segments: np.ndarray) -> Claim | None:
+        """Numbers the absent ids from each table's next slot. Returns `None` if there are none."""
+        tables = len(self._indexes)
+        claims = np.zeros(tables, index.CLAIM)
+        bounds = segments["table"].searchsorted(np.arange(tables + 1))
+        claims["first_segment"], claims["end_segment"] = bounds[:-1], bounds[1:]
+        count = threads.thread_count(int(segments["count"].sum()))
+        self._run(index.count_absent, count, tables, segments=segments, claims=claims)
+        absent = claims["absent"]
+        if not (total := int(absent.sum())):
+            return None
+
+        claims["bits"] = np.frexp(absent * 3 // 2 + 1)[1]
+        sizes = CELL_BYTES << claims["bits"]
+        if sizes.sum() > len(self._scratch):
+            self._scratch = Buffer((int(sizes.sum()),), torch.uint8).tensor
+        claims["cells"] = self._scratch.data_ptr() + sizes.cumsum() - sizes
+        new_rows = np.zeros(tables, NEW_ROWS)
+        new_rows["table"], new_rows["slot"] = np.arange(tables), self.rows
+        new_rows["position"] = absent.cumsum() - absent
+        ids = torch.empty(total, dtype=torch.int64, device=CPU)
+        count = threads.thread_count(total * _COST_OF_A_PROBE)
+        self._run(index.number_absent, count, tables, 1, segments, claims, Claim(new_rows, ids))
+        return Claim(new_rows[absent > 0], ids)
+
+    def insert(self, claim: Claim) -> None:
+        """Each index must have `room`."""
+        count = threads.thread_count(int(claim.new_rows["count"].sum()) * _COST_OF_A_PROBE)
+        self._run(index.insert, count, len(claim.new_rows), claim=claim)
+
+    def reserve(self, table: int, rows: int) -> None:
+        entry, bits = self._indexes[table], index_bits(rows)
+        if bits > (old_bits := int(entry["bits"])):
+            old = self._cells[table]
+            self._allocate(table, bits)
+            new = self._cells[table].data_ptr()
+            compiled(index.rehash).ctypes(old.data_ptr(), old_bits, new, bits, int(entry["salt"]))
+
+    def clear(self, table: int) -> None:
+        self._allocate(table, index_bits(0))
+        self.rows[table] = 0
+
+    def _allocate(self, table: int, bits: int) -> None:
+        cells = self._cells[table] = Buffer((CELL_BYTES << bits,), torch.uint8).tensor
+        self._indexes["cells"][table], self._indexes["bits"][table] = cells.data_ptr(), bits
+        self.room[table] = (5 << bits) // 8 - 1
+
+    def _run(
+        self,
+        worker: Any,
+        thread_count: int,
+        tasks: int,
+        spans: int = 1,
+        segments: np.ndarray | None = None,
+        claims: np.ndarray | None = None,
+        claim: Claim | None = None,
+    ) -> None:
+        arrays = self._indexes, segments, claims, claim and claim.new_rows
+        addresses = [0 if array is None else array.ctypes.data for array in arrays]
+        new_ids = claim.ids.data_ptr() if claim else 0
+        job = np.array((0, tasks, spans, *addresses, new_ids), index.JOB)
+        threads.run(compiled(worker), job.ctypes.data, thread_count)

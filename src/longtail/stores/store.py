@@ -1,0 +1,86 @@
+"""What every store does. One store serves all of a module's tables of its kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from longtail.core.layout import WEIGHT
+from longtail.kernels.catalog import Catalog
+from longtail.kernels.cpu.creation import first_values
+from longtail.kernels.interface import Batch, Kernels
+from longtail.stores.slab import Rows
+
+
+@dataclass(frozen=True)
+class TableStats:
+    rows: int
+    """All the rows of a fixed table, or the learnt rows of a growing one."""
+    bytes: int
+    """The memory that those rows and their index take."""
+
+
+@dataclass(slots=True)
+class Lookup:
+    """A batch, and what the stores need in order to check its slots again."""
+
+    batch: Batch
+    host: Batch
+    """The same on the host, where ids are looked up. On a CPU it is `batch` itself."""
+    epochs: dict["Store", int] = field(default_factory=dict)
+    """Slots are hints, which hold while a store's epoch stays as it was."""
+
+
+class Store(ABC):
+    resolves_on_host: bool
+    """Whether `find` reads `Lookup.host` and writes its slots, instead of the device's."""
+
+    def __init__(self, catalog: Catalog, kernels: Kernels, tables: Sequence[int]) -> None:
+        self.catalog, self.kernels, self.tables = catalog, kernels, tuple(tables)
+
+    @abstractmethod
+    def find(self, lookup: Lookup, ids: Tensor) -> None:
+        """Fills in the slots of this store's features. An id with no row gets `ABSENT`."""
+
+    def refresh(self, lookup: Lookup) -> bool:
+        """Finds the slots again if rows have moved since. Returns whether they had."""
+        return False
+
+    def admit(self, lookups: Sequence[Lookup], keep: bool) -> None:
+        """Gives every id of a trainable table a slot, in `Lookup.host`.
+
+        With `keep` the new rows are created. Without it the slots only tell ids apart.
+        """
+        return None
+
+    @abstractmethod
+    def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
+        """Copies rows out. An absent row gives its first value, and is not created."""
+
+    @abstractmethod
+    def write(self, table: int, ids: Tensor, rows: Rows) -> None:
+        """Sets the rows of distinct `ids`. A field that `rows` lacks becomes zero."""
+
+    @abstractmethod
+    def scan(self, table: int, rows_at_once: int) -> Iterator[tuple[Tensor, Rows]]:
+        """Yields the ids and the rows that are stored. They may alias the table."""
+
+    @abstractmethod
+    def reset(self, table: int) -> None:
+        """Takes every row back to its first value, under the catalog's present origin."""
+
+    @abstractmethod
+    def stats(self, table: int) -> TableStats: ...
+
+    def close(self) -> None:
+        return None
+
+    def first_rows(self, table: int, ids: Tensor) -> dict[str, Tensor]:
+        layout, device = self.catalog.signatures[table].layout, self.catalog.device
+        state = {
+            field.name: torch.zeros(layout.shape(field, len(ids)), dtype=field.dtype, device=device)
+            for field in layout.fields[1:]
+        }
+        return {WEIGHT: first_values(self.catalog, table, ids).to(device), **state}
