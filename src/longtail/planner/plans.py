@@ -1,0 +1,201 @@
+"""A plan: which block of which table lies where."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from longtail.core.errors import InputError
+from longtail.core.table import Table
+from longtail.planner.coverage import check_coverage
+from longtail.planner.inputs import Topology
+from longtail.planner.records import as_record, read_records
+from longtail.planner.settings import is_integer, require, require_keys, require_known
+from longtail.planner.shards import PlannedTable, Shard, Stats, add_up
+
+FORMAT = "longtail-plan"
+# Raised whenever a key is added or changes its meaning. Every earlier version must still load.
+VERSION = 1
+
+# Written for people and other programs to read; `from_json` works them out again.
+_DERIVED = ("step_ms", "imbalance", "rank_stats", "table_stats")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan:
+    """Where each table lies. A `Plan` that exists covers every row and column exactly once."""
+
+    topology: Topology
+    tables: tuple[PlannedTable, ...]
+    shards: tuple[Shard, ...]
+    dense_bytes: int = 0
+    """Device memory that each rank keeps for the dense model."""
+    notes: tuple[str, ...] = ()
+    """What the planner had to assume."""
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            tables=tuple(self.tables), shards=tuple(self.shards), notes=tuple(self.notes)
+        )
+        names = [table.name for table in self.tables]
+        distinct = 0 < len(names) == len(set(names))
+        require(distinct, "Plan", "the list of tables", names, "one or more, with distinct names")
+        require_known({shard.table for shard in self.shards}, dict.fromkeys(names), "Plan", "table")
+        for table, shards in zip(self.tables, self._by_table().values(), strict=True):
+            check_coverage(table, shards, self.topology)
+
+    @property
+    def world_size(self) -> int:
+        return self.topology.world_size
+
+    @property
+    def step_ms(self) -> float:
+        """The estimated time that the slowest rank spends on the tables in one step."""
+        return max(stats.total_ms for stats in self.rank_stats())
+
+    @property
+    def imbalance(self) -> float:
+        """The slowest rank's time over the mean of all ranks; 1 is even."""
+        return imbalance([stats.total_ms for stats in self.rank_stats()])
+
+    def rank_stats(self) -> list[Stats]:
+        held: list[list[Shard]] = [[] for _ in range(self.world_size)]
+        for shard in self.shards:
+            held[shard.rank].append(shard)
+        size = sum(table.local_bytes for table in self.tables)
+        ms = sum(table.local_ms for table in self.tables)
+        return [
+            add_up(shards, (rank,), dense_bytes=self.dense_bytes, local_bytes=size, local_ms=ms)
+            for rank, shards in enumerate(held)
+        ]
+
+    def table_stats(self) -> dict[str, Stats]:
+        return {
+            name: add_up(shards, tuple(sorted({shard.rank for shard in shards})))
+            for name, shards in self._by_table().items()
+        }
+
+    def check(self, tables: Iterable[Table], world_size: int) -> None:
+        """Raises `InputError` unless the plan is for these tables and this number of ranks."""
+        fault = None
+        if world_size != self.world_size:
+            fault = f"is for {self.world_size} ranks, but there are {world_size}"
+        planned = {table.name: table for table in self.tables}
+        by_table = self._by_table()
+        for table in tables:
+            known = planned.pop(table.name, None)
+            fault = fault or _mismatch(table, known, by_table.get(table.name, []))
+        if planned:
+            fault = fault or f"has a table {next(iter(planned))!r}, which is not among those given"
+        if fault:
+            raise InputError(f"The plan {fault}. Make a new one with longtail.plan.")
+
+    def to_json(self) -> str:
+        """The plan and its statistics, with one table, shard or rank to a line."""
+        ranks = self.rank_stats()
+        times = [stats.total_ms for stats in ranks]
+        content: dict[str, Any] = {
+            "format": FORMAT,
+            "version": VERSION,
+            "topology": as_record(self.topology),
+            "dense_bytes": self.dense_bytes,
+            "notes": list(self.notes),
+            "step_ms": max(times),
+            "imbalance": imbalance(times),
+            "tables": list(map(as_record, self.tables)),
+            "shards": list(map(as_record, self.shards)),
+            "table_stats": [
+                {"table": name, **_with_totals(stats)} for name, stats in self.table_stats().items()
+            ],
+            "rank_stats": list(map(_with_totals, ranks)),
+        }
+        entries = (f'  "{key}": {_as_lines(value)}' for key, value in content.items())
+        return "{\n" + ",\n".join(entries) + "\n}"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Plan":
+        """Reads what `to_json` wrote, in this release or any earlier one, and checks it."""
+        content = _parse(text)
+        require_keys(
+            content,
+            "Plan",
+            needed=("format", "version", "topology", "tables", "shards"),
+            optional=("dense_bytes", "notes", *_DERIVED),
+        )
+        keys = [field.name for field in fields(Topology)]
+        cluster = require_keys(
+            content["topology"], "Plan: topology", needed=keys[:4], optional=keys[4:]
+        )
+        dense_bytes, notes = content.get("dense_bytes", 0), content.get("notes", [])
+        require(is_integer(dense_bytes), "Plan", "dense_bytes", dense_bytes, "a number of bytes")
+        all_text = isinstance(notes, list) and all(isinstance(note, str) for note in notes)
+        require(all_text, "Plan", "notes", notes, "a list of texts")
+        return cls(
+            topology=Topology(**cluster),
+            tables=read_records(PlannedTable, content["tables"], "tables"),
+            shards=read_records(Shard, content["shards"], "shards"),
+            dense_bytes=dense_bytes,
+            notes=tuple(notes),
+        )
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.tables)} tables in {len(self.shards)} shards on {self.world_size} ranks"
+        return f"<Plan of {sizes}>"
+
+    def _by_table(self) -> dict[str, list[Shard]]:
+        by_table: dict[str, list[Shard]] = {table.name: [] for table in self.tables}
+        for shard in self.shards:
+            by_table[shard.table].append(shard)
+        return by_table
+
+
+def imbalance(amounts: list[float]) -> float:
+    total = sum(amounts)
+    return max(amounts) * len(amounts) / total if total else 1.0
+
+
+def _mismatch(table: Table, known: PlannedTable | None, shards: list[Shard]) -> str | None:
+    def shape(rows: int | None, dim: int) -> str:
+        return f"growing, of dim {dim}" if rows is None else f"{rows:,} rows of dim {dim}"
+
+    if known is None:
+        return f"has no table {table.name!r}"
+    planned, given = (
+        shape(None if known.grows else known.rows, known.dim),
+        shape(table.rows, table.dim),
+    )
+    if planned != given:
+        return f"has table {table.name!r} as {planned}, but it is {given}"
+    if table.storage is not None and any(shard.tier != "ssd" for shard in shards):
+        return f"keeps table {table.name!r} in memory, but its storage is on SSD"
+    return None
+
+
+def _parse(text: str | bytes) -> dict[str, Any]:
+    wanted = "the text that Plan.to_json wrote"
+    require(isinstance(text, str | bytes), "Plan.from_json", "text", text, wanted)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"This plan is not JSON ({error}); give {wanted}.") from None
+    if not (isinstance(content, dict) and content.get("format") == FORMAT):
+        raise InputError(f"This JSON is not a longtail plan; give {wanted}.")
+    version: Any = content.get("version")
+    require(is_integer(version, 1), "Plan", "version", version, wanted)
+    if version > VERSION:
+        raise InputError(
+            f"This plan has version {version}, and this release reads up to {VERSION}; "
+            "upgrade longtail, or make the plan again."
+        )
+    return content
+
+
+def _with_totals(stats: Stats) -> dict[str, Any]:
+    totals = {"total_device_bytes": stats.total_device_bytes, "total_ms": stats.total_ms}
+    return as_record(stats) | totals
+
+
+def _as_lines(value: Any) -> str:
+    if not (value and isinstance(value, list)):
+        return json.dumps(value)
+    return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
