@@ -1,14 +1,21 @@
 """What the planner is told: the cluster, the batches, and the user's wishes for a table."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 import torch
 
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES
-from longtail.planner.settings import as_bytes, is_amount, is_integer, require, require_known
+from longtail.planner.settings import (
+    as_bytes,
+    is_amount,
+    is_integer,
+    require,
+    require_keys,
+    require_known,
+)
 
 Sharding = Literal[
     "table_wise",
@@ -113,6 +120,18 @@ class Topology:
     def world_size(self) -> int:
         return self.hosts * self.devices_per_host
 
+    @property
+    def rank_memory(self) -> int:
+        """`device_memory`, or on the CPU a rank's share of `host_memory` if that is less."""
+        if self.device == "cpu" and self.host_memory is not None:
+            return min(self.device_memory, self.host_memory // self.devices_per_host)
+        return self.device_memory
+
+
+def read_topology(content: Any, where: str) -> Topology:
+    keys = [field.name for field in fields(Topology)]
+    return Topology(**require_keys(content, where, needed=keys[:4], optional=keys[4:]))
+
 
 @dataclass(frozen=True, init=False)
 class Workload:
@@ -159,8 +178,9 @@ class Workload:
         for name, count in counts.items():
             positive = is_amount(count) and count >= 1
             require(positive, where, f"expected_ids of {name!r}", count, "a positive number")
-        for value in skew.values() if isinstance(skew, Mapping) else [skew]:
-            require(is_amount(value) and value <= 8, where, "skew", value, "a number from 0 to 8")
+        for name, value in skew.items() if isinstance(skew, Mapping) else [("", skew)]:
+            setting = f"skew of {name!r}" if name else "skew"
+            require(is_amount(value) and value <= 8, where, setting, value, "a number from 0 to 8")
         integers = id_dtype in (torch.int64, torch.int32)
         require(integers, where, "id_dtype", id_dtype, "torch.int64 or int32")
         require(

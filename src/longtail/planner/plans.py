@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from longtail.core.errors import InputError
 from longtail.core.table import Table
 from longtail.planner.coverage import check_coverage
-from longtail.planner.inputs import Topology
+from longtail.planner.inputs import Topology, read_topology
+from longtail.planner.plot import draw, require_plotting
 from longtail.planner.records import as_record, read_records
+from longtail.planner.report import describe
 from longtail.planner.settings import is_integer, require, require_keys, require_known
-from longtail.planner.shards import PlannedTable, Shard, Stats, add_up
+from longtail.planner.shards import PlannedTable, Shard, Stats, add_up, imbalance
 
 FORMAT = "longtail-plan"
 # Raised whenever a key is added or changes its meaning. Every earlier version must still load.
@@ -122,21 +126,25 @@ class Plan:
             needed=("format", "version", "topology", "tables", "shards"),
             optional=("dense_bytes", "notes", *_DERIVED),
         )
-        keys = [field.name for field in fields(Topology)]
-        cluster = require_keys(
-            content["topology"], "Plan: topology", needed=keys[:4], optional=keys[4:]
-        )
         dense_bytes, notes = content.get("dense_bytes", 0), content.get("notes", [])
         require(is_integer(dense_bytes), "Plan", "dense_bytes", dense_bytes, "a number of bytes")
         all_text = isinstance(notes, list) and all(isinstance(note, str) for note in notes)
         require(all_text, "Plan", "notes", notes, "a list of texts")
         return cls(
-            topology=Topology(**cluster),
+            topology=read_topology(content["topology"], "Plan: topology"),
             tables=read_records(PlannedTable, content["tables"], "tables"),
             shards=read_records(Shard, content["shards"], "shards"),
             dense_bytes=dense_bytes,
             notes=tuple(notes),
         )
+
+    def plot(self, path: str | PathLike[str]) -> None:
+        """Draws memory and time by rank to a PNG, SVG or PDF file. Needs matplotlib."""
+        require_plotting(Path(path))
+        draw(self).savefig(path)
+
+    def __str__(self) -> str:
+        return describe(self)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.tables)} tables in {len(self.shards)} shards on {self.world_size} ranks"
@@ -147,11 +155,6 @@ class Plan:
         for shard in self.shards:
             by_table[shard.table].append(shard)
         return by_table
-
-
-def imbalance(amounts: list[float]) -> float:
-    total = sum(amounts)
-    return max(amounts) * len(amounts) / total if total else 1.0
 
 
 def _mismatch(table: Table, known: PlannedTable | None, shards: list[Shard]) -> str | None:

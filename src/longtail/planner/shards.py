@@ -120,3 +120,8 @@ def add_up(
 
 def rows_in_part(rows: int, part: int, parts: int) -> int:
     return (rows - part + parts - 1) // parts
+
+
+def imbalance(amounts: Sequence[float]) -> float:
+    total = sum(amounts)
+    return max(amounts) * len(amounts) / total if total else 1.0

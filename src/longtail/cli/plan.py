@@ -1,0 +1,44 @@
+"""The `plan` subcommand."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from longtail.cli import flags
+from longtail.cli.terminal import say
+
+
+def plan(
+    config: Annotated[
+        Path,
+        Argument(
+            metavar="CONFIG.toml",
+            help="The cluster, workload and tables; or a saved plan, ending in .json.",
+            show_default=False,
+        ),
+    ],
+    json: flags.Json = False,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Draw memory and time by rank: .png, .svg or .pdf."),
+    ] = None,
+    everything: Annotated[
+        bool, Option("--all", help="List every table and rank, however many.")
+    ] = False,
+) -> None:
+    """Decide how tables are split over a cluster, and show the memory and time that takes."""
+    from longtail.planner.config import plan_from_file
+    from longtail.planner.plot import require_plotting
+    from longtail.planner.report import describe
+
+    if plot is not None:
+        require_plotting(plot)
+    made = plan_from_file(config)
+    if plot is not None:
+        made.plot(plot)
+        say(f"Wrote {plot}")
+    text = made.to_json() if json else describe(made, everything)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,233 @@
+"""The model of a shard's memory, traffic and time. docs/planner.md gives it as equations."""
+
+import bisect
+import functools
+import math
+from typing import NamedTuple
+
+from longtail.core.layout import RowLayout
+from longtail.core.table import Table
+from longtail.kernels.catalog import Signature
+from longtail.planner.inputs import (
+    ASSUMED_IDS,
+    ASSUMED_SKEW,
+    MB,
+    Sharding,
+    Tier,
+    Topology,
+    Workload,
+)
+from longtail.planner.popularity import Popularity
+from longtail.stores.footprint import cache_bytes, fixed_bytes, growing_bytes
+
+LINE_BYTES = 64
+LENGTH_BYTES = 4
+# A slot and a bag for each id, twice over for the sort that groups them by row.
+SCRATCH_BYTES_PER_ID = 16
+# Even an idle shard has to be visited, so nothing is split for no gain.
+SHARD_MS = 0.002
+# RocksDB's own use of host memory.
+SSD_INDEX_BYTES_PER_ROW = 3
+SSD_WRITE_BUFFER_BYTES = 3 * 64 * MB
+KEY_BYTES = 8
+SMALLEST_CACHE_ROWS = 1024
+
+
+class Block(NamedTuple):
+    """All that a shard's cost depends on. Its rank is not part of that: hosts are equal."""
+
+    sharding: Sharding
+    rows: int
+    parts: int
+    columns: int
+    column_blocks: int
+    tier: Tier
+    cache_rows: int = 0
+    given_cache_bytes: int = 0
+    """The size of a cache that the user chose, and of which `cache_rows` follows."""
+
+
+class Cost(NamedTuple):
+    """The statistics of a `Shard`."""
+
+    cache_bytes: int
+    device_bytes: int
+    host_bytes: int
+    ssd_bytes: int
+    buffer_bytes: int
+    input_mb: float
+    output_mb: float
+    sync_mb: float
+    lookup_ms: float
+    update_ms: float
+    exchange_ms: float
+    ssd_ms: float
+
+    @property
+    def total_ms(self) -> float:
+        return self.lookup_ms + self.update_ms + self.exchange_ms + self.ssd_ms
+
+
+class TableModel:
+    """The costs of any block of one table, on one cluster under one workload."""
+
+    def __init__(
+        self, table: Table, signature: Signature, topology: Topology, workload: Workload
+    ) -> None:
+        self.table, self.topology = table, topology
+        self.grows = table.rows is None
+        self.rows = table.rows or workload.expected_ids.get(table.name, ASSUMED_IDS)
+        self.fields = signature.layout.fields
+        self.trains = signature.program is not None
+        instructions = signature.program.instructions if signature.program else ()
+        self.row_sums = sum(instruction.op == "sum" for instruction in instructions)
+
+        # Counts for one rank's batch.
+        means = [
+            (workload.ids_per_sample.get(feature, 1.0), pooling)
+            for feature, pooling in table.features.items()
+        ]
+        batch = workload.batch_size
+        self._bags = batch * len(means)
+        self._ids = batch * sum(mean for mean, _ in means)
+        self._pooled_rows = batch * sum(pooling is not None for _, pooling in means)
+        self._sequence_rows = batch * sum(mean for mean, pooling in means if pooling is None)
+        self._id_bytes = workload.id_dtype.itemsize
+        self._output_bytes = (workload.output_dtype or table.dtype).itemsize
+
+        skew = workload.skew
+        skew = skew if isinstance(skew, float) else skew.get(table.name, ASSUMED_SKEW)
+        self._popularity = Popularity(self.rows, skew)
+        world, per_host = topology.world_size, topology.devices_per_host
+        self._local_distinct = self._popularity.distinct(self._ids)
+        self._distinct = self._popularity.distinct(world * self._ids)
+        # The time to send one byte to each other rank.
+        self._broadcast_ms = 1e3 * (
+            (per_host - 1) / topology.intra_host_bandwidth
+            + (world - per_host) / topology.inter_host_bandwidth
+        )
+        self._memory_ms = 1e3 / topology.memory_bandwidth
+
+        self.input_mb = world * self._ids * self._id_bytes / MB
+        output_rows = world * (self._pooled_rows + self._sequence_rows)
+        self.output_mb = output_rows * table.dim * self._output_bytes / MB
+
+        self.cost = functools.cache(self._cost)
+        self.layout = functools.cache(lambda columns: RowLayout(columns, self.fields))
+        self._row_lines = functools.cache(self._lines_by_field)
+        self._misses = functools.cache(self._popularity.misses)
+
+    def distinct_rows(self, rows: int) -> float:
+        """How many of a shard's `rows` one step is expected to touch."""
+        return self._distinct * rows / self.rows
+
+    def least_cache_rows(self, rows: int) -> int:
+        """Room for the batch in use and a prefetched one, with a margin for a wrong skew."""
+        ids = self.topology.world_size * self._ids * rows / self.rows
+        wanted = math.ceil(min(2 * ids, 3 * self.distinct_rows(rows)))
+        return max(1, min(rows, max(wanted, SMALLEST_CACHE_ROWS)))
+
+    def cache_size(self, columns: int, rows: int) -> int:
+        return cache_bytes(self.layout(columns), rows)
+
+    def rows_in_cache(self, columns: int, size: int, most: int) -> int:
+        counts = range(1, min(most, size) + 1)
+        return bisect.bisect_right(counts, size, key=lambda rows: self.cache_size(columns, rows))
+
+    def local(self, sharding: Sharding, parts: int, column_blocks: int) -> tuple[int, float]:
+        """The bytes and the milliseconds that the table costs every rank, for its own batch."""
+        row = self.table.dim * self._output_bytes
+        directions = 1 + self.trains
+        result = (self._pooled_rows + self._sequence_rows) * row * directions
+        size = self._ids * self._id_bytes + self._bags * LENGTH_BYTES + result
+        if sharding == "replicated" or self.topology.world_size == 1:
+            return math.ceil(size), 0.0
+        sent = (self._ids * self._id_bytes + parts * self._bags * LENGTH_BYTES) * column_blocks
+        answers = (parts * self._pooled_rows + self._sequence_rows) * row * directions
+        return math.ceil(size + sent + answers), (sent + answers + result) * self._memory_ms
+
+    def _cost(self, block: Block) -> Cost:
+        topology, world = self.topology, self.topology.world_size
+        batches = 1 if block.sharding == "replicated" else world
+        share = 1 / block.parts if self.grows else block.rows / self.rows
+        ids, bags = batches * self._ids * share, batches * self._bags
+        distinct = self._distinct * share
+        received = ids * self._id_bytes
+        # Each part of a pooled table answers for every bag; a sequence's rows are shared out.
+        answered = batches * (self._pooled_rows + self._sequence_rows * share)
+        output = answered * block.columns * self._output_bytes
+        traffic = received + bags * LENGTH_BYTES + output * (1 + self.trains)
+        sync, sync_ms = self._sync(block, distinct)
+
+        lines = self._row_lines(block.columns)
+        row_ms = 1e3 / topology.host_bandwidth if block.tier == "host" else self._memory_ms
+        index = LINE_BYTES if self.grows or block.tier == "ssd" else 0
+        lookup_ms = SHARD_MS + ids * (lines[0] + index) * row_ms
+        lookup_ms += (received + bags * LENGTH_BYTES + output) * self._memory_ms
+        update_ms = 0.0
+        if self.trains:
+            gradient = _whole_lines(block.columns * self._output_bytes) + SCRATCH_BYTES_PER_ID
+            update_ms = (ids * gradient + sync) * self._memory_ms
+            update_ms += distinct * 2 * sum(lines) * row_ms
+        ssd_ms = 0.0
+        if block.tier == "ssd" and block.rows:
+            misses = self._misses(world * self._ids, block.cache_rows / block.rows * self.rows)
+            ssd_ms = 1e3 * misses * share / topology.ssd_reads_per_second
+
+        exchanged = traffic if batches > 1 else 0
+        return Cost(
+            *self._memory(block),
+            buffer_bytes=math.ceil(exchanged + ids * SCRATCH_BYTES_PER_ID + 2 * sync),
+            input_mb=received / MB,
+            output_mb=output / MB,
+            sync_mb=sync / MB,
+            lookup_ms=lookup_ms,
+            update_ms=update_ms,
+            exchange_ms=exchanged / world * self._broadcast_ms + sync_ms,
+            ssd_ms=ssd_ms,
+        )
+
+    def _sync(self, block: Block, distinct: float) -> tuple[float, float]:
+        """The bytes that a shard sends to the table's other shards, and how long that takes."""
+        others = self.topology.world_size - 1
+        if not (self.trains and others):
+            return 0.0, 0.0
+        if block.sharding == "replicated":
+            # Each rank's summed gradients go to all, unless an all-reduce of every row is smaller.
+            size = others * self._local_distinct * (4 * block.columns + KEY_BYTES)
+            if not self.grows:
+                size = min(size, 2 * others / (others + 1) * self.rows * 4 * (block.columns + 1))
+        else:
+            size = distinct * self.row_sums * 4 * (block.column_blocks - 1)
+        if block.sharding == "table_column_wise":
+            return size, 1e3 * size / self.topology.intra_host_bandwidth
+        if block.sharding == "grid" and self.topology.hosts > 1:
+            return size, 1e3 * size / self.topology.inter_host_bandwidth
+        return size, size / others * self._broadcast_ms
+
+    def _memory(self, block: Block) -> tuple[int, int, int, int]:
+        """The bytes of the cache, and those on the device, on the host and on SSD."""
+        layout = self.layout(block.columns)
+        in_memory = growing_bytes if self.grows else fixed_bytes
+        if block.tier == "device":
+            return 0, in_memory(layout, block.rows), 0, 0
+        if block.tier == "host":
+            return 0, 0, in_memory(layout, block.rows), 0
+        cache = device = block.given_cache_bytes or cache_bytes(layout, block.cache_rows)
+        if len(self.fields) > 1 and not getattr(self.table.storage, "offload_state", True):
+            device += in_memory(RowLayout(block.columns, self.fields[1:]), block.rows)
+            layout = RowLayout(block.columns, self.fields[:1])
+        stored = block.rows * (KEY_BYTES + layout.row_bytes)
+        host = block.rows * SSD_INDEX_BYTES_PER_ROW + min(stored, SSD_WRITE_BUFFER_BYTES)
+        if self.topology.device == "cpu":
+            return cache, device + host, 0, stored
+        return cache, device, host, stored
+
+    def _lines_by_field(self, columns: int) -> list[int]:
+        layout = self.layout(columns)
+        return [_whole_lines(layout.field_bytes(field)) for field in self.fields]
+
+
+def _whole_lines(size: int) -> int:
+    """Memory is read a cache line at a time, so narrow shards waste some of each access."""
+    return -(-size // LINE_BYTES) * LINE_BYTES

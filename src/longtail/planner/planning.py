@@ -1,0 +1,185 @@
+"""From tables, a rule, a cluster and a workload to a plan."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from longtail.core.errors import CapacityError, InputError
+from longtail.core.sizes import format_bytes
+from longtail.core.table import Table
+from longtail.kernels.catalog import Signature, signature_of
+from longtail.planner.caches import grow_caches
+from longtail.planner.costs import Block, TableModel
+from longtail.planner.exact import refine
+from longtail.planner.greedy import Menu, Solution, first_plans
+from longtail.planner.improve import improve
+from longtail.planner.inputs import ASSUMED_IDS, Constraint, Topology, Workload
+from longtail.planner.options import options_for
+from longtail.planner.packing import Budget, Packing
+from longtail.planner.plans import Plan
+from longtail.planner.settings import require, require_known
+from longtail.planner.shards import PlannedTable, Shard
+from longtail.planner.shortage import pack_or_explain
+from longtail.rules.rule import Rule
+
+
+def plan(
+    tables: Iterable[Table],
+    rule: Rule | None,
+    topology: Topology,
+    workload: Workload,
+    constraints: Mapping[str, Constraint] | None = None,
+) -> Plan:
+    """Lays the tables out within the memory budgets, so that the slowest rank's step is short.
+
+    It runs on any machine and allocates no table. The same arguments give the same plan.
+
+    Args:
+        rule: The rule of every table that has none of its own. `None` is for frozen tables.
+        constraints: Maps a table's name to its `Constraint`.
+
+    Raises:
+        CapacityError: A table does not fit. The message names it, and what would help.
+    """
+    listed = list(tables) if isinstance(tables, Iterable) else []
+    usable = len(listed) > 0 and all(isinstance(table, Table) for table in listed)
+    require(usable, "plan", "tables", listed or tables, "a list of one or more longtail.Table")
+    constraints = {} if constraints is None else constraints
+    _check(listed, rule, topology, workload, constraints)
+    memory = topology.rank_memory
+    dense_bytes = memory // 10 if workload.dense_memory is None else workload.dense_memory
+    if dense_bytes >= memory:
+        raise CapacityError(
+            f"dense_memory takes {format_bytes(dense_bytes)} of a rank's {format_bytes(memory)}, "
+            "which leaves nothing for the tables. Lower it, or give the ranks more memory."
+        )
+
+    models = [TableModel(table, _signature(table, rule), topology, workload) for table in listed]
+    wishes = [constraints.get(table.name, Constraint()) for table in listed]
+    empty = Packing(topology, Budget.of(topology, dense_bytes))
+    menu = Menu(list(map(options_for, models, wishes)), empty)
+    first = min(first_plans(menu), key=lambda found: found.packing.score(), default=None)
+    first = first or refine(menu, None) or pack_or_explain(menu, wishes)
+    solution = improve(menu, first)
+    solution = refine(menu, solution) or solution
+
+    return Plan(
+        topology=topology,
+        tables=tuple(_tables(solution)),
+        shards=tuple(_shards(solution)),
+        dense_bytes=dense_bytes,
+        notes=tuple(_notes(listed, workload)),
+    )
+
+
+def _check(
+    tables: Sequence[Table],
+    rule: object,
+    topology: Topology,
+    workload: Workload,
+    constraints: Mapping[str, Constraint],
+) -> None:
+    wanted = "a rule such as longtail.rules.SGD(lr=0.1), or None for frozen tables"
+    require(rule is None or isinstance(rule, Rule), "plan", "rule", rule, wanted)
+    require(isinstance(topology, Topology), "plan", "topology", topology, "a longtail.Topology")
+    require(isinstance(workload, Workload), "plan", "workload", workload, "a longtail.Workload")
+    require(
+        isinstance(constraints, Mapping)
+        and all(isinstance(value, Constraint) for value in constraints.values()),
+        "plan",
+        "constraints",
+        constraints,
+        "a dict from a table's name to its longtail.Constraint",
+    )
+    names = Counter(table.name for table in tables)
+    features = Counter(feature for table in tables for feature in table.features)
+    for kind, counts in (("name", names), ("feature", features)):
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise InputError(f"Two tables have the {kind} {repeated[0]!r}; rename one.")
+    require_known(constraints, names, "constraints", "table")
+    require_known(workload.ids_per_sample, features, "ids_per_sample", "feature")
+    require_known(workload.expected_ids, names, "expected_ids", "table")
+    if isinstance(workload.skew, Mapping):
+        require_known(workload.skew, names, "skew", "table")
+    for table in tables:
+        if table.rows is not None and table.name in workload.expected_ids:
+            raise InputError(
+                f"Table {table.name!r} has both rows and expected_ids; give rows for a fixed "
+                "table, or expected_ids for one that grows."
+            )
+        if (table.rows or 0) > 2 ** (8 * workload.id_dtype.itemsize - 1):
+            raise InputError(
+                f"Table {table.name!r} has {table.rows:,} rows, more than {workload.id_dtype} can "
+                "number; give it fewer rows, or the workload a wider id_dtype."
+            )
+
+
+def _signature(table: Table, rule: Rule | None) -> Signature:
+    chosen = (table.rule or rule) if table.trainable else None
+    wanted = "a rule such as longtail.rules.SGD(lr=0.1)"
+    require(chosen is None or isinstance(chosen, Rule), table.name, "rule", chosen, wanted)
+    return signature_of(table, chosen if isinstance(chosen, Rule) else None)
+
+
+def _tables(solution: Solution) -> Iterable[PlannedTable]:
+    for option, _ in solution.placements:
+        model = option.model
+        yield PlannedTable(
+            name=model.table.name,
+            dim=model.table.dim,
+            rows=model.rows,
+            grows=model.grows,
+            input_mb=model.input_mb,
+            output_mb=model.output_mb,
+            local_bytes=option.local_bytes,
+            local_ms=option.local_ns / 1e6,
+        )
+
+
+def _shards(solution: Solution) -> Iterable[Shard]:
+    spots: list[tuple[TableModel, int, int, int]] = []
+    blocks: list[Block] = []
+    growable: dict[int, list[int]] = defaultdict(list)
+    for option, runs in solution.placements:
+        first_column, block_at = 0, functools.cache(option.block)
+        larger = option.model.rows % option.parts
+        for (columns, _), sites in zip(option.runs, runs, strict=True):
+            for site in sites:
+                for position, rank in enumerate(option.sites.ranks[site].tolist()):
+                    block = block_at(0 if position < larger else larger, columns)
+                    if block.tier == "ssd" and not block.given_cache_bytes:
+                        growable[rank].append(len(blocks))
+                    spots.append((option.model, rank, position % option.parts, first_column))
+                    blocks.append(block)
+                first_column += columns
+
+    packing = solution.packing
+    for rank, indexes in growable.items():
+        spare = int(packing.budget.device - packing.device[rank])
+        grown = grow_caches([(spots[index][0], blocks[index]) for index in indexes], spare)
+        for index, block in zip(indexes, grown, strict=True):
+            blocks[index] = block
+
+    for (model, rank, part, first_column), block in zip(spots, blocks, strict=True):
+        yield Shard(
+            table=model.table.name,
+            rank=rank,
+            sharding=block.sharding,
+            part=part,
+            parts=block.parts,
+            rows=block.rows,
+            first_column=first_column,
+            columns=block.columns,
+            tier=block.tier,
+            **model.cost(block)._asdict(),
+        )
+
+
+def _notes(tables: Sequence[Table], workload: Workload) -> Iterable[str]:
+    unknown = [t.name for t in tables if t.rows is None and t.name not in workload.expected_ids]
+    if unknown:
+        more = f" and {len(unknown) - 5} more" if unknown[5:] else ""
+        yield (
+            f"No expected_ids were given for {', '.join(map(repr, unknown[:5]))}{more}. Such a "
+            f"table is taken to grow to {ASSUMED_IDS:,} rows."
+        )

@@ -1,0 +1,127 @@
+"""Says which table does not fit, by how much, and what would help."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from longtail.core.errors import CapacityError
+from longtail.core.sizes import format_bytes
+from longtail.planner.greedy import Menu, Solution
+from longtail.planner.inputs import Constraint
+from longtail.planner.options import Option
+from longtail.planner.packing import Packing
+
+_EVEN_MEMORY = 1e6
+
+
+class _Need(NamedTuple):
+    """The resource of which an option needs the largest share."""
+
+    share: float
+    setting: str
+    needed: float
+    available: float
+
+
+def pack_or_explain(menu: Menu, constraints: Sequence[Constraint]) -> Solution:
+    """Places the tables in the user's order, each as leanly as it goes, until one does not fit."""
+    # A table that does not fit even alone is the one to blame.
+    for options, constraint in zip(menu.options, constraints, strict=True):
+        if not any(menu.empty.place(option, _EVEN_MEMORY) for option in options):
+            raise _error(menu, menu.empty, options, constraint, 0)
+    packing, placements = menu.empty, []
+    capacity = np.maximum(menu.capacity, 1)
+    for options, constraint in zip(menu.options, constraints, strict=True):
+        ranked = sorted(options, key=lambda option: (option.total_bytes / capacity).sum())
+        placed = next(filter(None, (packing.place(o, _EVEN_MEMORY) for o in ranked)), None)
+        if placed is None:
+            raise _error(menu, packing, options, constraint, len(placements))
+        packing = placed[0]
+        placements.append(placed[1])
+    return Solution(packing, placements)
+
+
+def _need(packing: Packing, option: Option) -> _Need:
+    budget, sites, load = packing.budget, option.sites, option.loads[0]
+    # The fullest site that it would have to use.
+    used = -(-option.blocks // option.most_per_site)
+    device = np.sort(packing.device[sites.ranks].max(axis=1))[used - 1]
+    hosts = 1 if option.sharding == "table_column_wise" else len(np.unique(sites.hosts[:, 0]))
+    on_a_host = -(-option.blocks // hosts)
+    amounts = [
+        (
+            "device_memory",
+            option.most_per_site * load.device.max() + option.local_bytes,
+            budget.device - device,
+        ),
+        ("device_memory", option.local_bytes, budget.device - packing.device.max()),
+        (
+            "host_memory",
+            on_a_host * load.host.max(),
+            budget.host - packing.host[sites.hosts].max(axis=1).min(),
+        ),
+        (
+            "ssd_capacity",
+            on_a_host * load.ssd.max(),
+            budget.ssd - packing.ssd[sites.hosts].max(axis=1).min(),
+        ),
+    ]
+    return max(_Need(size / max(room, 0.5), name, size, room) for name, size, room in amounts)
+
+
+def _error(
+    menu: Menu, packing: Packing, options: Sequence[Option], constraint: Constraint, before: int
+) -> CapacityError:
+    option = min(options, key=lambda option: _need(packing, option).share)
+    need, model = _need(packing, option), option.model
+    topology = model.topology
+    place = {
+        "device_memory": "of device memory on a rank",
+        "host_memory": "of host memory on a host",
+        "ssd_capacity": "of SSD on a host",
+    }[need.setting]
+    taken = []
+    dense = topology.rank_memory - packing.budget.device
+    if need.setting == "device_memory" and dense:
+        taken.append(f"{format_bytes(dense)} of dense_memory")
+    if before:
+        taken.append(f"the {before} tables before it" if before > 1 else "the table before it")
+    after = f" after {' and '.join(taken)}" if taken else ""
+    whole = model.rows * model.layout(model.table.dim).row_bytes
+    return CapacityError(
+        f"Table {model.table.name!r} ({format_bytes(whole)} of weights and state) does not fit. "
+        f"At best ({option.sharding}, {option.tier} tier) it needs {format_bytes(need.needed)} "
+        f"{place}, and {format_bytes(need.available)} is available{after}. "
+        f"Any of these would help: {'; '.join(_remedies(menu, option, constraint, need))}."
+    )
+
+
+def _remedies(menu: Menu, option: Option, constraint: Constraint, need: _Need) -> list[str]:
+    model = option.model
+    table, topology = model.table, model.topology
+    remedies = []
+    if constraint != Constraint():
+        remedies.append("loosen the table's constraint")
+    cost = model.cost(option.block(0, option.width))
+    if need.setting == "device_memory":
+        buffers = cost.buffer_bytes + option.local_bytes
+        if table.storage is not None:
+            remedies.append("give it a smaller cache")
+        else:
+            buffers += cost.cache_bytes
+        shared = menu.local_bytes.min(axis=1).sum()
+        if buffers > need.needed / 4 or shared > menu.empty.budget.device / 4:
+            remedies.append("lower batch_size, on which its buffers depend")
+        if option.tier == "device" and constraint.tier is None:
+            if topology.device == "cuda" and not topology.host_memory:
+                remedies.append("set the topology's host_memory, so that tables can lie there")
+            if not topology.ssd_capacity:
+                remedies.append("set the topology's ssd_capacity, so that tables can lie on SSD")
+    if table.dtype == torch.float32:
+        remedies.append("store its weights as bfloat16")
+    if any(not field.per_row for field in model.fields[1:]):
+        remedies.append("use a rule with less state, such as row-wise Adagrad")
+    capped = need.setting == "device_memory" and topology.rank_memory < topology.device_memory
+    return [*remedies, f"add hosts, or raise {'host_memory' if capped else need.setting}"]
