@@ -1,0 +1,213 @@
+"""The subcommands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import csv
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from longtail.cli import flags, plan
+from longtail.cli.terminal import report, say, showing_progress
+from longtail.training.config import Config
+
+app = typer.Typer(
+    help="Train recommendation models with very large embedding tables.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _names(values: Sequence[str]) -> list[str]:
+    """Splits at commas. A name that holds one goes in double quotes, as in CSV."""
+    rows = csv.reader((value.replace("\n", " ") for value in values), skipinitialspace=True)
+    return [name.strip() for row in rows for name in row if name.strip()]
+
+
+def _config(arguments: Mapping[str, Any]) -> Config:
+    """The config that a command's arguments give, over that of its `--config`."""
+    settings = {field.name: arguments.get(field.name) for field in fields(Config)}
+    given: dict[str, Any] = {k: v for k, v in settings.items() if v not in (None, [], ())}
+    for name in given.keys() & {"sparse", "dense", "lists", "times", "ignore"}:
+        given[name] = _names(given[name])
+    if "hidden" in given:
+        given["hidden"] = [int(w) if w.isdecimal() else w for w in _names([given["hidden"]])]
+    path = arguments.get("config")
+    return Config.load(path, **given) if path else Config(**given)
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Keep the log and the run in this folder.")
+    ] = None,
+    rows: Annotated[
+        int, Option(metavar="N", min=1000, max=10**8, help="The log's size.")
+    ] = 300_000,
+    seed: Annotated[int, Option(metavar="N", help="Of the log and the training.")] = 0,
+    json: flags.Json = False,
+) -> None:
+    """Train on a synthetic click log, and show the AUC reached beside the best possible."""
+    with showing_progress() as progress:
+        from longtail.training.demo import demo
+
+        result = demo(out, rows, seed, progress)
+    report(result, json)
+
+
+@app.command()
+def train(
+    files: flags.OptionalFiles = None,
+    out: Annotated[str | None, Option(metavar="RUN", help="The folder to write.")] = None,
+    overwrite: flags.Overwrite = False,
+    config: flags.ConfigFile = None,
+    json: flags.Json = False,
+    label: flags.Label = None,
+    threshold: flags.Threshold = None,
+    positive: flags.Positive = None,
+    task: flags.Task = None,
+    sparse: flags.Sparse = None,
+    dense: flags.Dense = None,
+    lists: flags.Lists = None,
+    times: flags.Times = None,
+    ignore: flags.Ignore = None,
+    valid: flags.Valid = None,
+    valid_fraction: flags.ValidFraction = None,
+    valid_last: flags.ValidLast = None,
+    patience: flags.Patience = None,
+    model: flags.Model = None,
+    dim: flags.Dim = None,
+    hidden: flags.Hidden = None,
+    buckets: flags.Buckets = None,
+    epochs: flags.Epochs = None,
+    batch_size: flags.BatchSize = None,
+    rule: flags.Rule = None,
+    lr: flags.Lr = None,
+    weight_decay: flags.WeightDecay = None,
+    state_dtype: flags.StateDtype = None,
+    dense_optimizer: flags.DenseOptimizer = None,
+    dense_lr: flags.DenseLr = None,
+    seed: flags.Seed = None,
+    device: flags.Device = None,
+    cuda_graph: flags.CudaGraph = None,
+    separator: flags.Separator = None,
+    header: flags.Header = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+    date_format: flags.DateFormat = None,
+    skip_bad_rows: flags.SkipBadRows = None,
+) -> None:
+    """Train a model on files, and save its best epoch as a run."""
+    settings = _config(locals())
+    try:
+        with showing_progress() as progress:
+            from longtail.training.loop import train
+
+            result = train(settings, overwrite=overwrite, progress=progress)
+    except KeyboardInterrupt:
+        say(f"Interrupted. If an epoch had ended, the best one is in {settings.out}.")
+        raise typer.Exit(130) from None
+    report(result, json)
+
+
+@app.command()
+def predict(
+    run: flags.Run,
+    files: flags.Files,
+    scores: Annotated[
+        Path, Option("--out", metavar="FILE", help="The file to write: .csv, .tsv or .parquet.")
+    ],
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMNS", help="Input columns to write beside the score.")
+    ] = None,
+    json: flags.Json = False,
+    separator: flags.Separator = None,
+    header: flags.Header = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+    date_format: flags.DateFormat = None,
+    skip_bad_rows: flags.SkipBadRows = None,
+) -> None:
+    """Write a score for each input row, in order."""
+    reading = _config(locals())
+    with showing_progress() as progress:
+        from longtail.training.scoring import predict
+
+        result = predict(run, files, scores, _names(keep or ()), reading, progress)
+    report(result, json)
+
+
+@app.command()
+def evaluate(
+    run: flags.Run,
+    files: flags.Files,
+    json: flags.Json = False,
+    separator: flags.Separator = None,
+    header: flags.Header = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+    date_format: flags.DateFormat = None,
+    skip_bad_rows: flags.SkipBadRows = None,
+) -> None:
+    """Measure a model on labelled files."""
+    reading = _config(locals())
+    with showing_progress() as progress:
+        from longtail.training.scoring import evaluate
+
+        result = evaluate(run, files, reading, progress)
+    report(result, json)
+
+
+@app.command()
+def inspect(
+    files: Annotated[
+        list[str],
+        Argument(metavar="FILE... | RUN", help="Data files, or one run.", show_default=False),
+    ],
+    config: flags.ConfigFile = None,
+    json: flags.Json = False,
+    label: flags.Label = None,
+    threshold: flags.Threshold = None,
+    positive: flags.Positive = None,
+    task: flags.Task = None,
+    sparse: flags.Sparse = None,
+    dense: flags.Dense = None,
+    lists: flags.Lists = None,
+    times: flags.Times = None,
+    ignore: flags.Ignore = None,
+    separator: flags.Separator = None,
+    header: flags.Header = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+    date_format: flags.DateFormat = None,
+) -> None:
+    """Show how files will be read, or what a run holds."""
+    settings = _config(locals())
+    with showing_progress():
+        from longtail.training.inspection import inspect
+
+        result = inspect(settings)
+    report(result, json)
+
+
+@app.command()
+def export(
+    run: flags.Run,
+    out: Annotated[Path, Option(metavar="FOLDER", help="The folder to write.")],
+    dtype: Annotated[
+        str, Option(metavar="NAME", help="Of the tables: float32, float16 or int8.")
+    ] = "float32",
+    overwrite: flags.Overwrite = False,
+    json: flags.Json = False,
+) -> None:
+    """Copy a run's weights for serving, in fewer bytes if asked."""
+    from longtail.training.exporting import export
+
+    report(export(run, out, dtype=dtype, overwrite=overwrite), json)
+
+
+app.command()(plan.plan)

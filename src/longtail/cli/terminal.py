@@ -1,0 +1,148 @@
+"""Results on standard output and progress on standard error. Users' text is never markup."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+import rich.progress
+from rich.cells import cell_len
+from rich.console import Console
+
+from longtail.training.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 10.0
+_TITLES = {
+    "best_auc": "best possible AUC",
+    "best_log_loss": "best possible log-loss",
+    "out": "wrote",
+}
+
+
+def _printable(text: str, stream: TextIO) -> str:
+    """Escapes what a terminal would obey, and what the stream cannot encode."""
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    encoding = stream.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(message: str) -> None:
+    print(_printable(message, sys.stderr), file=sys.stderr, flush=True)
+
+
+def report(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    from longtail.training.metrics import TITLES
+
+    lines = []
+    for key, value in result.items():
+        title = (TITLES | _TITLES).get(key, key.replace("_", " "))
+        if isinstance(value, Mapping):
+            parts = (f"{name} {part}" for name, part in value.items() if part not in (None, ()))
+            lines.append([title, ", ".join(parts)])
+        elif key in TITLES and value is None:
+            lines.append([title, "undefined"])
+        elif key != "columns" and value is not None and (key, value) != ("bad_rows", 0):
+            lines.append([title, _cell(key, value)])
+    _print_table(lines)
+    if columns := result.get("columns"):
+        keys = [key for key in columns[0] if key != "warning"]
+        print()
+        body = [[_cell(key, column[key]) for key in keys] for column in columns]
+        _print_table([[key.replace("_", " ") for key in keys], *body])
+        for column in columns:
+            if column.get("warning"):
+                _print_table([[f"Warning: column {column['name']!r} {column['warning']}"]])
+
+
+def _cell(key: str, value: object) -> str:
+    if isinstance(value, float):
+        return format(value, {"seconds": ".1f", "missing": ".1%"}.get(key, ".4f"))
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Never wraps or cuts a cell, so that the output suits grep."""
+    rows = [[_printable(cell, sys.stdout) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True))
+        print("  ".join(cells).rstrip())
+
+
+class _Lines(Progress):
+    """Plain lines, for a log or a pipe."""
+
+    def start(self, task: str) -> None:
+        self._task = task
+        self._started = self._said = time.monotonic()
+
+    def update(self, share: float, rows: int) -> None:
+        now = time.monotonic()
+        if now - self._said >= _SECONDS_BETWEEN_LINES and 0 < share < 1:
+            self._said, spent = now, now - self._started
+            left = round(spent * (1 - share) / share)
+            say(f"{self._task}: {share:.0%}, {rows / spent:,.0f} rows/s, {left:,} s left")
+
+    def note(self, message: str) -> None:
+        say(message)
+
+
+class _Bar(Progress):
+    def __init__(self, bar: rich.progress.Progress) -> None:
+        self._bar = bar
+        self._task = bar.add_task("Starting", total=None, speed="")
+
+    def start(self, task: str) -> None:
+        self._started = time.perf_counter()
+        self._bar.reset(self._task, total=1, description=task, speed="")
+
+    def update(self, share: float, rows: int) -> None:
+        speed = f"{rows / (time.perf_counter() - self._started):,.0f} rows/s"
+        self._bar.update(self._task, completed=share, speed=speed)
+
+    def note(self, message: str) -> None:
+        self._bar.console.out(_printable(message, sys.stderr), highlight=False)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    from numba.core import event
+
+    with _progress() as progress:
+
+        class Compiling(event.Listener):  # type: ignore[misc]
+            told = False
+
+            def on_start(self, _: object) -> None:
+                if not self.told:
+                    self.told = True
+                    progress.note("Compiling kernels. Later runs will find them ready.")
+
+            def on_end(self, _: object) -> None: ...
+
+        with event.install_listener("numba:compile", Compiling()):
+            yield progress
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    console = Console(stderr=True)
+    if not (sys.stderr.isatty() and console.is_interactive):
+        yield _Lines()
+        return
+    with rich.progress.Progress(
+        "{task.description}",
+        rich.progress.BarColumn(),
+        "{task.fields[speed]}",
+        rich.progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    ) as bar:
+        yield _Bar(bar)

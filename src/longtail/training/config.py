@@ -1,0 +1,191 @@
+"""Every setting of a training run. Each field is a flag of `longtail train`, and a TOML key."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+from longtail.core.errors import InputError
+from longtail.data.options import Reading
+from longtail.data.schema import Label, Role
+
+# The learning rate and weight decay that each rule starts from.
+RULES = {
+    "rowwise-adagrad": (0.07, 2e-4),
+    "adagrad": (0.07, 2e-4),
+    "adam": (0.003, 1.0),
+    "partial-rowwise-adam": (0.003, 1.0),
+    "lamb": (0.01, 0.0),
+    "partial-rowwise-lamb": (0.01, 0.0),
+    "lars": (1.0, 0.0),
+    "sgd": (10.0, 2e-4),
+}
+DENSE_OPTIMIZERS = {"adam": 1e-3, "asgd": 0.1}
+MODELS = ("deepfm", "dlrm", "dcnv2")
+
+_CHOICES = {"model": MODELS, "rule": tuple(RULES), "dense_optimizer": tuple(DENSE_OPTIMIZERS)}
+_ROLES: dict[str, Role] = {
+    "sparse": "id",
+    "dense": "number",
+    "lists": "list",
+    "times": "time",
+    "ignore": "ignored",
+}
+_PATHS = ("files", "valid", "out")
+_NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Reading):
+    """See docs/command.md. A setting left as `None` is chosen to suit the data."""
+
+    files: Sequence[str] = ()
+    out: str | None = None
+    label: str | None = None
+    task: Literal["binary", "regression"] = "binary"
+    threshold: float | None = None
+    positive: str | None = None
+
+    sparse: Sequence[str] = ()
+    dense: Sequence[str] = ()
+    lists: Sequence[str] = ()
+    times: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+
+    valid: Sequence[str] = ()
+    valid_fraction: float | None = None
+    valid_last: bool = False
+
+    model: str = "deepfm"
+    dim: int = 16
+    hidden: Sequence[int] = (64, 32)
+    buckets: int | None = None
+
+    rule: str = "rowwise-adagrad"
+    lr: float | None = None
+    weight_decay: float | None = None
+    state_dtype: Literal["float32", "bfloat16"] = "float32"
+    dense_optimizer: str = "adam"
+    dense_lr: float | None = None
+
+    epochs: int | None = None
+    patience: int = 2
+    batch_size: int | None = None
+    seed: int = 0
+    device: str = "cpu"
+    cuda_graph: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            kind = Literal[_CHOICES[field.name]] if field.name in _CHOICES else field.type
+            object.__setattr__(
+                self, field.name, _typed(field.name, getattr(self, field.name), kind)
+            )
+        super().__post_init__()
+        for name in ("dim", "buckets", "epochs", "patience", "batch_size", "lr", "dense_lr"):
+            self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
+        self._require("hidden", min(self.hidden, default=0) > 0, "widths such as 64,32")
+        self._require("weight_decay", (self.weight_decay or 0) >= 0, "0 or more")
+        self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2^63 - 1")
+        self._require("valid_fraction", 0 <= (self.valid_fraction or 0) < 1, "from 0 to below 1")
+        device = re.fullmatch(r"cpu|cuda(:\d{1,2})?", self.device)
+        self._require("device", device is not None, "cpu, cuda, or a GPU such as cuda:1")
+        if [self.threshold, self.positive].count(None) + (self.task == "binary") < 2:
+            raise InputError("Give only one of --threshold, --positive and --task regression.")
+        if self.valid and (self.valid_fraction is not None or self.valid_last):
+            raise InputError("With --valid, leave out --valid-fraction and --valid-last.")
+        named = [column for name in _ROLES for column in set(getattr(self, name))]
+        for column in named:
+            if named.count(column) > 1:
+                flags = " and ".join(
+                    f"--{name}" for name in _ROLES if column in getattr(self, name)
+                )
+                raise InputError(f"Column {column!r} is in {flags}. Give it one role.")
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise _wrong(name, getattr(self, name), wanted)
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {column: role for name, role in _ROLES.items() for column in getattr(self, name)}
+
+    @property
+    def target(self) -> Label | None:
+        if self.label is None:
+            return None
+        return Label(
+            name=self.label, task=self.task, threshold=self.threshold, positive=self.positive
+        )
+
+    @classmethod
+    def load(cls, path: str | Path, **overrides: Any) -> "Config":
+        """Reads a TOML file, whose paths are relative to itself. `overrides` win over it."""
+        path = Path(path)
+        try:
+            stored = tomllib.loads(path.read_text("utf-8-sig"))
+        except (tomllib.TOMLDecodeError, UnicodeError) as error:
+            raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
+        kinds = {field.name: field.type for field in fields(cls)}
+        settings = {}
+        for key, value in stored.items():
+            name = key.replace("-", "_")
+            if name not in kinds:
+                close = difflib.get_close_matches(name, kinds, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else "The keys are the flags' names."
+                raise InputError(f"{path}: there is no setting {key!r}. {hint}")
+            settings[name] = _typed(name, value, kinds[name])
+        return cls(**_rebased(settings, path.parent) | overrides)
+
+    def to_toml(self) -> str:
+        """The settings with absolute paths and no `out`, so that they repeat a run anywhere."""
+        settings = _rebased(vars(replace(self, out=None)), Path.cwd())
+        lines = [
+            f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
+            for name, value in settings.items()
+            if value not in (None, ())
+        ]
+        return "".join(lines).replace("\x7f", "\\u007f")
+
+
+def _rebased(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    def rebase(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(rebase, value))
+        return value and str(folder / Path(value).expanduser())
+
+    return {name: rebase(value) if name in _PATHS else value for name, value in settings.items()}
+
+
+def _typed(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a plain value of the annotated type."""
+    if get_origin(kind) is UnionType:
+        kind = next(option for option in get_args(kind) if option is not NoneType)
+        return None if value is None else _typed(name, value, kind)
+    if get_origin(kind) is Sequence:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_typed(name, item, get_args(kind)[0]) for item in items)
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise _wrong(name, value, f"one of {', '.join(get_args(kind))}")
+        return value
+    if name == "positive" and isinstance(value, Real):
+        return str(value)
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    accepted: type = {int: Integral, float: Real}.get(kind, kind)
+    fits = isinstance(value, accepted) and isinstance(value, bool) == (kind is bool)
+    if not fits or (kind in (int, float) and not abs(value) < 1e38):
+        raise _wrong(name, value, _NOUNS[kind])
+    return kind(value)
+
+
+def _wrong(name: str, value: object, wanted: str) -> InputError:
+    return InputError(f"--{name.replace('_', '-')} must be {wanted}, not {value!r}.")

@@ -1,0 +1,60 @@
+"""How files will be read, or what a run holds, as plain data."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from longtail.data.files import find_files
+from longtail.data.infer import survey
+from longtail.data.schema import Column, Schema
+from longtail.training.config import Config
+from longtail.training.run import is_run, map_weights, open_run, weight_bytes
+
+
+def inspect(config: Config) -> dict[str, Any]:
+    first = Path(config.files[0]).expanduser()
+    return (
+        _inspect_run(first) if len(config.files) == 1 and is_run(first) else _inspect_files(config)
+    )
+
+
+def _inspect_files(config: Config) -> dict[str, Any]:
+    files = find_files(config.files)
+    found = survey(files, config, config.target, config.roles)
+    columns = [
+        _entry(column, found.schema) | asdict(found.findings[column.name])
+        for column in found.schema.columns
+    ]
+    return {
+        "files": len(files),
+        "format": found.description,
+        "sampled_rows": found.rows,
+        "bad_row": found.bad_row,
+        "columns": columns,
+    }
+
+
+def _inspect_run(folder: Path) -> dict[str, Any]:
+    run, weights = open_run(folder)
+    assert run.schema.label is not None
+    rows = {column.name: 0 for column in run.schema.columns}
+    for feature in run.schema.features:
+        rows[feature.column.name] += len(map_weights(weights, feature.name).get("weight", ()))
+    return {
+        "model": run.design.name,
+        "dim": run.design.dim,
+        "buckets": run.design.buckets,
+        "dtype": run.dtype,
+        "bytes": weight_bytes(weights),
+        "label": asdict(run.schema.label),
+        **run.training,
+        "columns": [
+            _entry(column, run.schema) | {"table_rows": rows[column.name]}
+            for column in run.schema.columns
+        ],
+    }
+
+
+def _entry(column: Column, schema: Schema) -> dict[str, Any]:
+    is_label = schema.label is not None and column.name == schema.label.name
+    return {"name": column.name, "role": "label" if is_label else column.role}

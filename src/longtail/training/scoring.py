@@ -1,0 +1,98 @@
+"""A saved model over files: a file of scores, or metrics."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from longtail.core.errors import InputError
+from longtail.data.batches import ahead
+from longtail.data.encode import LABEL, Encoded, Encoder
+from longtail.data.files import find_files
+from longtail.data.labels import LabelReader
+from longtail.data.options import Reading
+from longtail.data.writing import table_writer
+from longtail.training.dataset import note_bad_rows
+from longtail.training.metrics import metrics_for
+from longtail.training.predictor import Predictor
+from longtail.training.progress import Progress
+from longtail.training.run import CONFIG, MANIFEST, METRICS, replacing
+
+SCORE = "score"
+
+
+def evaluate(
+    run: Path, patterns: Sequence[str], reading: Reading, progress: Progress
+) -> dict[str, Any]:
+    predictor = Predictor(run)
+    label = predictor.run.schema.label
+    assert label is not None
+    encoder = Encoder(predictor.run.schema, reading, LabelReader(label, learning=False))
+    metrics, rows = metrics_for(label.task), 0
+    with _parts(encoder, find_files(patterns), "Evaluating", progress) as parts:
+        for part in parts:
+            if len(part.rows):
+                metrics.add(predictor.outputs(part.rows), part.rows[LABEL].to_numpy())
+                rows += len(part.rows)
+    return {"rows": rows, "bad_rows": encoder.bad_rows.count, **metrics.result()}
+
+
+def predict(
+    run: Path,
+    patterns: Sequence[str],
+    out: Path,
+    keep: Sequence[str],
+    reading: Reading,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Writes a row for each row of the input, in order. A skipped row has an empty score."""
+    predictor, files = Predictor(run), find_files(patterns)
+    _check_out(out, [*files, *(run / name for name in (MANIFEST, CONFIG, METRICS))])
+    if SCORE in keep:
+        raise InputError(f"--keep cannot carry a column named {SCORE!r}. Rename that column.")
+    encoder, rows = Encoder(predictor.run.schema, reading, keep=keep), 0
+    with ExitStack() as stack:
+        # A device or a pipe cannot be replaced, and a link is written through.
+        direct = out.exists() and not out.is_file()
+        file = stack.enter_context(out.open("wb") if direct else replacing(out.resolve()))
+        write = stack.enter_context(table_writer(file, out.name))
+        for part in stack.enter_context(_parts(encoder, files, "Predicting", progress)):
+            scores = np.zeros(len(part.block))
+            scores[part.good] = predictor.scores(part.rows)
+            kept = {name: part.block.columns[name] for name in keep}
+            write(pa.table(kept | {SCORE: pa.array(scores, mask=~part.good)}))
+            rows += len(scores)
+    return {"out": str(out), "rows": rows, "bad_rows": encoder.bad_rows.count}
+
+
+def _check_out(out: Path, inputs: Sequence[Path]) -> None:
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out a file, such as {out / 'scores.csv'}.")
+    if out.suffix == ".safetensors" or (
+        out.exists() and any(path.exists() and out.samefile(path) for path in inputs)
+    ):
+        raise InputError(f"Writing {out} would destroy an input or a model. Give another --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def _parts(
+    encoder: Encoder, files: Sequence[Path], task: str, progress: Progress
+) -> Iterator[Iterator[Encoded]]:
+    def reported(source: Iterator[Encoded]) -> Iterator[Encoded]:
+        rows = 0
+        for part in source:
+            yield part
+            rows += len(part.block)
+            progress.update(part.share, rows)
+        if encoder.bad_rows.count == rows:
+            raise InputError(f"Every row is bad. The first: {encoder.bad_rows.examples[0]}")
+
+    encoder.check(files)
+    progress.start(task)
+    with closing(ahead(encoder.read_files(files), 2)) as source:
+        yield reported(source)
+    note_bad_rows(encoder.bad_rows, progress)
