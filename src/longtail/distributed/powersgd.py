@@ -109,9 +109,9 @@ class PowerSGD:
             for name, param in params.items()
             if param.requires_grad and param not in sparse and self._worth_compressing(param)
         }
-        early, self._loaded_early = self._loaded_early, None
-        if early is not None:
-            self._load(early, ddp.process_group)
+        if self._loaded_early is not None:
+            self._load(self._loaded_early, ddp.process_group)
+            self._loaded_early = None
         ddp.register_comm_hook(self, PowerSGD._hook)
         self._group = ddp.process_group
         self._scaler = scaler
