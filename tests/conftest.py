@@ -1,5 +1,11 @@
+import os
+
 import pytest
 import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set first.
 
 
 def pytest_addoption(parser):
@@ -7,7 +13,33 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    if not HAS_GPU:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Runs a test on the Numba kernels, on the Triton kernels in the interpreter, and on a GPU."""
+    if request.param != "interpreter":
+        return request.param
+    if HAS_GPU:
+        pytest.skip("the Triton kernels run on the GPU here")
+    backend = pytest.importorskip("longtail.kernels.cuda.backend")
+    monkeypatch.setattr("longtail.embeddings.operator.kernels_for", backend.CudaKernels)
+    return "cpu"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def real_device(request):
+    """For tests that are too long for the interpreter, or do not concern the kernels."""
+    return request.param
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

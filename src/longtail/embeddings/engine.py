@@ -27,7 +27,8 @@ class Engine:
         self, tables: Sequence[Table], rules: Sequence[Rule | None], seed: int, device: torch.device
     ) -> None:
         self._operator: Operator | None = Operator(tables, rules, seed, device)
-        self.pending = PendingGradients(device, any(rule is not None for rule in rules))
+        with torch.inference_mode(False):
+            self.pending = PendingGradients(device, any(rule is not None for rule in rules))
         self._register()
 
     @property

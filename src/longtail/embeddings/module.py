@@ -171,7 +171,7 @@ class Embeddings(nn.Module):
         return index, checked
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Serves `to`, `half` and the like: the device moves the rows, the dtype is the output's."""
+        """Serves `to`, `half` and the like. A device moves the rows; a dtype is the output's."""
         sample = fn(torch.zeros(1, dtype=self.output_dtype, device=self.device))
         if sample.is_cpu and sample.is_shared():  # type: ignore[no-untyped-call]
             raise InputError("Tables cannot be put in shared memory; give each process its own.")

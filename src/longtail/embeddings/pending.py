@@ -34,7 +34,7 @@ class PendingGradients:
         self._arriving: list[tuple[int, Lookup, Tensor, Tensor]] = []
         self._marker_as_left: tuple[Tensor | None, int] = None, 0
         self._probe_version = 0
-        self._warned_of_pile_up = False
+        self._unstepped, self._warned_of_pile_up = 0, False
         # Weak, so that dropping a module frees its memory without a garbage collection.
         me = weakref.ref(self)
         trainable = self.marker.requires_grad
@@ -80,7 +80,7 @@ class PendingGradients:
         return self.probe.grad * (1 / PROBE_UNIT)
 
     def drop(self) -> None:
-        self._gradients, self._arriving = [], []
+        self._gradients, self._arriving, self._unstepped = [], [], 0
         self.probe.grad = None
 
     def _marker_was_zeroed(self) -> bool:
@@ -111,12 +111,12 @@ class PendingGradients:
             self.probe.grad, self._probe_version = health, health._version
         assert self.marker.grad is not None
         self._marker_as_left = self.marker.grad, self.marker.grad._version
-        if len(self._gradients) > PILE_UP and not self._warned_of_pile_up:
+        self._unstepped += len(arrived)
+        if self._unstepped > PILE_UP and not self._warned_of_pile_up:
             self._warned_of_pile_up = True
             warnings.warn(
-                f"Over {PILE_UP} gradients are waiting in the tables, and hold memory. Tables "
-                "learn only in embeddings.optimizer.step(); call that, or freeze them with "
-                "trainable=False.",
+                f"The tables have had over {PILE_UP} gradients and no step. They learn only in "
+                "embeddings.optimizer.step(); call that, or freeze them with trainable=False.",
                 stacklevel=1,
             )
 

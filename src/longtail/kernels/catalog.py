@@ -87,6 +87,7 @@ class Catalog:
         self._settings = np.array([row + [0.0] * (width - len(row)) for row in settings])
         self.settings = torch.from_numpy(self._settings).to(device)
         self.steps = torch.zeros(len(tables), dtype=torch.int64, device=device)
+        self.capacities = np.ones(len(tables), np.int64)
         self.origins: dict[int, tuple[int, Uniform]] = {}
 
     def trains(self, table: int) -> bool:
@@ -106,6 +107,7 @@ class Catalog:
         entry["init_low"], entry["init_spacing"] = init.low, generator.spacing(init)
 
     def set_planes(self, table: int, planes: Sequence[Tensor], ids: Tensor | None) -> None:
+        self.capacities[table] = len(planes[0])
         entry = self.entries[table]
         entry["planes"][: len(planes)] = [plane.data_ptr() for plane in planes]
         entry["ids"] = 0 if ids is None else ids.data_ptr()

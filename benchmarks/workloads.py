@@ -1,0 +1,152 @@
+"""The shapes, batches and contenders that the kernel benchmarks share."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+import longtail as lt
+
+LR = 0.01
+RULES = {"sgd": lt.rules.SGD(LR), "rowwise-adagrad": lt.rules.RowwiseAdagrad(LR)}
+
+
+@dataclass(frozen=True)
+class Shape:
+    tables: int
+    rows: int
+    dim: int
+    batch: int
+    bag: int
+    zipf: float | None
+
+    @property
+    def names(self):
+        return [f"t{index}" for index in range(self.tables)]
+
+    def batches(self, count, device="cpu"):
+        """Seeded batches. Zipf ranks are scattered, so that hot rows are not neighbours."""
+        rng = np.random.default_rng(0)
+        size = (count, self.batch * self.bag)
+        columns = [self._draw(rng, size) for _ in range(self.tables)]
+        offsets = torch.arange(self.tables * self.batch + 1, device=device) * self.bag
+        values = torch.from_numpy(np.concatenate(columns, axis=1)).to(device)
+        return [lt.Ids(self.names, own.clone(), offsets) for own in values]
+
+    def _draw(self, rng, size):
+        if self.zipf is None:
+            return rng.integers(0, self.rows, size)
+        shares = np.cumsum(np.arange(1, self.rows + 1) ** -self.zipf)
+        return rng.permutation(self.rows)[shares.searchsorted(rng.random(size) * shares[-1])]
+
+
+SHAPES = {
+    "one-hot": Shape(26, 200_000, 16, 4096, 1, 1.05),
+    "multi-hot": Shape(8, 500_000, 64, 2048, 20, 1.05),
+    "wide": Shape(4, 500_000, 128, 2048, 32, None),
+}
+
+
+class Contender:
+    def forward(self, ids):
+        raise NotImplementedError
+
+    def step(self):
+        pass
+
+    def train(self, ids, grad):
+        self.forward(ids).backward(grad)
+        self.step()
+
+    def infer(self, ids, grad):
+        with torch.no_grad():
+            self.forward(ids)
+
+
+class Longtail(Contender):
+    def __init__(self, shape, rule, device="cpu", growing=False, dtype=torch.float32):
+        rows = None if growing else shape.rows
+        tables = [lt.Table(name, shape.dim, rows=rows, dtype=dtype) for name in shape.names]
+        self.embeddings = lt.Embeddings(tables, rule, device=device)
+
+    def forward(self, ids):
+        return self.embeddings(ids).pooled
+
+    def step(self):
+        self.embeddings.optimizer.step()
+        self.embeddings.optimizer.zero_grad()
+
+
+class Fbgemm(Contender):
+    """With its bounds checks off, though longtail's stay on. It updates inside backward."""
+
+    def __init__(self, shape, rule_name, device="cpu"):
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+        from fbgemm_gpu.split_embedding_configs import EmbOptimType
+
+        place = (ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)
+        if device != "cpu":
+            place = (ops.EmbeddingLocation.DEVICE, ops.ComputeDevice.CUDA)
+        optimizers = {
+            "sgd": EmbOptimType.EXACT_SGD,
+            "adagrad": EmbOptimType.EXACT_ADAGRAD,
+            "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        }
+        self.module = ops.SplitTableBatchedEmbeddingBagsCodegen(
+            [(shape.rows, shape.dim, *place)] * shape.tables,
+            optimizer=optimizers[rule_name],
+            learning_rate=LR,
+            bounds_check_mode=ops.BoundsCheckMode.NONE,
+        )
+
+    def forward(self, ids):
+        return self.module(ids.values, ids.offsets)
+
+
+class SparseBags(Contender):
+    """`nn.EmbeddingBag(sparse=True)`. torch has no row-wise Adagrad, so it runs plain Adagrad."""
+
+    def __init__(self, shape, rule_name, device="cpu"):
+        self.shape = shape
+        self.bags = torch.nn.ModuleList(
+            torch.nn.EmbeddingBag(shape.rows, shape.dim, mode="sum", sparse=True, device=device)
+            for _ in shape.names
+        )
+        kind = torch.optim.SGD if rule_name == "sgd" else torch.optim.Adagrad
+        self.optimizer = kind(self.bags.parameters(), lr=LR)
+
+    def forward(self, ids):
+        offsets = ids.offsets[: self.shape.batch]
+        parts = zip(self.bags, ids.values.chunk(self.shape.tables), strict=True)
+        return torch.cat([bag(own, offsets) for bag, own in parts], dim=1)
+
+    def step(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def race(calls, batches, grad, rounds, wait=lambda: None):
+    """The median ms of each call. They take turns, each going through all the batches."""
+    times = {name: [] for name in calls}
+    for _ in range(1 + rounds):
+        for name, call in calls.items():
+            wait()
+            start = time.perf_counter()
+            for ids in batches:
+                call(ids, grad)
+            wait()
+            times[name].append((time.perf_counter() - start) / len(batches) * 1e3)
+    return {name: statistics.median(own[1:]) for name, own in times.items()}
+
+
+def print_table(title, rows):
+    def cell(value):
+        return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+    lines = [list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print(f"\n{title}")
+    for line in lines:
+        print("  ".join(text.rjust(width) for text, width in zip(line, widths, strict=True)))

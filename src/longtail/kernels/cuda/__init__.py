@@ -1,0 +1,1 @@
+"""Triton kernels. Tables with one signature share each launch."""

@@ -1,0 +1,216 @@
+"""Launches the GPU's kernels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.core.errors import InputError
+from longtail.kernels import faults
+from longtail.kernels.catalog import Catalog
+from longtail.kernels.cuda import checks, launches, lookup, programs, records, update
+from longtail.kernels.cuda.launches import BLOCK, RouteGroup, Tiling, looping_grid
+from longtail.kernels.cuda.rows import KINDS
+from longtail.kernels.cuda.runs import Runs
+from longtail.kernels.interface import Batch, Gradient, capturing
+from longtail.kernels.memory import CPU
+from longtail.kernels.routing import Outputs
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _on_own_device(
+    method: Callable[Concatenate["CudaKernels", Arguments], Result],
+) -> Callable[Concatenate["CudaKernels", Arguments], Result]:
+    """Triton launches on the current device, wherever its tensors lie."""
+
+    @functools.wraps(method)
+    def guarded(
+        self: "CudaKernels", /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        if self.device.type != "cuda" or self.device.index == torch.cuda.current_device():
+            return method(self, *args, **kwargs)
+        with torch.cuda.device(self.device):
+            return method(self, *args, **kwargs)
+
+    return guarded
+
+
+class CudaKernels:
+    """Implements `Kernels`. Under Triton's interpreter it also runs on CPU tensors."""
+
+    asynchronous = True
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self.device = catalog, catalog.device
+        self._route_groups = launches.route_groups(catalog)
+        self._table_groups = launches.table_groups(catalog)
+        self._go = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self._fault = torch.zeros(3, dtype=torch.int64, device=self.device)
+        # Kernels write this straight into the host's memory, where reading it costs no wait.
+        pinned = self.device.type == "cuda"
+        self._alarm = torch.zeros(1, dtype=torch.int32, device=CPU, pin_memory=pinned)
+        self._alarm_on_host = self._alarm.numpy()
+
+    @_on_own_device
+    def checked_offsets(self, offsets: Tensor, id_count: int) -> Tensor:
+        count = len(offsets)
+        copy = torch.zeros(count, dtype=torch.int64, device=self.device)
+        checks.copy_offsets[(-(-count // BLOCK),)](
+            self._here(offsets), copy, count, id_count, self._fault, self._alarm, BLOCK=BLOCK
+        )
+        return copy
+
+    @_on_own_device
+    def use_ids_as_slots(self, batch: Batch, ids: Tensor) -> None:
+        routing = batch.routing
+        ids = self._here(ids) if batch.ids is None else batch.ids
+        checks.ids_as_slots[looping_grid(len(ids), BLOCK, len(routing.routes))](
+            *(ids, batch.slots, batch.offsets, routing.device_routes, self._catalog.device_entries),
+            *(routing.batch_size, self._fault, self._alarm),
+            BLOCK=BLOCK,
+        )
+
+    @_on_own_device
+    def create_rows(self, new_rows: np.ndarray, ids: Tensor | None) -> None:
+        ids = None if ids is None else self._here(ids)
+        shapes = [self._catalog.signatures[table] for table in new_rows["table"].tolist()]
+        for dim, dtype in {(shape.dim, shape.dtype) for shape in shapes}:
+            own = new_rows[[(shape.dim, shape.dtype) == (dim, dtype) for shape in shapes]]
+            constants = launches.PACK.constants(dim)
+            lookup.create_rows[looping_grid(int(own["count"].sum()), constants["TILE"], len(own))](
+                self._here(torch.from_numpy(own.view(np.int64))),
+                ids,
+                self._catalog.device_entries,
+                KIND=KINDS[dtype],
+                **constants,
+            )
+
+    @_on_own_device
+    def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
+        rows = self._catalog.device_entries, batch.slots, batch.ids, int(training)
+        for group in self._route_groups:
+            self._each_bag(
+                *(lookup.pool, launches.POOL, group, batch, outputs, batch.weights, *rows),
+                KIND=KINDS[group.dtype],
+                UNROLL=1 if group.is_sequence else launches.POOL.unroll,
+            )
+
+    @_on_own_device
+    def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
+        result = torch.zeros_like(batch.slots, dtype=torch.float32)
+        rows = self._catalog.device_entries, batch.slots, batch.ids, int(training)
+        for group in self._route_groups:
+            self._each_bag(
+                *(lookup.weight_gradient, launches.POOL, group, batch, grads, result, *rows),
+                KIND=KINDS[group.dtype],
+            )
+        return result
+
+    @_on_own_device
+    def pack(self, batch: Batch, grads: Outputs, health: Tensor) -> Tensor:
+        packed = torch.empty(batch.routing.packed_elements, dtype=torch.float32, device=self.device)
+        for group in self._route_groups:
+            if group.trains:
+                self._each_bag(
+                    lookup.pack, launches.PACK, group, batch, grads, batch.weights, packed, health
+                )
+        return packed
+
+    @_on_own_device
+    def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:
+        runs = Runs(self._catalog, gradients)
+        squares = torch.zeros(runs.count, dtype=torch.float32, device=self.device)
+        for group in self._table_groups:
+            constants = launches.UPDATE.constants(group.dim)
+            update.measure[looping_grid(runs.count, constants["TILE"], len(group.members))](
+                *runs.summed_for(group), squares, UNROLL=launches.UPDATE.unroll, **constants
+            )
+        return squares.sum(dtype=torch.float64)
+
+    @_on_own_device
+    def count_step(self, scale: Tensor, raises: bool) -> None:
+        catalog, tables = self._catalog, len(self._catalog.tables)
+        update.count_step[(1,)](
+            *(catalog.device_entries, catalog.steps, tables, scale, int(raises)),
+            *(self._go, self._fault, self._alarm),
+            BLOCK=max(32, 1 << (tables - 1).bit_length()),
+            num_warps=1,
+        )
+        for group in self._table_groups:
+            programs.table_values[(len(group.members),)](
+                *(group.members, catalog.settings, catalog.settings.shape[1]),
+                *(catalog.steps, group.shared),
+                PROGRAM=group.program,
+                num_warps=1,
+            )
+
+    @_on_own_device
+    def update(self, gradients: Sequence[Gradient], scale: Tensor) -> None:
+        catalog, runs = self._catalog, Runs(self._catalog, gradients)
+        for group in self._table_groups:
+            constants = launches.UPDATE.constants(group.dim)
+            update.update[looping_grid(runs.count, constants["TILE"], len(group.members))](
+                *runs.summed_for(group),
+                *(runs.slots, catalog.device_entries, group.shared, catalog.steps, scale, self._go),
+                UNROLL=launches.UPDATE.unroll,
+                PROGRAM=group.program,
+                **constants,
+            )
+
+    def check(self, wait: bool) -> None:
+        if not (wait or self._alarm_on_host[0]) or capturing(self.device):
+            return
+        code, route, id_ = self._fault.tolist()
+        if code == 0:
+            return
+        self._fault.zero_()
+        self._alarm_on_host[0] = 0
+        if code == records.BAD_ID.value:
+            raise faults.bad_id(self._catalog, route, id_)
+        if code == records.CHANGED_LENGTH.value:
+            raise InputError(
+                "A sequence feature has another number of ids than when the CUDA graph was "
+                "captured; keep that number fixed, or pool the feature."
+            )
+        raise (
+            faults.non_finite_gradient()
+            if code == records.NON_FINITE.value
+            else faults.bad_offsets()
+        )
+
+    def _here(self, tensor: Tensor) -> Tensor:
+        # The caller may refill a pinned tensor as soon as this returns, so its copy has to finish.
+        # A copy from ordinary memory is staged before it returns, with no wait for the device.
+        staged = tensor.is_cpu and self.device.type == "cuda" and not tensor.is_pinned()
+        return tensor.to(self.device, non_blocking=staged).contiguous()
+
+    def _each_bag(
+        self,
+        kernel: Any,
+        tiling: Tiling,
+        group: RouteGroup,
+        batch: Batch,
+        outputs: Outputs,
+        *arguments: Any,
+        **constants: int,
+    ) -> None:
+        routing = batch.routing
+        constants.update(tiling.constants(group.dim))
+        output, stride, length = outputs.pooled, routing.pooled_width, routing.batch_size
+        if group.is_sequence:
+            output, stride = outputs.sequences, group.dim
+            length = int(routing.routes["length"][group.routes].max())
+        if length:
+            kernel[(-(-length // constants["TILE"]), len(group.routes))](
+                *(output, stride, routing.device_routes, group.members),
+                *(batch.offsets, routing.batch_size, *arguments),
+                ALIGN=group.align,
+                IS_SEQUENCE=group.is_sequence,
+                OUTPUT_KIND=KINDS[output.dtype],
+                **constants,
+            )

@@ -1,0 +1,71 @@
+"""How kernels read the catalog's entries and the routes, and how they report a fault."""
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from longtail.kernels import routing
+from longtail.kernels.catalog import ENTRY
+from longtail.kernels.interface import NEW_ROWS
+
+
+def _columns(record: np.dtype, *names: str) -> list[tl.constexpr]:
+    """The record's width, and then the place of each named field, counted in int64."""
+    assert record.fields is not None
+    offsets = [record.itemsize, *(record.fields[name][1] for name in names)]
+    return [tl.constexpr(offset // 8) for offset in offsets]
+
+
+ENTRY_SIZE, DIM_AT, ROWS, GROWS, TRAINS, IDS, PLANES = _columns(
+    ENTRY, "dim", "rows", "grows", "trains", "ids", "planes"
+)
+_, KEY, ID_FACTOR, FIRST_COLUMN, INIT_LOW, INIT_SPACING = _columns(
+    ENTRY, "key", "id_factor", "first_column", "init_low", "init_spacing"
+)
+ROUTE_SIZE, TABLE, POOLING, POSITION, LENGTH, OUTPUT, PACKED = _columns(
+    routing.ROUTE, "table", "pooling", "position", "length", "output", "packed"
+)
+NEW_ROWS_SIZE, NEW_TABLE, NEW_SLOT, NEW_COUNT, NEW_POSITION = _columns(
+    NEW_ROWS, "table", "slot", "count", "position"
+)
+MEAN, SEQUENCE = tl.constexpr(routing.MEAN), tl.constexpr(routing.SEQUENCE)
+
+BAD_OFFSETS, BAD_ID, NON_FINITE, CHANGED_LENGTH = (tl.constexpr(code) for code in (1, 2, 3, 4))
+
+
+@triton.jit
+def report(fault, alarm, code, route, id_):
+    """Keeps the first fault's details on the device, and raises `alarm`, which the host can see."""
+    nothing = tl.zeros((), tl.int64)
+    if tl.atomic_cas(fault, nothing, nothing + code) == 0:
+        tl.store(fault + 1, nothing + route)
+        tl.store(fault + 2, nothing + id_)
+        tl.store(alarm, 1)
+
+
+@triton.jit
+def is_sound(offsets):
+    """A batch that failed a check has a negative first offset, and no kernel touches its rows."""
+    return tl.load(offsets) == 0
+
+
+@triton.jit
+def bag_bounds(offsets, route, batch_size, bags, live, IS_SEQUENCE: tl.constexpr):
+    """Where the ids of some rows of output start, and how many there are."""
+    own = offsets + tl.load(route + POSITION) * batch_size
+    live = live & is_sound(offsets)
+    if IS_SEQUENCE:
+        starts = tl.load(own) + bags
+        lengths = live.to(tl.int32)
+    else:
+        starts = tl.load(own + bags, mask=live, other=0)
+        lengths = (tl.load(own + bags + 1, mask=live, other=0) - starts).to(tl.int32)
+    return starts.to(tl.int32), lengths
+
+
+@triton.jit
+def id_bounds(offsets, route, batch_size):
+    """Where all of a feature's ids start and stop."""
+    own = offsets + tl.load(route + POSITION) * batch_size
+    start = tl.load(own)
+    return start, tl.where(is_sound(offsets), tl.load(own + batch_size), start)
