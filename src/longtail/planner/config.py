@@ -72,7 +72,8 @@ def read_config(path: Path) -> Problem:
     if not (isinstance(entries, dict) and entries):
         raise InputError("[tables] needs a line for each table, as in `item = { dim = 32 }`.")
 
-    tables, constraints, means, expected, skews = [], {}, {}, {}, {}
+    tables, constraints, expected, skews = [], {}, {}, {}
+    means: dict[str, float] = {}
     for name, entry in entries.items():
         where = f"table {name!r}"
         own = require_keys(entry, where, optional=_TABLE_KEYS)

@@ -117,6 +117,16 @@ class TableModel:
         self._row_lines = functools.cache(self._lines_by_field)
         self._misses = functools.cache(self._popularity.misses)
 
+    @property
+    def whole_bytes(self) -> int:
+        """The weights and state of all rows."""
+        return self.rows * self.layout(self.table.dim).row_bytes
+
+    @property
+    def gains_from_ssd(self) -> bool:
+        """A small table's least cache would be all of it."""
+        return self.least_cache_rows(self.rows) < self.rows
+
     def distinct_rows(self, rows: int) -> float:
         """How many of a shard's `rows` one step is expected to touch."""
         return self._distinct * rows / self.rows
@@ -198,7 +208,7 @@ class TableModel:
             if not self.grows:
                 size = min(size, 2 * others / (others + 1) * self.rows * 4 * (block.columns + 1))
         else:
-            size = distinct * self.row_sums * 4 * (block.column_blocks - 1)
+            size = 2 * (1 - 1 / block.column_blocks) * distinct * self.row_sums * 4
         if block.sharding == "table_column_wise":
             return size, 1e3 * size / self.topology.intra_host_bandwidth
         if block.sharding == "grid" and self.topology.hosts > 1:

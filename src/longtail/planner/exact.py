@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from longtail.planner.greedy import Menu, Solution
+from longtail.planner.menu import Menu
 from longtail.planner.options import Option, sites_in_reach
-from longtail.planner.packing import Placement
+from longtail.planner.packing import Placement, Solution
 
 _MOST_RANKS = 8
 _MOST_TABLES = 10

@@ -1,140 +1,132 @@
-"""First plans: each table takes its cheapest option, and the largest are placed first.
+"""First plans: the largest tables go first, each in the way that adds the least work.
 
 Splitting a table evens the ranks out but adds work, so a table is split only as far as it takes to
-bring its shards under a cap, and several caps are tried. Where memory is short it gets a price,
-which moves the tables that lose least to a leaner layout or a lower tier.
+keep its ranks under a target for time and one for memory. Several targets are tried.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from longtail.planner.options import Option
-from longtail.planner.packing import Packing, Placement
+from longtail.planner.menu import FORBIDDEN, Menu
+from longtail.planner.packing import MEMORY_WEIGHT, SPLIT_WEIGHT, Aim, Packing, Placement, Solution
+from longtail.planner.prices import Choices, priced
 
-# A shard's time, as a share of the least possible step.
-_CAPS = (1.0, 0.6, 0.35, 1.4, 0.15)
-# The share of all memory that the choices may fill, and of one device that a shard may.
-_FILLS = ((1.0, 1.0), (0.95, 0.5), (0.85, 0.25), (0.7, 0.1), (0.4, 0.05))
-_FORBIDDEN = 1e100
-
-
-class Solution(NamedTuple):
-    packing: Packing
-    placements: list[Placement]
-
-
-class Menu:
-    """All tables' options, with their bounds as arrays of [tables, options]."""
-
-    def __init__(self, options: Sequence[Sequence[Option]], empty: Packing) -> None:
-        self.options, self.empty = options, empty
-        self.world, hosts = len(empty.ns), len(empty.host)
-        bounds = np.full((8, len(options), max(map(len, options))), _FORBIDDEN)
-        for table, offered in enumerate(options):
-            bounds[:, table, : len(offered)] = np.transpose(
-                [
-                    (o.peak_ns, o.local_ns, o.total_ns, o.peak_bytes, o.local_bytes, *o.total_bytes)
-                    for o in offered
-                ]
-            )
-        self.peak_ns, self.local_ns, self.total_ns, self.peak_bytes, self.local_bytes = bounds[:5]
-        self.total_bytes = bounds[5:]
-        self.capacity = np.array(empty.budget) * (self.world, hosts, hosts)
-        self.total_ns[self.peak_bytes + self.local_bytes > empty.budget.device] = _FORBIDDEN
-        self.least_ns = self._least_ns()
-
-    def _least_ns(self) -> float:
-        """No plan is much faster: its shards are no slower than it, and their work must fit."""
-        alone = np.where(self.total_ns < _FORBIDDEN, self.peak_ns + self.local_ns, _FORBIDDEN)
-        low = max(alone.min(axis=1).max(), self.total_ns.min(axis=1).sum() / self.world)
-        high = _FORBIDDEN
-        for _ in range(16):
-            step = math.sqrt(low * high)
-            work = np.where(alone <= step, self.total_ns, _FORBIDDEN).min(axis=1).sum() / self.world
-            low, high = (low, step) if work <= step else (step, min(high, work))
-        return float(low)
+# A rank's time and device memory, as multiples of the least that the mean can be.
+_TARGETS = (
+    *((slack, 1.1) for slack in (1.1, 1.2)),
+    *((slack, 1.5) for slack in (1.12, 1.06, 1.18, 1.09, 1.15, 1.03, 1.25)),
+    (1.05, 4.0),
+)
+# The share of all memory that the tables' choices may fill, since packing wastes some.
+_FILLS = (0.92, 0.97, 0.85, 0.75, 0.6)
+# How many tables the first plans may place in all.
+_EFFORT = 4000
+_OPTIONS_COMPARED = 4
+_MARGIN = 0.15
+_MEMORY_ALONE = 1e6
 
 
-def first_plans(menu: Menu) -> Iterator[Solution]:
-    tried, found = set(), 0
-    for fill, largest in _FILLS:
-        crowded = False
-        for cap in _CAPS:
-            excess = np.maximum(
-                menu.peak_ns / (cap * menu.least_ns),
-                menu.peak_bytes / (largest * menu.empty.budget.device),
-            )
-            costs, priced = _priced(menu, np.maximum(excess, 1), fill)
-            crowded |= priced
-            if (choices := costs.argmin(axis=1).tobytes()) not in tried:
-                tried.add(choices)
-                solution = _pack(menu, costs, 0.1 * menu.least_ns / menu.empty.budget.device)
-                crowded |= solution is None or solution.packing.ns.max() > 1.1 * menu.least_ns
-                if solution is not None:
-                    found += 1
-                    yield solution
-        if found >= 2 * len(_CAPS) or (found and not crowded):
-            return
-    if not found:
-        # Time no longer matters. Even out the memory, or else fill each device in turn.
-        sizes = menu.total_bytes / np.maximum(menu.capacity, 1)[:, None, None]
-        for spread in (0.0, 0.1, 1.0):
-            costs = sizes.sum(axis=0) + spread * menu.peak_bytes / menu.empty.budget.device
-            costs[menu.total_ns >= _FORBIDDEN] = _FORBIDDEN
-            for byte_ns in (1e6, -1e6):
-                if solution := _pack(menu, costs, byte_ns, by_memory=True):
-                    yield solution
-                    return
-
-
-def _priced(menu: Menu, excess: np.ndarray, fill: float) -> tuple[np.ndarray, bool]:
-    """The options' costs, at prices under which the cheapest fit. Also whether any was needed."""
-    # The penalty is steep enough to act as a cap, yet orders the options that are all above it.
-    work = menu.total_ns * np.square(np.square(excess.clip(max=1e6)))
-    tables, prices = np.arange(len(work)), np.zeros(3)
-    least = 1e-3 * menu.least_ns * menu.world / np.maximum(menu.capacity, 1)
-    costs = work
-    for attempt in range(80):
-        over = menu.total_bytes[:, tables, costs.argmin(axis=1)].sum(axis=1) > fill * menu.capacity
-        if not over.any():
+def first_plan(menu: Menu) -> Solution | None:
+    best, effort = None, 0
+    for choices, slack, spread in _attempts(menu):
+        if best is not None and choices.mean_ns > best.packing.slowest:
+            continue
+        target_bytes = max(spread * choices.mean_bytes, menu.empty.budget.device / 20)
+        found = _pack(menu, choices, slack * choices.mean_ns, target_bytes)
+        if found and (best is None or found.packing.score() < best.packing.score()):
+            best = found
+        effort += len(menu.options)
+        if effort >= _EFFORT * (1 if best else 2):
             break
-        prices[over] = np.maximum(prices * (1.3 if attempt < 50 else 2), least)[over]
-        costs = work + sum(p * size for p, size in zip(prices, menu.total_bytes, strict=True) if p)
-    return costs, bool(prices.any())
+    return best or _leanest_plan(menu)
+
+
+def _attempts(menu: Menu) -> Iterator[tuple[Choices, float, float]]:
+    seen: dict[bytes, Choices] = {}
+    for fill in _FILLS:
+        choices = priced(menu, fill)
+        if seen.setdefault(choices.firsts.tobytes(), choices) is choices:
+            yield choices, *_TARGETS[0]
+    for target in _TARGETS[1:]:
+        for choices in seen.values():
+            yield choices, *target
+
+
+def _leanest_plan(menu: Menu) -> Solution | None:
+    """Time no longer matters. Evens out the memory, or else fills each device in turn."""
+    budget = menu.empty.budget.device
+    sizes = (menu.total_bytes / np.maximum(menu.capacity, 1)[:, None, None]).sum(axis=0)
+    for spread in (0.0, 0.1, 1.0):
+        costs = sizes + spread * menu.peak_bytes / budget
+        costs[menu.total_ns >= FORBIDDEN] = FORBIDDEN
+        choices = Choices(costs, costs.argmin(axis=1), 0, budget)
+        for byte_ns in (_MEMORY_ALONE, -_MEMORY_ALONE):
+            if solution := _pack(menu, choices, math.inf, budget, byte_ns):
+                return solution
+    return None
 
 
 def _pack(
-    menu: Menu, costs: np.ndarray, byte_ns: float, by_memory: bool = False
+    menu: Menu, choices: Choices, target_ns: float, target_bytes: float, byte_ns: float = 0
 ) -> Solution | None:
-    preferences = costs.argsort(axis=1, kind="stable")
-    firsts = [offered[at] for offered, at in zip(menu.options, preferences[:, 0], strict=True)]
+    firsts = [offered[at] for offered, at in zip(menu.options, choices.firsts, strict=True)]
     budget = menu.empty.budget
+    target_bytes = min(target_bytes, budget.device)
+    byte_ns = byte_ns or Aim.of(target_ns, target_bytes, choices.mean_bytes / budget.device).byte_ns
+    split_price = SPLIT_WEIGHT * choices.mean_ns * menu.world / len(firsts)
 
     def urgency(table: int) -> tuple[bool, float]:
         """Tables with no choice of site go first, so that the others can fit around them."""
         option = firsts[table]
         size = max(
-            0 if by_memory else option.peak_ns / menu.least_ns,
-            option.peak_bytes / budget.device,
-            option.total_bytes[1] / option.blocks / max(budget.host, 1),
-            option.total_bytes[2] / option.blocks / max(budget.ssd, 1),
+            option.total_ns / target_ns,
+            option.total_bytes[0] / target_bytes,
+            option.total_bytes[1] / max(budget.host, 1),
+            option.total_bytes[2] / max(budget.ssd, 1),
         )
-        return len(option.sites.ranks) > option.blocks, -size
+        return len(option.sites.ranks) > 1, -size
 
+    order = sorted(range(len(firsts)), key=urgency)
+    byte_price = 4 * MEMORY_WEIGHT * choices.mean_ns / target_bytes
     packing = menu.empty.copy()
+    # Every rank pays the local costs of the tables still to come, so room is kept for them.
     packing.promised = sum(option.local_bytes for option in firsts)
+    target_ns -= sum(option.local_ns for option in firsts)
+    target_bytes -= packing.promised
     placements = {}
-    for table in sorted(range(len(firsts)), key=urgency):
-        packing.promised -= firsts[table].local_bytes
-        room = budget.device - packing.promised - packing.device.min()
-        fits = menu.peak_bytes[table] + menu.local_bytes[table] <= room
-        for at in preferences[table][fits[preferences[table]]]:
-            if placed := packing.place(menu.options[table][at], byte_ns):
-                packing, placements[table] = placed
-                break
-        else:
+    for table in order:
+        first = firsts[table]
+        packing.promised -= first.local_bytes
+        packing.margin = _MARGIN * packing.promised if target_ns < math.inf else 0
+        target_ns = max(target_ns, packing.slowest) + first.local_ns
+        target_bytes = max(target_bytes, packing.fullest) + first.local_bytes
+        costs = choices.costs[table] + split_price * menu.is_split[table]
+        aim = Aim(byte_ns, target_ns, max(target_bytes, 1))
+        placed = _cheapest(menu, packing, table, costs, aim, byte_price)
+        if placed is None:
             return None
+        packing, placements[table] = placed
     return Solution(packing, [placements[table] for table in range(len(firsts))])
+
+
+def _cheapest(
+    menu: Menu, packing: Packing, table: int, costs: np.ndarray, aim: Aim, byte_price: float
+) -> tuple[Packing, Placement] | None:
+    """Overshooting a target holds up every rank, so it costs as much as that work on each."""
+    ns, size = menu.at_best(packing, table)
+    over = np.maximum(ns - aim.target_ns, 0) + byte_price * np.maximum(size - aim.target_bytes, 0)
+    bounds = costs + menu.world * over
+    order = bounds.argsort(kind="stable")
+    best, least, compared = None, math.inf, 0
+    for at in order[size[order] <= packing.budget.device - packing.promised].tolist():
+        if bounds[at] >= least or compared == _OPTIONS_COMPARED:
+            break
+        if placed := packing.place(menu.options[table][at], aim):
+            compared += 1
+            late = max(placed[0].slowest - aim.target_ns, 0)
+            heavy = max(placed[0].fullest - aim.target_bytes, 0)
+            if (cost := costs[at] + menu.world * (late + byte_price * heavy)) < least:
+                best, least = placed, cost
+    return best

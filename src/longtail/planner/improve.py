@@ -4,13 +4,14 @@ import random
 
 import numpy as np
 
-from longtail.planner.greedy import Menu, Solution
-from longtail.planner.packing import Packing, Placement
+from longtail.planner.menu import Menu
+from longtail.planner.packing import MEMORY_WEIGHT, Aim, Packing, Placement, Solution
 
 # The effort is counted in placements tried and not in seconds, so that the plan repeats.
-_TRIES_PER_TABLE = 120
-_MOST_TRIES = 12_000
-_OPTIONS_COMPARED = 4
+_TRIES_PER_TABLE = 12
+_MOST_TRIES = 6000
+_OPTIONS_COMPARED = 2
+_OPTIONS_EXPLORED = 8
 _CLOSE_ENOUGH = 1.005
 
 
@@ -19,10 +20,11 @@ class _Search:
         self.menu = menu
         self.packing, self.placements = start.packing, list(start.placements)
         self.score = self.packing.score()
-        self.byte_ns = 0.1 * float(self.packing.ns.max()) / menu.empty.budget.device
+        self.fullness = float(self.packing.device.mean()) / self.packing.budget.device
         self.tries = 0
         self.random = random.Random(0)
         self.holds = np.zeros((len(self.placements), menu.world), bool)
+        self.movable = np.zeros(len(self.placements), bool)
         for table, placement in enumerate(self.placements):
             self._note(table, placement)
 
@@ -36,7 +38,7 @@ class _Search:
         for table in tables:
             packing = packing.holding(self.placements[table], -1)
         self.tries += 1
-        placements = []
+        placements: list[Placement] = []
         for table in tables:
             placed = self._best(packing, table, explore and not placements)
             if placed is None:
@@ -49,22 +51,22 @@ class _Search:
                 self._note(table, placement)
 
     def _best(self, packing: Packing, table: int, chance: bool) -> tuple[Packing, Placement] | None:
-        menu, ns = self.menu, packing.ns
-        mean = ns.mean() + menu.total_ns[table] / menu.world
-        slowest = np.maximum(ns.max(), ns.min() + menu.peak_ns[table]) + menu.local_ns[table]
-        slowest = np.maximum(slowest, mean)
-        room = packing.budget.device - packing.device.min()
-        hopeful = (slowest < self.score) & (
-            menu.peak_bytes[table] + menu.local_bytes[table] <= room
-        )
-        order = np.flatnonzero(hopeful)
-        order = order[(slowest + mean)[order].argsort(kind="stable")]
+        menu = self.menu
+        ns, size = menu.at_best(packing, table)
+        slowest = np.maximum(ns, packing.slowest + menu.local_ns[table])
+        fullest = np.maximum(size, max(packing.fullest, packing.floor))
+        order = np.flatnonzero((slowest < self.score) & (size <= packing.budget.device))
+        promise = slowest * (1 + MEMORY_WEIGHT * fullest / max(self.packing.fullest, packing.floor))
+        promise += menu.total_ns[table] / menu.world
+        order = order[promise[order].argsort(kind="stable")]
         if chance and len(order):
-            order = np.array([self.pick(order)])
+            order = np.array([self.pick(order[:_OPTIONS_EXPLORED])])
+        now = self.packing
+        aim = Aim.of(0.95 * now.slowest, max(0.95 * now.fullest, now.floor), self.fullness)
         best, best_score, compared = None, np.inf, 0
-        for at in order:
+        for at in order[:_OPTIONS_EXPLORED]:
             self.tries += 1
-            if placed := packing.place(menu.options[table][at], self.byte_ns):
+            if placed := packing.place(menu.options[table][at], aim):
                 if (score := placed[0].score()) < best_score:
                     best, best_score = placed, score
                 compared += 1
@@ -75,6 +77,7 @@ class _Search:
     def _note(self, table: int, placement: Placement) -> None:
         self.placements[table] = placement
         self.holds[table] = False
+        self.movable[table] = placement.option.sharding != "replicated"
         for sites in placement.sites:
             self.holds[table, placement.option.sites.ranks[list(sites)]] = True
 
@@ -83,10 +86,10 @@ def improve(menu: Menu, start: Solution) -> Solution:
     search = _Search(menu, start)
     tables = np.arange(len(start.placements))
     effort = min(_TRIES_PER_TABLE * len(tables), _MOST_TRIES)
-    while search.tries < effort and search.packing.ns.max() > _CLOSE_ENOUGH * menu.least_ns:
-        slowest = search.packing.ns.argmax()
-        on_slowest = np.flatnonzero(search.holds[:, slowest])
-        chosen = [search.pick(on_slowest if len(on_slowest) else tables)]
+    while search.tries < effort and search.packing.slowest > _CLOSE_ENOUGH * menu.least_ns:
+        worst = search.packing.ns if search.random.random() < 0.8 else search.packing.device
+        held = np.flatnonzero(search.holds[:, worst.argmax()] & search.movable)
+        chosen = [search.pick(held if len(held) else tables)]
         while search.random.random() < 0.6 and len(chosen) < 4:
             chosen.insert(search.pick(np.arange(len(chosen) + 1)), search.pick(tables))
         search.move(list(dict.fromkeys(chosen)), explore=search.random.random() < 0.3)

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from longtail.planner.shards import rows_in_part
 # Cache sizes that the search tries lie this far apart. What is left over is shared out later.
 _CACHE_STEP = 4
 _CACHE_SIZES = 5
+_FEW_SITES = 4
 
 
 class Sites(NamedTuple):
@@ -74,9 +75,11 @@ class Option:
         first = model.cost(self.block(0, width))
         self.peak_ns = first.total_ms * 1e6
         self.peak_bytes = first.device_bytes + first.buffer_bytes
-        shards = self.shards_per_block
-        if self.parts > 1 and not model.grows:
-            shards = min(shards, model.rows / rows_in_part(model.rows, 0, self.parts))  # type: ignore[assignment]
+        shards: float = self.shards_per_block
+        if self.parts > 1:
+            shards = min(shards, model.rows / rows_in_part(model.rows, 0, self.parts))
+        self.busy_ranks = max(1, full // self.most_per_site) * int(shards)
+        """At least about this many ranks get a shard as large as the first."""
         scale = shards * model.table.dim / width
         world = model.topology.world_size
         self.total_ns = self.peak_ns * scale + world * self.local_ns
@@ -114,7 +117,7 @@ class Option:
         return loads
 
 
-def options_for(model: TableModel, constraint: Constraint) -> list[Option]:
+def options_for(model: TableModel, constraint: Constraint, tiers: Sequence[Tier]) -> list[Option]:
     table, topology = model.table, model.topology
     where = f"The constraint on table {table.name!r}"
     world = topology.world_size
@@ -131,10 +134,13 @@ def options_for(model: TableModel, constraint: Constraint) -> list[Option]:
             "leave one of the two out."
         )
     sites = _sites(ranks, topology.devices_per_host)
-    options, refusal = [], None
+    options: list[Option] = []
+    refusal = None
     for sharding in _shardings(model, constraint, sites):
         widths = _widths(table.dim, sharding, sites[sharding], constraint)
-        for width, tier in itertools.product(widths, _tiers(model, constraint)):
+        for width, tier in itertools.product(widths, tiers):
+            if tier == "ssd" and len(tiers) > 1 and not model.gains_from_ssd:
+                continue
             try:
                 options += _in_tier(model, sharding, sites[sharding], width, tier)
             except CapacityError as error:
@@ -211,15 +217,20 @@ def _widths(dim: int, sharding: Sharding, sites: Sites, constraint: Constraint) 
     if constraint.shard_dim is not None:
         return [min(constraint.shard_dim, dim)]
     reach = sites_in_reach(sharding, sites)
-    counts = {reach, 3, *(2**power for power in range(1, reach.bit_length()))}
+    counts = {reach, *(base << power for base in (2, 3) for power in range(reach.bit_length()))}
     # Kernels are compiled for each width, and work best on whole vectors.
     step = 4 if dim >= 16 else 1
     widths = {step * math.ceil(dim / count / step) for count in counts if count <= reach}
+    if reach <= _FEW_SITES:
+        # With so few sites, unequal blocks are often the only way to even the ranks out.
+        eighths = (step * math.ceil(dim * count / 8 / step) for count in range(2, 8))
+        widths |= {width for width in eighths if width * reach >= dim}
     split = sorted((width for width in widths if width < dim), reverse=True)
     return split or ([dim] if constraint.sharding else [])
 
 
-def _tiers(model: TableModel, constraint: Constraint) -> list[Tier]:
+def tiers_for(model: TableModel, constraint: Constraint) -> list[Tier]:
+    """The tiers that a table may take, the fastest first."""
     topology = model.topology
     if model.table.storage is not None:
         return ["ssd"]
@@ -254,9 +265,11 @@ def _in_tier(
         cached = model.rows_in_cache(width, size, min(rows, MAX_SLOTS))
         needed = max(1, math.ceil(model.distinct_rows(rows)))
         if cached < min(needed, rows):
+            least, has = stacked * model.cache_size(width, needed), parse_bytes(given)
             raise CapacityError(
-                f"Table {name!r} needs a cache of {format_bytes(stacked * model.cache_size(width, needed))} for the {needed:,} distinct rows of a step, and has "
-                f"{format_bytes(parse_bytes(given))}. Give it a larger cache, or use smaller batches."
+                f"Table {name!r} needs a cache of {format_bytes(least)} for the {needed:,} "
+                f"distinct rows of a step, and has {format_bytes(has)}. Give it a larger cache, "
+                "or use smaller batches."
             )
         yield Option(model, sharding, sites, width, tier, cached, size)
     else:

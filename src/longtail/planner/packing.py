@@ -8,11 +8,14 @@ import numpy as np
 from longtail.planner.inputs import Topology
 from longtail.planner.options import Load, Option, sites_in_reach
 
-# How much the score cares for the other slow ranks, for room left on the fullest device, and for
-# whole rows: each new width has its kernels compiled, and may need its sums exchanged.
+# Besides the slowest rank, the score weighs the other slow ranks...
 _EVENNESS = 0.1
-_HEADROOM = 0.02
-_WHOLE_ROWS = 0.04
+# ...the fullest device, as this power of its bytes, so halving it is worth 9% of the step...
+MEMORY_WEIGHT = 1 / 8
+# ...and the share of tables split by column: each new width has its own kernels compiled.
+SPLIT_WEIGHT = 0.02
+# How much more a site minds time, and memory, beyond the target than below it.
+_LATE, _HEAVY = 8, 4
 
 
 class Budget(NamedTuple):
@@ -35,16 +38,34 @@ class Placement(NamedTuple):
     """For each of the option's runs, the site of each column block."""
 
 
+class Aim(NamedTuple):
+    """How sites are compared: by time and memory together, and most by what exceeds a target."""
+
+    byte_ns: float
+    """The time that a device byte in use counts as. Below zero, devices are filled one by one."""
+    target_ns: float = math.inf
+    target_bytes: float = math.inf
+
+    @classmethod
+    def of(cls, target_ns: float, target_bytes: float, fullness: float) -> "Aim":
+        """The fuller the cluster, the more it matters to keep its memory even."""
+        return cls(target_ns / target_bytes * (0.05 + 0.7 * fullness), target_ns, target_bytes)
+
+
 class Packing:
     """Time and bytes in use. The methods that add or remove a table return a new `Packing`."""
 
-    def __init__(self, topology: Topology, budget: Budget) -> None:
+    def __init__(self, topology: Topology, budget: Budget, floor: float) -> None:
         self.budget = budget
         self.ns, self.device = np.zeros((2, topology.world_size))
         self.host, self.ssd = np.zeros((2, topology.hosts))
+        self.floor = floor
+        """The score does not mind how full a device is, up to these bytes."""
         self.tables = self.split_tables = 0
         self.promised = 0.0
         """Bytes of every device that are kept for the local buffers of tables still to come."""
+        self.margin = 0.0
+        """Bytes beyond those that no shard may take, in case such a table needs more."""
 
     def copy(self) -> "Packing":
         other = object.__new__(Packing)
@@ -53,14 +74,22 @@ class Packing:
         other.host, other.ssd = self.host.copy(), self.ssd.copy()
         return other
 
+    @property
+    def slowest(self) -> float:
+        return float(self.ns[self.ns.argmax()])
+
+    @property
+    def fullest(self) -> float:
+        return float(self.device[self.device.argmax()])
+
     def score(self) -> float:
         """The slowest rank's time, with small terms that choose among nearly equal plans."""
-        slowest = float(self.ns.max())
+        slowest = self.slowest
         powers = np.square(np.square(np.square(self.ns / (slowest or 1))))
         norm = math.sqrt(math.sqrt(math.sqrt(powers.sum() / len(powers))))
-        fullness = float(self.device.max()) / self.budget.device
         split = self.split_tables / max(self.tables, 1)
-        return slowest * (1 + _EVENNESS * norm + _HEADROOM * fullness + _WHOLE_ROWS * split)
+        time = slowest * (1 + _EVENNESS * norm + SPLIT_WEIGHT * split)
+        return time * math.pow(max(1, self.fullest / self.floor), MEMORY_WEIGHT)
 
     def holding(self, placement: Placement, sign: int = 1) -> "Packing":
         """With the table added, or removed if `sign` is -1. Budgets are not checked."""
@@ -75,26 +104,23 @@ class Packing:
                     packing._add(option, signed, site)
         return packing
 
-    def place(self, option: Option, byte_ns: float) -> tuple["Packing", Placement] | None:
-        """Puts each column block on the least busy site with room, if there is one.
-
-        A device byte in use counts as `byte_ns` of being busy. Below zero that packs tightly.
-        """
+    def place(self, option: Option, aim: Aim) -> tuple["Packing", Placement] | None:
+        """Puts each column block on the least busy site with room, if there is one."""
         base = self._with_local_costs(option, 1)
-        if base.device.max() > self.budget.device - self.promised:
+        if base.fullest > self.budget.device - self.promised:
             return None
         count = len(option.sites.ranks)
         if option.sharding != "table_column_wise":
-            return base._spread(option, np.full(count, option.most_per_site), byte_ns)
+            return base._spread(option, np.full(count, option.most_per_site), aim)
         reach = sites_in_reach(option.sharding, option.sites)
-        busy = base._busyness(option, option.loads[-1], byte_ns).reshape(-1, reach)
+        busy = base._busyness(option, option.loads[-1], aim).reshape(-1, reach)
         last = np.sort(busy, axis=1)[:, min(option.blocks, reach) - 1]
         for host in last.argsort(kind="stable"):
             if last[host] == math.inf:
                 break
             room = np.zeros(count, int)
             room[host * reach : (host + 1) * reach] = option.most_per_site
-            if placed := base.copy()._spread(option, room, byte_ns):
+            if placed := base.copy()._spread(option, room, aim):
                 return placed
         return None
 
@@ -107,18 +133,22 @@ class Packing:
         return packing
 
     def _spread(
-        self, option: Option, room: np.ndarray, byte_ns: float
+        self, option: Option, room: np.ndarray, aim: Aim
     ) -> tuple["Packing", Placement] | None:
         """Changes this packing. `room` is how many more blocks each site may take."""
         runs = []
         for load, (_, count) in zip(option.loads, option.runs, strict=True):
             sites: list[int] = []
             while len(sites) < count:
-                busy = self._busyness(option, load, byte_ns)
+                busy = self._busyness(option, load, aim)
                 busy[room == 0] = math.inf
                 # Sites of one host share its memory and SSD, so those must be taken one by one.
                 wanted = count - len(sites) if option.tier == "device" else 1
-                best = busy.argsort(kind="stable")[:wanted] if wanted > 1 else busy.argmin()[None]
+                best = (
+                    busy.argsort(kind="stable")[:wanted]
+                    if wanted > 1
+                    else busy.argmin(keepdims=True)
+                )
                 best = best[busy[best] < math.inf]
                 if not len(best):
                     return None
@@ -128,12 +158,17 @@ class Packing:
             runs.append(tuple(sorted(sites)))
         return self, Placement(option, tuple(runs))
 
-    def _busyness(self, option: Option, load: Load, byte_ns: float) -> np.ndarray:
+    def _busyness(self, option: Option, load: Load, aim: Aim) -> np.ndarray:
         """For each site, how busy its busiest rank would be. Infinite where there is no room."""
         ranks, hosts = option.sites.ranks, option.sites.hosts
-        used = (self.device[ranks] + load.device).max(axis=1)
-        busy: np.ndarray = (self.ns[ranks] + load.ns).max(axis=1) + byte_ns * used
-        busy[used > self.budget.device - self.promised] = math.inf
+        used, ns = self.device[ranks] + load.device, self.ns[ranks] + load.ns
+        # Most sites are one rank, and reducing them would be much of the whole search's time.
+        used, ns = (used.max(1), ns.max(1)) if ranks.shape[1] > 1 else (used.ravel(), ns.ravel())
+        busy: np.ndarray = ns + aim.byte_ns * used
+        if aim.target_ns < math.inf:
+            heavy = np.maximum(used - aim.target_bytes, 0) * (aim.target_ns / aim.target_bytes)
+            busy += _LATE * np.maximum(ns - aim.target_ns, 0) + _HEAVY * heavy
+        busy[used > self.budget.device - self.promised - self.margin] = math.inf
         if option.tier != "device":
             busy[(self.host[hosts] + load.host).max(axis=1) > self.budget.host] = math.inf
             busy[(self.ssd[hosts] + load.ssd).max(axis=1) > self.budget.ssd] = math.inf
@@ -147,3 +182,9 @@ class Packing:
             hosts = option.sites.hosts[sites]
             self.host[hosts] += load.host
             self.ssd[hosts] += load.ssd
+
+
+class Solution(NamedTuple):
+    packing: Packing
+    placements: list[Placement]
+    """One for each table."""

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from longtail.core.errors import CapacityError, InputError
 from longtail.core.sizes import format_bytes
@@ -10,16 +11,12 @@ from longtail.core.table import Table
 from longtail.kernels.catalog import Signature, signature_of
 from longtail.planner.caches import grow_caches
 from longtail.planner.costs import Block, TableModel
-from longtail.planner.exact import refine
-from longtail.planner.greedy import Menu, Solution, first_plans
-from longtail.planner.improve import improve
 from longtail.planner.inputs import ASSUMED_IDS, Constraint, Topology, Workload
-from longtail.planner.options import options_for
-from longtail.planner.packing import Budget, Packing
+from longtail.planner.packing import Budget, Solution
 from longtail.planner.plans import Plan
+from longtail.planner.search import search
 from longtail.planner.settings import require, require_known
 from longtail.planner.shards import PlannedTable, Shard
-from longtail.planner.shortage import pack_or_explain
 from longtail.rules.rule import Rule
 
 
@@ -56,13 +53,7 @@ def plan(
 
     models = [TableModel(table, _signature(table, rule), topology, workload) for table in listed]
     wishes = [constraints.get(table.name, Constraint()) for table in listed]
-    empty = Packing(topology, Budget.of(topology, dense_bytes))
-    menu = Menu(list(map(options_for, models, wishes)), empty)
-    first = min(first_plans(menu), key=lambda found: found.packing.score(), default=None)
-    first = first or refine(menu, None) or pack_or_explain(menu, wishes)
-    solution = improve(menu, first)
-    solution = refine(menu, solution) or solution
-
+    solution = search(models, wishes, Budget.of(topology, dense_bytes))
     return Plan(
         topology=topology,
         tables=tuple(_tables(solution)),
@@ -160,19 +151,15 @@ def _shards(solution: Solution) -> Iterable[Shard]:
         for index, block in zip(indexes, grown, strict=True):
             blocks[index] = block
 
+    @functools.cache
+    def shared(model: TableModel, block: Block) -> dict[str, Any]:
+        shape = {
+            key: getattr(block, key) for key in ("sharding", "parts", "rows", "columns", "tier")
+        }
+        return {"table": model.table.name, **shape, **model.cost(block)._asdict()}
+
     for (model, rank, part, first_column), block in zip(spots, blocks, strict=True):
-        yield Shard(
-            table=model.table.name,
-            rank=rank,
-            sharding=block.sharding,
-            part=part,
-            parts=block.parts,
-            rows=block.rows,
-            first_column=first_column,
-            columns=block.columns,
-            tier=block.tier,
-            **model.cost(block)._asdict(),
-        )
+        yield Shard(rank=rank, part=part, first_column=first_column, **shared(model, block))
 
 
 def _notes(tables: Sequence[Table], workload: Workload) -> Iterable[str]:

@@ -8,12 +8,12 @@ import torch
 
 from longtail.core.errors import CapacityError
 from longtail.core.sizes import format_bytes
-from longtail.planner.greedy import Menu, Solution
 from longtail.planner.inputs import Constraint
+from longtail.planner.menu import Menu
 from longtail.planner.options import Option
-from longtail.planner.packing import Packing
+from longtail.planner.packing import Aim, Packing, Placement, Solution
 
-_EVEN_MEMORY = 1e6
+_EVEN_MEMORY = Aim(byte_ns=1e6)
 
 
 class _Need(NamedTuple):
@@ -31,7 +31,8 @@ def pack_or_explain(menu: Menu, constraints: Sequence[Constraint]) -> Solution:
     for options, constraint in zip(menu.options, constraints, strict=True):
         if not any(menu.empty.place(option, _EVEN_MEMORY) for option in options):
             raise _error(menu, menu.empty, options, constraint, 0)
-    packing, placements = menu.empty, []
+    packing = menu.empty
+    placements: list[Placement] = []
     capacity = np.maximum(menu.capacity, 1)
     for options, constraint in zip(menu.options, constraints, strict=True):
         ranked = sorted(options, key=lambda option: (option.total_bytes / capacity).sum())
@@ -89,9 +90,9 @@ def _error(
     if before:
         taken.append(f"the {before} tables before it" if before > 1 else "the table before it")
     after = f" after {' and '.join(taken)}" if taken else ""
-    whole = model.rows * model.layout(model.table.dim).row_bytes
+    size = format_bytes(model.whole_bytes)
     return CapacityError(
-        f"Table {model.table.name!r} ({format_bytes(whole)} of weights and state) does not fit. "
+        f"Table {model.table.name!r} ({size} of weights and state) does not fit. "
         f"At best ({option.sharding}, {option.tier} tier) it needs {format_bytes(need.needed)} "
         f"{place}, and {format_bytes(need.available)} is available{after}. "
         f"Any of these would help: {'; '.join(_remedies(menu, option, constraint, need))}."

@@ -1,0 +1,175 @@
+"""What the planner decides, and what it says when it cannot."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from longtail import rules
+from longtail.core.errors import CapacityError, InputError
+from longtail.core.table import Table
+from longtail.planner import Constraint, Topology, Workload, plan
+from tests.planner.problems import GB, MB, SGD, TWO_HOSTS, plan_one
+
+ONE_GB = {"dim": 64, "rows": 2**22}
+
+
+def tiers(made):
+    return {shard.table: shard.tier for shard in made.shards}
+
+
+def on_ssd(table, cache, offload_state=True):
+    vars(table)["storage"] = SimpleNamespace(cache=cache, offload_state=offload_state)
+    return table
+
+
+def test_tiny_tables_are_replicated_and_one_too_large_for_a_device_is_split():
+    tables = [Table("tiny", 64, rows=10), Table("huge", 64, rows=400_000_000)]
+    made = plan(tables, SGD, TWO_HOSTS, Workload(4096))
+    assert {s.sharding for s in made.shards if s.table == "tiny"} == {"replicated"}
+    assert len(made.table_stats()["huge"].ranks) >= 3
+
+
+def test_tables_that_fit_stay_on_the_device_however_cold():
+    topology = Topology(1, 1, "cuda", "2.5GB", host_memory="1TB", ssd_capacity="1TB")
+    tables = [Table("hot", **ONE_GB), Table("unused", **ONE_GB), Table("tiny", 4, rows=9)]
+    made = plan(tables, SGD, topology, Workload(512, {"hot": 50, "unused": 0}))
+    assert set(tiers(made).values()) == {"device"}
+
+
+def test_the_hottest_table_gets_the_fastest_tier():
+    topology = Topology(1, 1, "cuda", "1.5GB", host_memory="1.5GB", ssd_capacity="2GB")
+    tables = [Table(name, **ONE_GB) for name in ("cold", "hot", "warm")]
+    made = plan(tables, SGD, topology, Workload(512, {"cold": 1, "hot": 100, "warm": 10}))
+    assert tiers(made) == {"hot": "device", "warm": "host", "cold": "ssd"}
+
+
+def test_spare_memory_goes_to_the_caches_that_save_most():
+    def planned(memory):
+        topology = Topology(1, 1, "cpu", memory, ssd_capacity="1TB")
+        tables = [Table(name, 64, rows=2**25) for name in ("hot", "cold")]
+        return plan(tables, SGD, topology, Workload(512, {"hot": 20, "cold": 1}))
+
+    small, large = planned("1GB"), planned("4GB")
+    hot, cold = large.shards
+    assert hot.cache_bytes > 2 * cold.cache_bytes > 0
+    assert 0.98 * 4 * GB < large.rank_stats()[0].total_device_bytes <= 4 * GB
+    assert hot.ssd_ms < small.shards[0].ssd_ms
+    assert hot.host_bytes == 0
+
+
+def test_a_table_with_storage_keeps_its_tier_and_its_cache():
+    def planned(**storage):
+        table = on_ssd(Table("t", **ONE_GB), "128MB", **storage)
+        return plan_one(table, "table_wise", rule=rules.Adagrad(lr=0.1)).shards[0]
+
+    whole, weights_only = planned(), planned(offload_state=False)
+    assert (whole.tier, whole.cache_bytes, whole.device_bytes) == ("ssd", 128 * MB, 128 * MB)
+    assert weights_only.device_bytes == 128 * MB + GB
+    assert whole.ssd_bytes - weights_only.ssd_bytes == GB
+
+
+def test_a_cache_too_small_for_a_step_is_refused():
+    with pytest.raises(CapacityError, match=r"'t' needs a cache of .* has 4 KB.*larger cache"):
+        plan_one(on_ssd(Table("t", **ONE_GB), "4KB"))
+
+
+def test_a_growing_table_is_planned_from_its_expected_ids():
+    table = Table("user", 16)
+    made = plan_one(table, "table_row_wise", expected_ids={"user": 4000})
+    # Each has 1,000 rows with their ids, and an index of 2,048 cells.
+    assert {(s.rows, s.device_bytes) for s in made.shards} == {(1000, 1000 * 72 + 2048 * 16)}
+    assert made.notes == ()
+    assumed = plan_one(table)
+    assert assumed.tables[0].rows == 1_000_000
+    assert "No expected_ids were given for 'user'" in str(assumed)
+
+
+def test_a_shard_in_memory_has_no_more_rows_than_slots():
+    table, topology = Table("t", 1, rows=2**32), Topology(1, 4, "cuda", "1TB")
+    assert {shard.rows for shard in plan_one(table, topology=topology).shards} == {2**30}
+    with pytest.raises(CapacityError, match="'t' needs 4,294,967,296 rows in a shard"):
+        plan_one(table, "table_wise", topology=topology)
+
+
+def test_more_column_blocks_than_ranks_are_spread_evenly():
+    made = plan_one(Table("t", 128, rows=100), "table_column_wise", 16, ranks=[4, 6])
+    assert sorted(shard.rank for shard in made.shards) == [4] * 4 + [6] * 4
+
+
+@pytest.mark.parametrize("first_rows", [10, 2**22 * 3])
+def test_the_second_table_fitting_nowhere_is_named_with_a_remedy(first_rows):
+    tables = [Table("first", 64, rows=first_rows), Table("second", 64, rows=2**22 * 20)]
+    with pytest.raises(CapacityError) as caught:
+        plan(tables, SGD, Topology(1, 2, "cuda", "8GB"), Workload(16, dense_memory="1GB"))
+    message = str(caught.value)
+    assert message.startswith("Table 'second' (20 GB of weights and state) does not fit")
+    assert "needs 10 GB of device memory on a rank, and 7 GB is available" in message
+    assert "ssd_capacity" in message
+    assert "first" not in message
+
+
+def test_tables_that_fit_only_one_at_a_time_are_explained():
+    tables = [Table("first", **ONE_GB), Table("second", **ONE_GB)]
+    wanted = r"'second'.* needs 1 GB .* 512 MB is available after the table before it.*bfloat16"
+    with pytest.raises(CapacityError, match=wanted):
+        plan(tables, SGD, Topology(1, 1, "cpu", "1.5GB"), Workload(1, dense_memory=0))
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        (
+            {"ranks": [0], "tier": "device"},
+            "device memory on a rank.*loosen the table's constraint",
+        ),
+        ({"tier": "host"}, "of host memory on a host, and 8 GB.*raise host_memory"),
+        ({"tier": "ssd"}, "of SSD on a host, and 4 GB.*raise ssd_capacity"),
+        ({"dense_memory": "41GB"}, "dense_memory takes 41 GB of a rank's 40 GB"),
+    ],
+)
+def test_a_shortage_names_the_memory_that_is_short(settings, wanted):
+    topology = Topology(2, 4, "cuda", "40GB", host_memory="8GB", ssd_capacity="4GB")
+    with pytest.raises(CapacityError, match=wanted):
+        plan_one(Table("t", 64, rows=2**28), topology=topology, **settings)
+
+
+TABLES = [Table("item", 8, rows=100), Table("user", 8)]
+
+
+def planning(tables=TABLES, rule=SGD, constraints=None, **workload):
+    return lambda: plan(tables, rule, TWO_HOSTS, Workload(8, **workload), constraints)
+
+
+@pytest.mark.parametrize(
+    ("call", "wanted"),
+    [
+        (lambda: Topology(0, 1, "cpu", "1GB"), "hosts is 0"),
+        (lambda: Topology(1, 1, "gpu", "1GB"), "'cuda' or 'cpu'"),
+        (lambda: Topology(1, 1, "cpu", "16 gigs"), "device_memory is '16 gigs'"),
+        (lambda: Topology(1, 1, "cpu", float("nan")), "device_memory is nan"),
+        (lambda: Topology(1, 1, "cpu", 1, inter_host_bandwidth="100Gb/s"), "not bits"),
+        (lambda: Topology(1, 1, "cpu", 1, memory_bandwidth=0), "memory_bandwidth is 0"),
+        (lambda: Workload(1.5), "batch_size is 1.5"),
+        (lambda: Workload(1, 16), "a dict from each feature's name"),
+        (lambda: Workload(1, {"a": -1}), "ids_per_sample of 'a' is -1"),
+        (lambda: Workload(1, id_dtype=torch.float32), "id_dtype"),
+        (lambda: Constraint("rowwise"), "did you mean 'row_wise'?"),
+        (lambda: Constraint("row_wise", 4), "shard_dim has no meaning"),
+        (lambda: Constraint(ranks=[]), "a list of ranks"),
+        (planning([]), "one or more longtail.Table"),
+        (planning(TABLES * 2), "Two tables have the name 'item'"),
+        (planning(rule=rules.SGD), "rule is"),
+        (planning(ids_per_sample={"itme": 2}), "no feature 'itme'; did you mean 'item'?"),
+        (planning(expected_ids={"item": 5}), "both rows and expected_ids"),
+        (planning(constraints={"users": Constraint()}), "did you mean 'user'?"),
+        (planning(constraints={"user": "row_wise"}), "longtail.Constraint"),
+        (planning(constraints={"user": Constraint(ranks=[8])}), "ranks 0 to 7"),
+        (planning(constraints={"user": Constraint("replicated", ranks=[0])}), "every rank"),
+        (planning([Table("t", 1, rows=2**31 + 1)], id_dtype=torch.int32), "wider id_dtype"),
+    ],
+)
+def test_bad_arguments_are_named(call, wanted):
+    with pytest.raises(InputError, match=re.escape(wanted)):
+        call()

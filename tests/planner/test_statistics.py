@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+import torch
+
+from longtail import rules
+from longtail.core.table import Table
+from longtail.planner import Topology, Workload, plan
+from longtail.planner.costs import SHARD_MS
+from longtail.planner.popularity import Popularity
+from tests.planner.problems import GB, MB, SGD, plan_one
+
+TABLE = Table("t", 128, rows=1_000_000)
+
+
+@pytest.mark.parametrize(
+    ("sharding", "shard_dim", "shards", "hosts", "input_mb", "output_mb"),
+    [
+        ("replicated", None, 8, {2}, 0.5, 2),
+        ("table_wise", None, 1, {1}, 4, 16),
+        ("row_wise", None, 8, {2}, 0.5, 16),
+        ("column_wise", 32, 4, {1, 2}, 4, 4),
+        ("table_column_wise", 32, 4, {1}, 4, 4),
+        ("table_row_wise", None, 4, {1}, 1, 16),
+        ("grid", 64, 8, {2}, 1, 8),
+    ],
+)
+def test_shards_have_torchrecs_statistics(sharding, shard_dim, shards, hosts, input_mb, output_mb):
+    made = plan_one(TABLE, sharding, shard_dim)
+    assert [(s.input_mb, s.output_mb) for s in made.shards] == [(input_mb, output_mb)] * shards
+    holders = {shard.rank for shard in made.shards}
+    assert len(holders) == shards
+    assert len({rank // 4 for rank in holders}) in hosts
+    assert (made.tables[0].input_mb, made.tables[0].output_mb) == (4, 16)
+
+    table = made.table_stats()["t"]
+    assert table.ranks == tuple(sorted(holders))
+    assert (table.input_mb, table.output_mb) == (shards * input_mb, shards * output_mb)
+    for rank, stats in enumerate(made.rank_stats()):
+        held = rank in holders
+        assert (stats.input_mb, stats.output_mb) == (held * input_mb, held * output_mb)
+        assert (stats.device_bytes > 0) == held
+
+
+@pytest.mark.parametrize(("output_dtype", "output_mb"), [(torch.float32, 16), (None, 8)])
+def test_output_follows_the_workloads_dtype_or_the_tables(output_dtype, output_mb):
+    table = Table("t", 128, rows=1_000_000, dtype=torch.bfloat16)
+    made = plan_one(table, "table_wise", output_dtype=output_dtype, id_dtype=torch.int32)
+    assert (made.shards[0].input_mb, made.shards[0].output_mb) == (2, output_mb)
+    assert (made.tables[0].input_mb, made.tables[0].output_mb) == (2, output_mb)
+
+
+def test_features_add_up_and_only_a_sequences_output_is_shared_by_rows():
+    table = Table("t", 128, rows=1_000_000, features={"bag": "mean", "list": None})
+    made = plan_one(table, "row_wise", ids_per_sample={"bag": 16, "list": 4})
+    assert (made.tables[0].input_mb, made.tables[0].output_mb) == (4 + 1, 16 + 64)
+    assert {(s.input_mb, s.output_mb) for s in made.shards} == {(5 / 8, 16 + 64 / 8)}
+
+
+def test_three_rows_over_four_ranks_leave_an_empty_shard():
+    made = plan_one(Table("t", 8, rows=3), "table_row_wise")
+    assert [(s.part, s.rows, s.device_bytes) for s in made.shards] == [
+        *((part, 1, 32) for part in range(3)),
+        (3, 0, 0),
+    ]
+    assert [s.input_mb for s in made.shards] == pytest.approx([4 / 3, 4 / 3, 4 / 3, 0])
+
+
+def test_each_column_shard_repeats_per_row_state_and_exchanges_its_sums():
+    rule, table = rules.RowwiseAdagrad(lr=0.1), Table("t", 10, rows=1000)
+    shards = plan_one(table, "column_wise", 4, rule=rule).shards
+    assert [(s.first_column, s.columns, s.device_bytes) for s in shards] == [
+        (0, 4, 20_000),
+        (4, 4, 20_000),
+        (8, 2, 12_000),
+    ]
+    # A step touches every row, and all-reduces one float for each among three shards.
+    assert shards[0].sync_mb * MB == pytest.approx(1000 * 4 * 2 * 2 / 3, rel=1e-3)
+    assert {s.sync_mb for s in plan_one(table, "column_wise", 4).shards} == {0}
+
+
+def test_a_tables_own_rule_wins_and_a_frozen_table_holds_weights_only():
+    tables = [
+        Table("usual", 8, rows=100),
+        Table("own", 8, rows=100, rule=rules.RowwiseAdagrad(lr=0.1)),
+        Table("frozen", 8, rows=100, trainable=False),
+    ]
+    made = plan(tables, rules.Adam(lr=0.1), Topology(1, 1, "cpu", "1GB"), Workload(16))
+    assert [shard.device_bytes for shard in made.shards] == [9600, 3600, 3200]
+    assert [shard.update_ms > 0 for shard in made.shards] == [True, True, False]
+
+
+@pytest.mark.parametrize("rule", [rules.Adam(lr=0.1), rules.PartialRowwiseAdam(lr=0.1)])
+def test_estimated_bytes_equal_allocated_bytes_for_bfloat16_weights_and_float32_state(rule):
+    from longtail.embeddings import Embeddings
+
+    table = Table("t", 10, rows=4091, dtype=torch.bfloat16)
+    (shard,) = plan([table], rule, Topology(1, 1, "cpu", "1GB"), Workload(16)).shards
+    with Embeddings([table], rule) as embeddings:
+        assert shard.device_bytes == embeddings.stats()["t"].bytes
+
+
+def test_times_follow_the_documented_equations():
+    topology = Topology(
+        2,
+        4,
+        "cuda",
+        "40GB",
+        memory_bandwidth="1000GB/s",
+        intra_host_bandwidth="100GB/s",
+        inter_host_bandwidth="10GB/s",
+    )
+    made = plan_one(TABLE, "table_wise", topology=topology, skew=0)
+    (shard,) = made.shards
+    ids, lengths, output = 8 * 4096 * 16, 8 * 4096 * 4, 16 * MB
+    distinct = 1e6 * (1 - (1 - 1e-6) ** ids)
+    memory_ms = 1e3 / (1000 * GB)
+    assert shard.lookup_ms == pytest.approx(SHARD_MS + (ids * 520 + lengths + output) * memory_ms)
+    assert shard.update_ms == pytest.approx((ids * 528 + distinct * 1024) * memory_ms, rel=1e-5)
+    to_each = (ids * 8 + lengths + 2 * output) / 8
+    assert shard.exchange_ms == pytest.approx(1e3 * to_each * (3 / (100 * GB) + 4 / (10 * GB)))
+    times = [stats.total_ms for stats in made.rank_stats()]
+    assert made.step_ms == times[shard.rank]
+    assert made.imbalance == pytest.approx(max(times) / np.mean(times))
+
+
+def test_one_rank_exchanges_nothing():
+    made = plan([TABLE], SGD, Topology(1, 1, "cpu", "2GB"), Workload(512))
+    assert made.rank_stats()[0].exchange_ms == 0
+    assert made.imbalance == 1
+
+
+@pytest.mark.parametrize("skew", [0, 0.7, 1.05, 1.4])
+def test_distinct_rows_and_misses_match_a_simulated_cache(skew):
+    rows, draws, cached = 100_000, 2000, 6000
+    chances = np.arange(1, rows + 1) ** -float(skew)
+    batches = np.random.default_rng(0).choice(rows, (200, draws), p=chances / chances.sum())
+    last_used, distinct, misses = np.zeros(rows), [], []
+    for step, batch in enumerate(batches):
+        recent = np.argpartition(-last_used, cached)[:cached]
+        ids = np.unique(batch)
+        distinct.append(len(ids))
+        misses.append(len(np.setdiff1d(ids, recent[last_used[recent] > 0])))
+        last_used[batch] = 1 + step * draws + np.arange(draws)
+    popularity = Popularity(rows, skew)
+    assert popularity.distinct(draws) == pytest.approx(np.mean(distinct), rel=0.02)
+    assert popularity.misses(draws, cached) == pytest.approx(np.mean(misses[-60:]), rel=0.05)
+    assert popularity.misses(draws, rows) == 0
