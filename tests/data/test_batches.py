@@ -5,7 +5,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from longtail.data.batches import ahead, batches
+from longtail.data.ahead import ahead
+from longtail.data.batches import batches
 from longtail.data.scaling import binned, standardized, with_scaling
 from longtail.data.schema import Column, Schema
 from longtail.data.spool import Spool

@@ -36,13 +36,15 @@ def test_roles(write, form):
         ("day", "time"): rng.choice(["2024-01-31", "2024-02-01"], ROWS),
         ("request", "ignored"): np.array([f"r{row}" for row in range(ROWS)]),
         ("row", "ignored"): np.arange(ROWS),
+        ("fee", "id"): rng.choice(["$1.50", "$20"], ROWS),
+        ("price_per_item", "number"): rng.integers(0, 500, ROWS),
         ("unused", "ignored"): np.full(ROWS, ""),
         ("click", "ignored"): rng.integers(0, 2, ROWS),
     }
     path = write(form({name: cells for (name, _), cells in columns.items()}))
     roles, warnings = look(path)
     assert roles == dict(columns.keys())
-    assert set(warnings) == {"request", "row", "unused"}
+    assert set(warnings) == {"request", "row", "fee", "unused"}
     given = {"request": "id", "USERID": "number", "ratio": "ignored", "colour": "list"}
     roles, _ = look(path, roles=given)
     assert [roles[name] for name in ("request", "userId", "ratio", "colour")] == [

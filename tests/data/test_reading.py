@@ -45,6 +45,7 @@ SAVED_AS = {
     "pandas index": "".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.splitlines())),
     "column order": by_line(lambda line: ",".join(reversed(line.split(",")))),
     "missing words": CLEAN.replace("Oslo,,", "Oslo,NULL,").replace("0.75,,", "0.75,NA,"),
+    "spreadsheet error": CLEAN.replace("Oslo,,", "Oslo,#DIV/0!,"),
     "true and false": CLEAN.replace(",1\n", ",True\n").replace(",0\n", ",FALSE\n"),
     "yes and no": CLEAN.replace(",1\n", ",yes\n").replace(",0\n", ",No\n"),
     "plus and minus": CLEAN.replace(",1\n", ",+1\n").replace(",0\n", ",-1.0\n"),

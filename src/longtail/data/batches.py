@@ -1,10 +1,7 @@
 """Encoded rows to the tensors that a model takes."""
 
-import queue
-import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +12,6 @@ from longtail.core.ids import Ids
 from longtail.data.encode import LABEL
 from longtail.data.scaling import binned, standardized
 from longtail.data.schema import Schema
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -85,7 +80,7 @@ def _cut(rows: pa.RecordBatch, schema: Schema, size: int, buckets: int | None) -
         bags.append((values, offsets))
     dense = np.stack(numbers, axis=1) if numbers else np.empty((len(rows), 0), np.float32)
     labels = rows[LABEL].to_numpy().copy() if LABEL in rows.schema.names else None
-    lengths = np.stack([np.diff(offsets) for _, offsets in bags])
+    jagged = any(feature.is_jagged for feature in features)
     feature_names = tuple(feature.name for feature in features)
 
     for start in range(0, len(rows), size):
@@ -99,40 +94,11 @@ def _cut(rows: pa.RecordBatch, schema: Schema, size: int, buckets: int | None) -
                 for at, span in enumerate(spans)
             ]
             factors = torch.from_numpy(np.concatenate(parts))
-        bounds = np.zeros(len(bags) * (end - start) + 1, np.int64)
-        np.cumsum(lengths[:, start:end], out=bounds[1:])
+        bounds = np.arange(len(bags) * (end - start) + 1)
+        if jagged:
+            np.cumsum([np.diff(offsets[start : end + 1]) for _, offsets in bags], out=bounds[1:])
         yield Batch(
             Ids(feature_names, torch.from_numpy(values), torch.from_numpy(bounds), factors),
             torch.from_numpy(dense[start:end]),
             None if labels is None else torch.from_numpy(labels[start:end]),
         )
-
-
-def ahead(items: Iterable[T], depth: int) -> Generator[T]:
-    """`items`, made by a thread that runs up to `depth` ahead. Closing this ends the thread."""
-    ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
-    stop = threading.Event()
-
-    def work() -> None:
-        try:
-            for item in items:
-                ready.put((item,))
-                if stop.is_set():
-                    return
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
-
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    try:
-        while (entry := ready.get()) is not None:
-            if isinstance(entry, BaseException):
-                raise entry
-            yield entry[0]
-    finally:
-        stop.set()
-        while thread.is_alive():
-            while not ready.empty():
-                ready.get()
-            thread.join(0.01)

@@ -29,7 +29,7 @@ class Block:
     columns: Mapping[str, pa.Array]
     places: NDArray[np.int64]  # each row's line or row number, from 1
     unit: str = "row"
-    share: float = 1.0  # of the file, read so far
+    share: float = 1.0  # of the input, read so far
     faults: Sequence[Fault] = ()
     # By column, where it is not a point. `None` means that 1,234 could be read either way.
     decimals: Mapping[str, str | None] = field(default_factory=dict)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 from numpy.typing import NDArray
+
+from longtail.data.compiling import inlined, kernel
 
 MISSING_ID = np.iinfo(np.int64).min
 MISSING_WORDS = ("", "?", "-", "na", "n/a", "nan", "null", "none", "\\n", "#n/a", "<na>")
@@ -24,7 +25,8 @@ def _packed(*words: str) -> NDArray[np.int64]:
 _MISSING = _packed(*MISSING_WORDS)
 _INFINITE = _packed("inf", "+inf", "-inf")
 _FALSE, _TRUE = _packed("false", "true")
-_PLUS, _MINUS, _POINT, _COMMA, _SPACE, _ZERO, _NINE, _E = b"+-., 09e"
+_LONGEST_WORD = 5
+_PLUS, _MINUS, _POINT, _COMMA, _SPACE, _ZERO, _NINE, _E, _HASH, _BANG = b"+-., 09e#!"
 _POWERS = np.array([float(10**k) for k in range(309)])
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 # Spreadsheets write numbers of 12 digits or more with an exponent, and drop digits to do so.
@@ -47,6 +49,12 @@ def parse_ids(cells: pa.Array) -> tuple[NDArray[np.int64], Kinds]:
     return ids, kinds
 
 
+def contains(cells: pa.Array, mark: str) -> bool:
+    """Whether any cell holds an ASCII character."""
+    data, bounds = _buffers(cells)
+    return bool((data[bounds[0] : bounds[-1]] == ord(mark)).any())
+
+
 def _buffers(cells: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     cells = cells.cast(pa.large_string())
     _, offsets, text = (cells.fill_null("") if cells.null_count else cells).buffers()
@@ -58,11 +66,7 @@ def _buffers(cells: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     return data, bounds
 
 
-_inline: Any = njit(cache=True, nogil=True, inline="always")
-_kernel: Any = njit(cache=True, nogil=True, _nrt=False)
-
-
-@_inline  # type: ignore[untyped-decorator]
+@inlined
 def _trim(data: Any, a: int, b: int) -> tuple[int, int]:
     while a < b and data[a] <= _SPACE:
         a += 1
@@ -76,10 +80,10 @@ def _trim(data: Any, a: int, b: int) -> tuple[int, int]:
     return a, b
 
 
-@_kernel  # type: ignore[untyped-decorator]
+@kernel
 def _word(data: Any, a: int, b: int) -> int:
     """A short cell in lower case, packed as `_packed` does it."""
-    if b - a > 5:
+    if b - a > _LONGEST_WORD:
         return 0
     word = 1
     for at in range(a, b):
@@ -87,7 +91,7 @@ def _word(data: Any, a: int, b: int) -> int:
     return word
 
 
-@_inline  # type: ignore[untyped-decorator]
+@inlined
 def _among(word: int, words: Any) -> bool:
     found = False
     for k in range(len(words)):
@@ -95,7 +99,7 @@ def _among(word: int, words: Any) -> bool:
     return found
 
 
-@_kernel  # type: ignore[untyped-decorator]
+@kernel
 def _group_mark(data: Any, at: int, b: int, decimal: int) -> int:
     """The length of the mark between thousands at `at`, or 0. Three digits must follow it."""
     length = 0
@@ -111,7 +115,7 @@ def _group_mark(data: Any, at: int, b: int, decimal: int) -> int:
     return length if end - at - length == 3 else 0
 
 
-@_kernel  # type: ignore[untyped-decorator]
+@kernel
 def _number(data: Any, a: int, b: int, decimal: int) -> float:
     """The number in `data[a:b]`, or NaN. Correctly rounded up to 15 digits and 1e±22."""
     if a == b:
@@ -163,7 +167,7 @@ def _number(data: Any, a: int, b: int, decimal: int) -> float:
     return float(sign * (mantissa / scale if power < 0 else mantissa * scale))
 
 
-@_kernel  # type: ignore[untyped-decorator]
+@kernel
 def _parse_numbers(data: Any, bounds: Any, decimal: int, values: Any, kinds: Any) -> None:
     for row in range(len(values)):
         a, b = _trim(data, bounds[row], bounds[row + 1])
@@ -174,12 +178,14 @@ def _parse_numbers(data: Any, bounds: Any, decimal: int, values: Any, kinds: Any
             word = _word(data, a, b)
             if word in (_TRUE, _FALSE):
                 value = 1.0 if word == _TRUE else 0.0
-            else:
-                kind = MISSING if _among(word, _MISSING) or _among(word, _INFINITE) else BAD
+            elif _among(word, _MISSING) or _among(word, _INFINITE):
+                kind = MISSING
+            else:  # a spreadsheet's #DIV/0! or #VALUE! is no value either
+                kind = MISSING if data[a] == _HASH and data[b - 1] == _BANG else BAD
         values[row], kinds[row] = value, kind
 
 
-@_kernel  # type: ignore[untyped-decorator]
+@kernel
 def _id(data: Any, a: int, b: int) -> tuple[int, int]:
     first = a + 1 if a < b and data[a] == _MINUS else a
     at, magnitude = first, np.uint64(0)
@@ -213,8 +219,18 @@ def _id(data: Any, a: int, b: int) -> tuple[int, int]:
     return np.int64(state), TEXT  # type: ignore[return-value]
 
 
-@_kernel  # type: ignore[untyped-decorator]
+@kernel
 def _parse_ids(data: Any, bounds: Any, ids: Any, kinds: Any) -> None:
     for row in range(len(ids)):
         a, b = _trim(data, bounds[row], bounds[row + 1])
-        ids[row], kinds[row] = _id(data, a, b)
+        state, plain, lettered = _FNV_BASIS, True, False
+        # Hex ids defeat branch prediction, so sort out the common case without branches.
+        for at in range(a, b):
+            byte = data[np.uint64(at)]
+            state = (state ^ np.uint64(byte)) * _FNV_PRIME
+            plain &= byte != _PLUS
+            lettered |= byte > _NINE
+        if plain & lettered & (b - a > _LONGEST_WORD):
+            ids[row], kinds[row] = np.int64(state), TEXT
+        else:
+            ids[row], kinds[row] = _id(data, a, b)

@@ -97,7 +97,7 @@ def _find_header(rows: list[list[str]], width: int, known: Sequence[str]) -> tup
 
     def is_data(index: int) -> bool:
         row = rows[index]
-        if len(row) != width or row[0].startswith("#"):
+        if len(row) != width:
             return bool(_NUMBER.fullmatch(row[0]))
         if numeric:
             return _balance([row[column] for column in numeric]) > 0

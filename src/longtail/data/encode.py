@@ -1,7 +1,8 @@
 """Blocks to encoded rows: an Arrow batch with a column for each feature, and the label."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from longtail.core.errors import InputError
 from longtail.data import names
+from longtail.data.ahead import ahead
 from longtail.data.block import BadRows, Block, Fault, Mask
 from longtail.data.convert import to_ids, to_lists, to_numbers
 from longtail.data.labels import LabelReader
@@ -27,7 +29,6 @@ class Encoded:
     rows: pa.RecordBatch  # the good rows only
     good: Mask  # which of the block's rows those are
     block: Block
-    share: float  # of all the input, read so far
 
 
 class Encoder:
@@ -52,34 +53,45 @@ class Encoder:
             if (source := self._open(path)).names:
                 self._match(source)
 
-    def read_files(self, paths: Sequence[Path]) -> Iterator[Encoded]:
+    def read_files(self, paths: Sequence[Path]) -> Generator[Encoded]:
+        """Splitting and converting each run in a thread, ahead of the caller."""
+
+        def encoded() -> Iterator[Encoded]:
+            with closing(ahead(self._blocks(paths), 2)) as blocks:
+                yield from map(self._encode, blocks)
+
+        return ahead(encoded(), 2)
+
+    def read(self, source: Source) -> Iterator[Encoded]:
+        return map(self._encode, source.blocks(self._match(source)))
+
+    def _blocks(self, paths: Sequence[Path]) -> Iterator[Block]:
+        """The files' blocks, each with the share of all the files that has been read."""
         sizes = [path.stat().st_size + 1 for path in paths]
         done, total, rows = 0, sum(sizes), 0
         for path, size in zip(paths, sizes, strict=True):
             if (source := self._open(path)).names:
-                for part in self.read(source):
-                    rows += len(part.block)
-                    share = (done + part.share * size) / total
-                    yield Encoded(part.rows, part.good, part.block, share)
+                for block in source.blocks(self._match(source)):
+                    rows += len(block)
+                    yield replace(block, share=(done + block.share * size) / total)
             done += size
         if not rows:
             raise no_rows(paths)
 
-    def read(self, source: Source) -> Iterator[Encoded]:
-        for block in source.blocks(self._match(source)):
-            arrays: list[pa.Array] = []
-            faults = list(block.faults)
-            for column in self._inputs:
-                parts, fault = self._convert(block, column)
-                arrays += parts
-                faults.append(fault)
-            columns = dict(zip(self._features, arrays, strict=True))
-            if self._labels:
-                columns[LABEL], label_faults = self._labels.read(block)
-                faults += label_faults
-            good = self.bad_rows.settle(block, faults)
-            rows = pa.record_batch(columns)
-            yield Encoded(rows if good.all() else rows.filter(good), good, block, block.share)
+    def _encode(self, block: Block) -> Encoded:
+        arrays: list[pa.Array] = []
+        faults = list(block.faults)
+        for column in self._inputs:
+            parts, fault = self._convert(block, column)
+            arrays += parts
+            faults.append(fault)
+        columns = dict(zip(self._features, arrays, strict=True))
+        if self._labels:
+            columns[LABEL], label_faults = self._labels.read(block)
+            faults += label_faults
+        good = self.bad_rows.settle(block, faults)
+        rows = pa.record_batch(columns)
+        return Encoded(rows if good.all() else rows.filter(good), good, block)
 
     def _open(self, path: Path) -> Source:
         known = [column.name for column in self._inputs] if self._schema.has_header else []

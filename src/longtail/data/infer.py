@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from longtail.core.errors import InputError
 from longtail.data import convert, names
 from longtail.data.block import BadRows, Block
-from longtail.data.cells import BAD, MISSING, MISSING_ID, VALUE, parse_ids, parse_numbers
+from longtail.data.cells import BAD, MISSING, MISSING_ID, VALUE, contains, parse_ids, parse_numbers
 from longtail.data.encode import no_rows
 from longtail.data.labels import CHOICES, LabelReader
 from longtail.data.libsvm import LibsvmSource
@@ -25,6 +25,8 @@ from longtail.data.times import AMBIGUOUS_FORMATS, to_seconds
 _SAMPLE_ROWS, _SAMPLE_BYTES = 100_000, 32 << 20
 _FEW_VALUES = 100  # about as many as have a bin each
 _NEARLY_ALL = 0.95
+_MATCHED_CELLS = 1000
+_WITH_UNIT = r"^(\p{Sc} ?-?\d[\d,.]*|-?\d[\d,.]*( \pL{1,3}| ?[%\p{Sc}])|-?\d[\d,]*\.\d+\pL{0,3})$"
 
 
 def _words(text: str) -> frozenset[str]:
@@ -32,12 +34,12 @@ def _words(text: str) -> frozenset[str]:
 
 
 _ID_WORDS = _words(
-    "id ids uid iid key code zip zipcode postcode sku asin isbn hash user item movie product "
-    "customer session category userid itemid movieid productid"
+    "id ids uid iid key code zip zipcode postcode sku asin isbn hash userid itemid movieid"
 )
+_ENTITY_WORDS = _words("user item movie product customer session category")
 _AMOUNT_WORDS = _words(
-    "age count cnt n amount price cost total sum avg mean rate score duration length size "
-    "quantity qty income salary views clicks days hours minutes seconds year years weight"
+    "age count cnt n num per amount price cost total sum avg mean rate score duration length size "
+    "weight quantity qty income salary views clicks days hours minutes seconds year years"
 )
 _TIME_WORDS = _words("time timestamp ts date datetime at created updated")
 
@@ -138,7 +140,14 @@ def _is_criteo(source: Source, sample: Block) -> bool:
 
 
 def _share(text: pa.Array, pattern: str) -> float:
-    return float(pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0)
+    """About how many of the cells match."""
+    return float(pc.mean(pc.match_substring_regex(_some(text), pattern)).as_py() or 0)
+
+
+def _some(text: pa.Array) -> pa.Array:
+    if len(text) <= _MATCHED_CELLS:
+        return text
+    return text.take(np.random.default_rng(0).integers(len(text), size=_MATCHED_CELLS))
 
 
 def _study(
@@ -208,36 +217,49 @@ def _choose(
     numbers, kinds = parse_numbers(present, decimal)
     numeric = np.mean(kinds != BAD) >= _NEARLY_ALL
     numbers = numbers[kinds == VALUE]
-    if not numeric or reading.date_format:
-        formats = [reading.date_format] if reading.date_format else [None, *AMBIGUOUS_FORMATS]
-        few = Block(sample.origin, {name: present[:1000]}, sample.places[: len(present)][:1000])
-        could_be = not numeric or _TIME_WORDS & set(words) or "%H" in str(reading.date_format)
-        if could_be and any(to_seconds(few, name, f)[1].rows.mean() < 0.05 for f in formats):
-            return "time", None
-    named_id = bool(words) and words[-1] in _ID_WORDS and words[0] not in ("n", "num", "per")
+    named_time = bool(_TIME_WORDS & set(words))
+    if (named_time or not numeric) and _are_dates(present, reading.date_format, numeric):
+        return "time", None
+    named_amount = bool(_AMOUNT_WORDS & set(words))
+    last = words[-1] if words else ""
+    named_id = last in _ID_WORDS or (last in _ENTITY_WORDS and not named_amount)
     if not numeric or not len(numbers):
         if _list_separator(present):
             return "list", None
-        if not named_id and _share(present, r"^[^\w\s]?\s?-?\d[\d,]*\.\d+\s?\S{0,3}$") > 0.5:
+        if not named_id and _share(present, _WITH_UNIT) > 0.5:
             return "id", "looks like numbers mixed with units or text, but is read as ids."
         return "id", None
+    if (named_time or re.fullmatch(r"c\d+", name)) and not named_id and _are_epochs(numbers):
+        return "time", None
     if (numbers != np.floor(numbers)).any():
-        return ("list" if named_id and decimal == "," and "ids" in words else "number"), None
+        return ("list" if decimal == "," and "ids" in words else "number"), None
     if named_id or _share(present, r"^0\d") > 0.01:
         return "id", None
-    if _TIME_WORDS & set(words) or re.fullmatch(r"c\d+", name):
-        dated = numbers[numbers > 0]
-        in_seconds = dated / 1000 ** (np.log10(dated / 1e8) // 3).clip(0, 3)
-        if len(dated) and (in_seconds > 6e8).all() and (in_seconds < 2.2e9).all():
-            return "time", None
     if np.abs(numbers).max() >= 1e15:
         return "id", None
-    if _AMOUNT_WORDS & set(words):
+    if named_amount:
         return "number", None
     # A sorted file shows few of its ids in the first rows, but in long runs.
-    values = len(np.unique(ids))
+    values = pc.count_distinct(ids).as_py()
     in_runs = not whole and np.count_nonzero(np.diff(ids)) < 2 * values
     return ("both" if values > _FEW_VALUES or in_runs else "number"), None
+
+
+def _are_epochs(numbers: np.ndarray) -> bool:
+    """Whether, in some unit, all the numbers above 0 are times from 1989 to 2039."""
+    dated = numbers[numbers > 0]
+    units = 1000.0 ** np.arange(4)
+    return bool(len(dated) and ((dated.min() > 6e8 * units) & (dated.max() < 2.2e9 * units)).any())
+
+
+def _are_dates(present: pa.Array, date_format: str | None, numeric: bool) -> bool:
+    """Whether the cells are written dates. Numbers are, only by a format that the user gave."""
+    if not date_format and (numeric or _share(present, r"^\d+[-/. ]\w+[-/. ]\d") < 0.5):
+        return False
+    some = _some(present)
+    block = Block("", {"": some}, np.arange(len(some)))
+    formats = [date_format] if date_format else AMBIGUOUS_FORMATS
+    return any(1 - to_seconds(block, "", form)[1].rows.mean() >= _NEARLY_ALL for form in formats)
 
 
 def _list_separator(present: pa.Array) -> str | None:
@@ -254,9 +276,7 @@ def _list_separator(present: pa.Array) -> str | None:
 
 def _likeliest(present: pa.Array) -> str:
     """The separator of a column that the user calls a list."""
-    return next(
-        (mark for mark in "|;,^ " if pc.any(pc.match_substring(present, mark)).as_py()), "|"
-    )
+    return next((mark for mark in "|;,^ " if contains(present, mark)), "|")
 
 
 def _date_format(sample: Block, name: str, present: pa.Array, reading: Reading) -> str | None:
@@ -286,5 +306,5 @@ def _gives_away(sample: Block, column: Column, targets: np.ndarray) -> bool:
         ones, zeros = values[positive], values[negative]
         if ones.min() > zeros.max() or ones.max() < zeros.min():
             return True
-    repeated = len(np.unique(ids)) < len(ids) / 20
-    return repeated and not np.isin(ids[positive], ids[negative]).any()
+    repeated = pc.count_distinct(ids).as_py() < len(ids) / 20
+    return bool(repeated and not pc.any(pc.is_in(ids[positive], pa.array(ids[negative]))).as_py())

@@ -8,8 +8,8 @@ from longtail.core.errors import InputError
 
 
 def key(name: str) -> str:
-    """`User ID`, `user_id` and `userId` share a key."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    """`User ID`, `user_id` and `userId` share a key, as does numpy's `# user_id`."""
+    return re.sub(r"^#|[\s_-]+", "", name).casefold()
 
 
 def numbered(count: int) -> tuple[str, ...]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 from numpy.typing import NDArray
 
+from longtail.data.compiling import kernel
 from longtail.data.schema import Scaling, Schema
 
 _BINS = 64
@@ -56,7 +56,7 @@ def binned(numbers: NDArray[np.float32], scaling: Scaling) -> NDArray[np.int64]:
     return bins
 
 
-@njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@kernel
 def _count_below(numbers: Any, edges: Any, bins: Any) -> None:
     # With so few edges, counting them in vectors beats a binary search's wrong guesses.
     for row in range(len(numbers)):

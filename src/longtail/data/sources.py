@@ -7,13 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from longtail.core.errors import InputError
 from longtail.data import names
 from longtail.data.block import Block, Fault
-from longtail.data.cells import BAD, parse_numbers
+from longtail.data.cells import BAD, contains, parse_numbers
 from longtail.data.dialect import sniff
 from longtail.data.files import is_parquet, read_text
 from longtail.data.libsvm import LibsvmSource, kind_of
@@ -80,20 +79,16 @@ class TextSource:
     def blocks(self, columns: Mapping[str, str]) -> Iterator[Block]:
         index = {name: at for at, name in enumerate(self.names)}
         chunks = read_text(self._path, self._reading.encoding)
-        decimals = None
+        decimals: dict[str, str | None] = {}
         for records, share in split_stream(chunks, self._dialect.separator, self.origin):
             records = records[records.lines >= self._dialect.first_line]
             if not len(records):
                 continue
             ragged = self._ragged(records)
-            # A ragged row's cells could belong to any column, so they are all null.
-            mask = ragged.rows if ragged.rows.any() else None
-            cells = {
-                name: records.cells.take(pa.array(records.first + index[own], mask=mask))
-                for name, own in columns.items()
-            }
-            if decimals is None:
-                decimals = _decimal_marks(cells, self._reading.decimal)
+            # A ragged row's cells could belong to any column, so they are all left empty.
+            found = records.columns([index[own] for own in columns.values()], ragged.rows)
+            cells = dict(zip(columns, found, strict=True))
+            decimals = decimals or _decimal_marks(cells, self._reading.decimal)
             yield Block(self.origin, cells, records.lines, "line", share, [ragged], decimals)
 
     def _ragged(self, records: Records) -> Fault:
@@ -113,9 +108,7 @@ def _decimal_marks(columns: Mapping[str, pa.Array], given: str | None) -> dict[s
     """Each column's decimal mark: the one that reads more of its cells, or else its neighbours'."""
     if given:
         return dict.fromkeys(columns, given)
-    commas = {
-        name for name, cells in columns.items() if pc.any(pc.match_substring(cells, ",")).as_py()
-    }
+    commas = {name for name, cells in columns.items() if contains(cells, ",")}
     if not commas:
         return {}
     marks: dict[str, str | None] = {}
