@@ -153,6 +153,24 @@ def test_libffm_weights_reach_the_model(tmp_path):
     assert result["log_loss"] == pytest.approx(metrics.log_loss(values > 0, scores), abs=1e-5)
 
 
+def test_a_picture_is_drawn_and_goes_with_its_run(config, tmp_path):
+    image = pytest.importorskip("matplotlib.image")
+    train(replace(config, plot=True, epochs=2))
+    pixels = image.imread(tmp_path / "run" / "curves.png")
+    for half in np.array_split(pixels, 2, axis=1):
+        assert (half[..., 2] > half[..., 0] + 0.3).sum() > 300  # a blue line
+    train(replace(config, epochs=1), overwrite=True)
+    assert not (tmp_path / "run" / "curves.png").exists()
+
+
+def test_tensorboard_reads_each_epoch(config, tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    result = train(replace(config, tensorboard=tmp_path / "events", epochs=2))
+    events = reader.EventAccumulator(str(tmp_path / "events")).Reload().Scalars("auc")
+    assert [event.step for event in events] == [1, 2]
+    assert events[result["best_epoch"] - 1].value == pytest.approx(result["auc"])
+
+
 def test_a_graph_says_why_shapes_would_vary():
     with pytest.raises(InputError, match="'tags' holds lists"):
         check_shapes(Schema((Column("tags", "list"),), None), 1000, 64)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from sklearn import metrics
+from sklearn import calibration, metrics
 
 from longtail.training.metrics import BinaryMetrics, RegressionMetrics
 
@@ -33,6 +33,15 @@ def test_binary_metrics_agree_with_scikit_learn(shape, capacity, tolerance):
     assert result["log_loss"] == pytest.approx(log_loss)
     assert result["normalized_entropy"] == pytest.approx(log_loss / base)
     assert result["calibration"] == pytest.approx(scores.sum() / labels.sum())
+
+
+def test_the_calibration_curve_agrees_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    logits, labels = rng.normal(size=5000), rng.integers(0, 2, 5000).astype(np.float32)
+    measured(accumulator := BinaryMetrics(), logits, labels)
+    scores = 1 / (1 + np.exp(-logits))
+    expected = calibration.calibration_curve(labels, scores, n_bins=10, strategy="quantile")
+    np.testing.assert_allclose(accumulator.curve(), expected[::-1], rtol=1e-6)
 
 
 def test_one_class_leaves_auc_undefined():

@@ -66,6 +66,8 @@ def train(
     overwrite: flags.Overwrite = False,
     config: flags.ConfigFile = None,
     json: flags.Json = False,
+    plot: flags.Plot = None,
+    tensorboard: flags.TensorBoard = None,
     label: flags.Label = None,
     threshold: flags.Threshold = None,
     positive: flags.Positive = None,

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from longtail.training.config import DENSE_OPTIMIZERS, MODELS, RULES, Config
 
 
-def _flag(panel: str, name: str, metavar: str | None, text: str, default: object = None) -> Any:
+def _flag(panel: str, name: str, metavar: str, text: str, default: object = None) -> Any:
     """Shows `default`, or else the config's."""
     default = default or getattr(Config, name.replace("-", "_"))
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
@@ -29,11 +29,16 @@ _FILES = "CSV, TSV or Parquet files, folders or globs."
 Files = Annotated[list[str], Argument(metavar="FILE...", help=_FILES, show_default=False)]
 OptionalFiles = Annotated[Texts, Argument(metavar="FILE...", help=_FILES, show_default=False)]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run or an export.", show_default=False)]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that --out already holds.")]
+Json = Annotated[bool, Option("--json", metavar="", help="Print the result as JSON.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", metavar="", help="Replace a run that --out already holds.")
+]
 ConfigFile = Annotated[
     Path | None, Option("--config", metavar="FILE", help="Settings in TOML. Flags override them.")
 ]
+
+Plot = Annotated[Switch, _flag("Charts", "plot", "", "Draw learning curves and calibration.")]
+TensorBoard = Annotated[Text, _flag("Charts", "tensorboard", "FOLDER", "Write TensorBoard events.")]
 
 Label = Annotated[Text, _flag("Label", "label", "COLUMN", "The column to predict.")]
 Threshold = Annotated[Number, _flag("Label", "threshold", "X", "A label of X or more is positive.")]
@@ -53,14 +58,14 @@ Header = Annotated[Integer, _flag(_READING, "header", "LINE", "The header's line
 Encoding = Annotated[Text, _flag(_READING, "encoding", "NAME", "Such as cp1251 or utf-16-le.")]
 Decimal = Annotated[Text, _flag(_READING, "decimal", "MARK", "The decimal mark: '.' or ','.")]
 DateFormat = Annotated[Text, _flag(_READING, "date-format", "FORMAT", "Such as %d/%m/%Y.")]
-SkipBadRows = Annotated[Switch, _flag(_READING, "skip-bad-rows", None, "Count bad rows and go on.")]
+SkipBadRows = Annotated[Switch, _flag(_READING, "skip-bad-rows", "", "Count bad rows and go on.")]
 
 Valid = Annotated[Texts, _flag("Validation", "valid", "FILE", "Validate on this. May be repeated.")]
 ValidFraction = Annotated[
     Number, _flag("Validation", "valid-fraction", "X", "The share of rows to hold out.", 0.1)
 ]
 ValidLast = Annotated[
-    Switch, _flag("Validation", "valid-last", None, "Hold out the last rows, not random ones.")
+    Switch, _flag("Validation", "valid-last", "", "Hold out the last rows, not random ones.")
 ]
 Patience = Annotated[
     Integer, _flag("Validation", "patience", "N", "Stop after N epochs with no better loss.")
@@ -97,5 +102,5 @@ Seed = Annotated[
 Device = Annotated[Text, _flag("Training", "device", "NAME", "cpu, cuda or cuda:N.")]
 CudaGraph = Annotated[
     Switch,
-    _flag("Training", "cuda-graph", None, "Replay steps from a CUDA graph; needs --buckets."),
+    _flag("Training", "cuda-graph", "", "Replay steps from a CUDA graph; needs --buckets."),
 ]

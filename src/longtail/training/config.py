@@ -16,16 +16,16 @@ from longtail.core.errors import InputError
 from longtail.data.options import Reading
 from longtail.data.schema import Label, Role
 
-# The learning rate and weight decay that each rule starts from.
+# Each rule's learning rate and weight decay for a few features and rows; see `learner.make_rule`.
 RULES = {
     "rowwise-adagrad": (0.07, 2e-4),
     "adagrad": (0.07, 2e-4),
-    "adam": (0.003, 1.0),
-    "partial-rowwise-adam": (0.003, 1.0),
-    "lamb": (0.01, 0.0),
-    "partial-rowwise-lamb": (0.01, 0.0),
-    "lars": (1.0, 0.0),
-    "sgd": (10.0, 2e-4),
+    "adam": (0.004, 0.0),
+    "partial-rowwise-adam": (0.004, 0.0),
+    "lamb": (0.015, 0.0),
+    "partial-rowwise-lamb": (0.015, 0.0),
+    "lars": (2.0, 0.0),
+    "sgd": (2.0, 2e-4),
 }
 DENSE_OPTIMIZERS = {"adam": 1e-3, "asgd": 0.1}
 MODELS = ("deepfm", "dlrm", "dcnv2")
@@ -38,7 +38,8 @@ _ROLES: dict[str, Role] = {
     "times": "time",
     "ignore": "ignored",
 }
-_PATHS = ("files", "valid", "out")
+_MAX_WIDTH = 16_384
+_PATHS = ("files", "valid", "out", "tensorboard")
 _NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
@@ -82,6 +83,9 @@ class Config(Reading):
     device: str = "cpu"
     cuda_graph: bool = False
 
+    plot: bool = False
+    tensorboard: str | None = None
+
     def __post_init__(self) -> None:
         for field in fields(self):
             kind = Literal[_CHOICES[field.name]] if field.name in _CHOICES else field.type
@@ -92,6 +96,8 @@ class Config(Reading):
         for name in ("dim", "buckets", "epochs", "patience", "batch_size", "lr", "dense_lr"):
             self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
         self._require("hidden", min(self.hidden, default=0) > 0, "widths such as 64,32")
+        self._require("hidden", max(self.hidden) <= _MAX_WIDTH, f"at most {_MAX_WIDTH:,}")
+        self._require("dim", self.dim <= _MAX_WIDTH, f"at most {_MAX_WIDTH:,}")
         self._require("weight_decay", (self.weight_decay or 0) >= 0, "0 or more")
         self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2^63 - 1")
         self._require("valid_fraction", 0 <= (self.valid_fraction or 0) < 1, "from 0 to below 1")

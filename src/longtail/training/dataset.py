@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from longtail.core.errors import InputError
 from longtail.data import names
-from longtail.data.batches import ahead
 from longtail.data.block import BadRows
 from longtail.data.encode import LABEL, Encoder
 from longtail.data.files import find_files
@@ -113,10 +112,10 @@ def _read(
 ) -> Generator[pa.RecordBatch]:
     progress.start(task)
     rows = 0
-    with closing(ahead(encoder.read_files(files), 2)) as parts:
+    with closing(encoder.read_files(files)) as parts:
         for part in parts:
             rows += len(part.block)
-            progress.update(part.share, rows)
+            progress.update(part.block.share, rows)
             yield part.rows
 
 

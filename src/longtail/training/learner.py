@@ -22,7 +22,7 @@ from longtail.training.predictor import build_model
 from longtail.training.run import DENSE, Arrays, Design
 
 _FIRST_VALUES = Uniform(-0.017, 0.017)  # a deviation of 0.01
-_LINEAR, _LINEAR_RULE = "_linear", rules.RowwiseAdagrad(lr=0.1)
+_LINEAR, _LINEAR_LR = "_linear", 0.1
 # The summed loss is divided by this, not by the batch's size, so that a row pulls as hard against
 # weight decay in a batch of any size, and a short last batch takes no giant step.
 _ROWS_PER_LOSS = 1024
@@ -45,20 +45,26 @@ def find_device(config: Config) -> torch.device:
     return device
 
 
-def make_rule(config: Config) -> rules.Rule:
+def _damping(features: int) -> float:
+    """Every feature moves the same logit, so many of them must each take smaller steps."""
+    return min(1, 6 / features)
+
+
+def make_rule(config: Config, features: int = 1, rows: int = 1) -> rules.Rule:
+    """Weight decay acts at each use of a row, so it falls with `rows` to stay a fixed prior."""
     kind = rules.BY_NAME[config.rule]
     states = [field.name for field in fields(kind) if field.name.endswith("_dtype")]
     if config.state_dtype != "float32" and not states:
         raise InputError(f"--rule {config.rule} keeps no state. Leave out --state-dtype.")
     dtypes = dict.fromkeys(states, getattr(torch, config.state_dtype))
     lr, decay = RULES[config.rule]
-    decay = decay if config.weight_decay is None else config.weight_decay
-    return kind(config.lr or lr, weight_decay=decay, **dtypes)
+    decay = decay * min(1, 60_000 / rows) if config.weight_decay is None else config.weight_decay
+    return kind(config.lr or lr * _damping(features), weight_decay=decay, **dtypes)
 
 
 class Learner:
     def __init__(
-        self, config: Config, schema: Schema, design: Design, batch_size: int, t0: int
+        self, config: Config, schema: Schema, design: Design, rows: int, batch_size: int
     ) -> None:
         assert schema.label is not None
         self.device = find_device(config)
@@ -72,17 +78,19 @@ class Learner:
         ]
         if self.model.has_linear_terms:
             # Inside the row, the decay that vectors need would shrink the linear terms too.
-            linear = {"init": Uniform(0, 0), "rule": _LINEAR_RULE}
+            linear_rule = rules.RowwiseAdagrad(_LINEAR_LR * _damping(len(tables)))
+            linear = {"init": Uniform(0, 0), "rule": linear_rule}
             tables += [self._table(feature, 1, _LINEAR, **linear) for feature in self._features]
-        self.embeddings = Embeddings(
-            tables, make_rule(config), seed=config.seed, device=self.device
-        )
+        rule = make_rule(config, len(self._features), rows)
+        self.embeddings = Embeddings(tables, rule, seed=config.seed, device=self.device)
 
         lr = config.dense_lr or DENSE_OPTIMIZERS[config.dense_optimizer]
         parameters, capturable = self.model.parameters(), config.cuda_graph
         self.dense: torch.optim.Optimizer
         if config.dense_optimizer == "asgd":
             lr *= min(1, _ROWS_PER_LOSS / batch_size)
+            # Early stopping may end the run after any epoch, so the average starts in the first.
+            t0 = rows // batch_size // 2
             self.dense = ASGD(parameters, lr, t0=t0, capturable=capturable)
         else:
             self.dense = torch.optim.Adam(parameters, lr, fused=True, capturable=capturable)

@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from longtail.core.errors import InputError, NonFiniteGradientError
-from longtail.data.batches import Batch, ahead, batches
+from longtail.core.errors import CapacityError, InputError, NonFiniteGradientError
+from longtail.data.ahead import ahead
+from longtail.data.batches import Batch, batches
 from longtail.data.spool import Spool
+from longtail.training import charts
 from longtail.training.config import Config
 from longtail.training.dataset import Dataset, read_dataset
 from longtail.training.graph import GraphedStep, check_shapes
 from longtail.training.learner import Learner, find_device, make_rule
-from longtail.training.metrics import Metrics, describe, metrics_for
+from longtail.training.metrics import BinaryMetrics, RegressionMetrics, describe, metrics_for
 from longtail.training.progress import Progress
-from longtail.training.run import CONFIG, METRICS, Design, Run, RunWriter, claim
+from longtail.training.run import CONFIG, METRICS, PLOT, Design, Run, RunWriter, claim
 
 _EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 30, 3
 _EVALUATION_BATCH = 4096
@@ -40,28 +42,34 @@ def train(
     assert config.out is not None
     find_device(config)
     make_rule(config)
+    charts.check_libraries(config)
     progress = progress or Progress()
     started = time.perf_counter()
     with (
         claim(Path(config.out).expanduser(), overwrite) as writer,
         read_dataset(config, writer.folder, progress) as dataset,
     ):
-        report = _Trainer(config, dataset, progress).fit(writer)
+        try:
+            report = _Trainer(config, dataset, progress).fit(writer)
+        except torch.OutOfMemoryError as error:
+            raise CapacityError(
+                f"{config.device} is out of memory. Lower --batch-size, --dim or --buckets."
+            ) from error
     return {"run": config.out, **report, "seconds": time.perf_counter() - started}
 
 
 class _Trainer:
     def __init__(self, config: Config, dataset: Dataset, progress: Progress) -> None:
         self._config, self._data, self._progress = config, dataset, progress
+        self._log: list[dict[str, Any]] = []
+        self._best = metrics_for(config.task)
         rows = dataset.train.rows
         self._batch_size = config.batch_size or _batch_size(rows)
         if config.cuda_graph:
             check_shapes(dataset.schema, rows, self._batch_size)
         self._run = Run(schema=dataset.schema, design=_design(config, dataset))
-        # Early stopping may end the run after any epoch, so the average starts inside the first.
-        t0 = math.ceil(rows / self._batch_size) // 2
         self._learner = learner = Learner(
-            config, dataset.schema, self._run.design, self._batch_size, t0
+            config, dataset.schema, self._run.design, rows, self._batch_size
         )
         self._step: Callable[[Batch], torch.Tensor] = (
             GraphedStep(learner.step, learner.device, self._batch_size)
@@ -77,37 +85,48 @@ class _Trainer:
             "valid_rows": data.valid.rows,
             "bad_rows": data.bad_rows,
         }
-        best, log = math.inf, ""
+        best = math.inf
         for epoch in range(1, epochs + 1):
             started = time.perf_counter()
             try:
                 train_loss = self._train_epoch(epoch)
-                metrics = self._validate()
+                measured = self._validate()
             except NonFiniteGradientError as error:
                 problem = f"Training diverged in epoch {epoch}. Lower --lr or --dense-lr."
                 if epoch == 1:
                     raise InputError(problem) from error
                 self._progress.note(f"Warning: {problem} Epoch {report['best_epoch']} is kept.")
                 break
-            seconds = time.perf_counter() - started
-            entry = {"epoch": epoch, "train_loss": train_loss, **metrics, "seconds": seconds}
-            log += json.dumps(entry) + "\n"
-            shown = describe({"train_loss": train_loss, **metrics})
-            self._progress.note(f"Epoch {epoch}: {shown}")
+            metrics, seconds = measured.result(), time.perf_counter() - started
+            self._log.append(
+                {"epoch": epoch, "train_loss": train_loss, **metrics, "seconds": seconds}
+            )
+            self._progress.note(f"Epoch {epoch}: {describe(self._log[-1])}")
 
-            loss = metrics[metrics_for(config.task).loss]
+            loss = metrics[measured.loss]
             improved = loss is None or loss < best
             if improved:
-                best = math.inf if loss is None else loss
+                best, self._best = math.inf if loss is None else loss, measured
                 report |= {"best_epoch": epoch, **metrics}
             report["epochs"] = epoch
             with self._learner.evaluating():
                 weights = self._learner.weights() if improved else None
-                extras = {CONFIG: config.to_toml(), METRICS: log}
-                writer.commit(replace(self._run, training=report), weights, extras)
+                writer.commit(replace(self._run, training=report), weights, self._extras())
+            if config.tensorboard:
+                charts.write_events(config.tensorboard, self._log[-1])
             if epoch - report["best_epoch"] >= config.patience:
                 break
         return report
+
+    def _extras(self) -> dict[str, bytes]:
+        extras = {
+            CONFIG: self._config.to_toml().encode(errors="replace"),
+            METRICS: "".join(json.dumps(entry) + "\n" for entry in self._log).encode(),
+        }
+        if self._config.plot:
+            curve = self._best.curve() if isinstance(self._best, BinaryMetrics) else None
+            extras[PLOT] = charts.picture(self._log, self._best.loss, curve)
+        return extras
 
     def _train_epoch(self, epoch: int) -> float:
         """Returns the mean loss: the log-loss, or the root of the mean squared error."""
@@ -120,7 +139,7 @@ class _Trainer:
         loss = _finite(total.item() / spool.rows)
         return loss if self._config.task == "binary" else math.sqrt(loss) * self._run.design.scale
 
-    def _validate(self) -> Metrics:
+    def _validate(self) -> BinaryMetrics | RegressionMetrics:
         metrics, spool = metrics_for(self._config.task), self._data.valid
         if spool.rows:
             with (
@@ -132,7 +151,7 @@ class _Trainer:
                     outputs = self._learner.outputs(batch)
                     _finite(outputs.sum())
                     metrics.add(outputs, batch.labels.numpy())
-        return metrics.result()
+        return metrics
 
     @contextmanager
     def _batches(

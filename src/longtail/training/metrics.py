@@ -33,6 +33,11 @@ def sigmoid(logits: Floats) -> NDArray[np.float64]:
     return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))
 
 
+def _ordered(bits: NDArray[np.int32]) -> NDArray[np.int32]:
+    """With a negative's flipped, floats' bits sort as the floats do. This is its own inverse."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
 class BinaryMetrics:
     """AUC is exact up to `capacity` distinct scores. Past that, the nearest scores become ties."""
 
@@ -53,9 +58,8 @@ class BinaryMetrics:
         losses = np.logaddexp(0, np.where(labels > 0, -wide, wide))
         self._rows += len(labels)
         self._sums += labels.sum(dtype=np.float64), sigmoid(wide).sum(), losses.sum()
-        # A float's bits, with a negative's flipped, sort as the floats do. Adding 0 makes -0 plain.
-        bits = (logits.astype(np.float32) + np.float32(0)).view(np.int32)
-        self._pending.append((bits ^ ((bits >> 31) & 0x7FFFFFFF), labels))
+        bits = (logits.astype(np.float32) + np.float32(0)).view(np.int32)  # -0 becomes 0
+        self._pending.append((_ordered(bits), labels))
         self._pending_rows += len(labels)
         if self._pending_rows >= self._capacity:
             self._merge()
@@ -71,6 +75,17 @@ class BinaryMetrics:
             groups = coarser[groups]
         self._keys, self._counts = keys, np.stack([np.bincount(groups, row) for row in counts])
         self._pending, self._pending_rows = [], 0
+
+    def curve(self) -> NDArray[np.float64] | None:
+        """The mean score, and the share of positives, in each tenth of the rows by score."""
+        if not self._rows:
+            return None
+        self._merge()
+        keys, (rows, positives) = self._keys << self._shift, self._counts
+        scores = sigmoid(_ordered(keys).view(np.float32))
+        tenths = np.unique((rows.cumsum() - rows) * 10 // self._rows, return_inverse=True)[1]
+        sums = [np.bincount(tenths, weights) for weights in (scores * rows, positives, rows)]
+        return np.asarray(np.stack(sums[:2]) / sums[2])
 
     def result(self) -> Metrics:
         if not self._rows:

@@ -4,6 +4,7 @@
     weights-N/      dense.safetensors, and a file for each feature: f0.safetensors, ...
     config.toml     the settings, for repeating the run
     metrics.jsonl   a line for each epoch
+    curves.png      if asked for
 
 New weights go to a new folder, and replacing run.json then commits them. So a run that is killed
 at any moment holds a whole model or none.
@@ -28,7 +29,8 @@ from longtail.core.errors import InputError
 from longtail.data.schema import Schema
 
 FORMAT, VERSION = "longtail-run", 1
-MANIFEST, CONFIG, METRICS = "run.json", "config.toml", "metrics.jsonl"
+MANIFEST = "run.json"
+EXTRAS = CONFIG, METRICS, PLOT = "config.toml", "metrics.jsonl", "curves.png"
 DENSE = "dense"
 
 Arrays = Mapping[str, np.ndarray]
@@ -144,7 +146,7 @@ class RunWriter:
         self,
         run: Run,
         weights: Iterable[tuple[str, Arrays]] | None,
-        extras: Mapping[str, str],
+        extras: Mapping[str, bytes],
     ) -> None:
         """Replaces what the folder holds. With no `weights`, those of the last commit stay."""
         name = self._weights if weights is None else self._write_weights(weights)
@@ -161,10 +163,10 @@ class RunWriter:
             file.write(json.dumps(stored, indent=2, allow_nan=False).encode() + b"\n")
         _sync(self.folder)
         self._weights = name
-        for extra in (CONFIG, METRICS):
+        for extra in EXTRAS:
             if extra in extras:
                 with replacing(self.folder / extra) as file:
-                    file.write(extras[extra].encode(errors="replace"))
+                    file.write(extras[extra])
             else:
                 (self.folder / extra).unlink(missing_ok=True)
         for old in self.folder.iterdir():
@@ -212,7 +214,7 @@ def claim(folder: Path, overwrite: bool) -> Iterator[RunWriter]:
                 raise InputError(
                     f"{folder} already holds a run. Give another --out, or add --overwrite."
                 )
-        elif clash := [name for name in (MANIFEST, CONFIG, METRICS) if (folder / name).exists()]:
+        elif clash := [name for name in (MANIFEST, *EXTRAS) if (folder / name).exists()]:
             raise InputError(f"{folder} has a {clash[0]} that is not a run's. Give another --out.")
         try:
             yield RunWriter(folder)

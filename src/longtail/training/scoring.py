@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from longtail.core.errors import InputError
-from longtail.data.batches import ahead
 from longtail.data.encode import LABEL, Encoded, Encoder
 from longtail.data.files import find_files
 from longtail.data.labels import LabelReader
@@ -19,7 +18,7 @@ from longtail.training.dataset import note_bad_rows
 from longtail.training.metrics import metrics_for
 from longtail.training.predictor import Predictor
 from longtail.training.progress import Progress
-from longtail.training.run import CONFIG, MANIFEST, METRICS, replacing
+from longtail.training.run import EXTRAS, MANIFEST, replacing
 
 SCORE = "score"
 
@@ -50,7 +49,7 @@ def predict(
 ) -> dict[str, Any]:
     """Writes a row for each row of the input, in order. A skipped row has an empty score."""
     predictor, files = Predictor(run), find_files(patterns)
-    _check_out(out, [*files, *(run / name for name in (MANIFEST, CONFIG, METRICS))])
+    _check_out(out, [*files, *(run / name for name in (MANIFEST, *EXTRAS))])
     if SCORE in keep:
         raise InputError(f"--keep cannot carry a column named {SCORE!r}. Rename that column.")
     encoder, rows = Encoder(predictor.run.schema, reading, keep=keep), 0
@@ -87,12 +86,12 @@ def _parts(
         for part in source:
             yield part
             rows += len(part.block)
-            progress.update(part.share, rows)
+            progress.update(part.block.share, rows)
         if encoder.bad_rows.count == rows:
             raise InputError(f"Every row is bad. The first: {encoder.bad_rows.examples[0]}")
 
     encoder.check(files)
     progress.start(task)
-    with closing(ahead(encoder.read_files(files), 2)) as source:
+    with closing(encoder.read_files(files)) as source:
         yield reported(source)
     note_bad_rows(encoder.bad_rows, progress)

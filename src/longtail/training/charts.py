@@ -1,0 +1,48 @@
+"""Learning curves, as a picture and as TensorBoard events. Both libraries are optional."""
+
+import io
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from longtail.core.errors import InputError
+from longtail.training.config import Config
+from longtail.training.metrics import TITLES
+
+Entry = Mapping[str, Any]  # a line of metrics.jsonl
+
+
+def check_libraries(config: Config) -> None:
+    if config.plot and not find_spec("matplotlib"):
+        raise InputError("--plot needs matplotlib. Run: pip install 'longtail[plot]'")
+    if config.tensorboard and not find_spec("tensorboard"):
+        raise InputError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
+
+
+def write_events(folder: str, entry: Entry) -> None:
+    with import_module("torch.utils.tensorboard").SummaryWriter(folder) as writer:
+        for name, value in entry.items():
+            if name in TITLES and value is not None:
+                writer.add_scalar(name, value, entry["epoch"])
+
+
+def picture(log: Sequence[Entry], loss: str, calibration: np.ndarray | None) -> bytes:
+    """A PNG of the loss by epoch and, if given, of observed against predicted rates."""
+    figure = import_module("matplotlib.figure").Figure(figsize=(10, 4), layout="constrained")
+    curves = figure.add_subplot(1, 1 if calibration is None else 2, 1)
+    for name, title in (("train_loss", "training"), (loss, "validation")):
+        if points := [(entry["epoch"], entry[name]) for entry in log if entry[name] is not None]:
+            curves.plot(*zip(*points, strict=True), marker="o", label=title)
+    curves.set(xlabel="epoch", ylabel=TITLES[loss], title="Learning curves")
+    curves.locator_params(axis="x", integer=True)
+    curves.legend()
+    if calibration is not None:
+        rates = figure.add_subplot(1, 2, 2)
+        rates.axline((0, 0), slope=1, color="gray", linestyle=":")
+        rates.plot(*calibration, marker="o")
+        rates.set(xlabel="mean score", ylabel="share positive", title="Calibration, best epoch")
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()
