@@ -75,6 +75,8 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(longtail, clicks
         ("--label click --ignore user_id,item_id,device,price", "no column to learn from"),
         ("--label click --valid nowhere.csv", "no data file at nowhere.csv"),
         ("--label click --config nowhere.toml", "nowhere.toml"),
+        ("--label click --valid ~nobody-at-all/a", "no data file at"),
+        ("--label click --buckets 1000000000000000", "or lower --buckets"),
         ("--label click --model gbdt", "--model must be one of deepfm, dlrm, dcnv2"),
         ("--label click --dim 0", "--dim must be above 0"),
         ("--label click --lr nan", "--lr must be a finite number"),

@@ -38,13 +38,16 @@ def test_roles(write, form):
         ("row", "ignored"): np.arange(ROWS),
         ("fee", "id"): rng.choice(["$1.50", "$20"], ROWS),
         ("price_per_item", "number"): rng.integers(0, 500, ROWS),
+        ("rooms", "both"): rng.choice(["1", "2", "3+"], ROWS, p=[0.5, 0.48, 0.02]),
+        ("bought", "list"): rng.choice(["1", "2|3"], ROWS, p=[0.96, 0.04]),
+        ("born", "id"): rng.choice(["1/2/99", "12/31/01"], ROWS),
         ("unused", "ignored"): np.full(ROWS, ""),
         ("click", "ignored"): rng.integers(0, 2, ROWS),
     }
     path = write(form({name: cells for (name, _), cells in columns.items()}))
     roles, warnings = look(path)
     assert roles == dict(columns.keys())
-    assert set(warnings) == {"request", "row", "fee", "unused"}
+    assert set(warnings) == {"request", "row", "fee", "born", "unused"}
     given = {"request": "id", "USERID": "number", "ratio": "ignored", "colour": "list"}
     roles, _ = look(path, roles=given)
     assert [roles[name] for name in ("request", "userId", "ratio", "colour")] == [

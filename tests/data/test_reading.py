@@ -33,6 +33,7 @@ SAVED_AS = {
     "no last newline": CLEAN.rstrip(),
     "UTF-16": CLEAN.encode("utf-16"),
     "latin-1": CLEAN.encode("latin-1"),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "gzip": gzip.compress(CLEAN.encode()),
     "zstd": pa.Codec("zstd").compress(CLEAN.encode(), asbytes=True),
     "blank rows": CLEAN.replace("\n", "\n\n,,,,,\n  \n"),

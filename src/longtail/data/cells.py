@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longtail.data.compiling import inlined, kernel
@@ -53,6 +54,14 @@ def contains(cells: pa.Array, mark: str) -> bool:
     """Whether any cell holds an ASCII character."""
     data, bounds = _buffers(cells)
     return bool((data[bounds[0] : bounds[-1]] == ord(mark)).any())
+
+
+def composed(cells: pa.Array) -> pa.Array:
+    """The cells in Unicode's NFC, so that é is one id however it was typed."""
+    data, bounds = _buffers(cells)
+    if data[bounds[0] : bounds[-1]].max(initial=0) < 0xCC:  # NFC changes nothing below U+0300
+        return cells
+    return pc.utf8_normalize(cells, "NFC")
 
 
 def _buffers(cells: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

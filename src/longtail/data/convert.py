@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from longtail.core.errors import InputError
 from longtail.data.block import Block, Fault, Mask
-from longtail.data.cells import BAD, MISSING_ID, parse_ids, parse_numbers
+from longtail.data.cells import BAD, MISSING_ID, composed, parse_ids, parse_numbers
 from longtail.data.names import quoted
 from longtail.data.options import MAX_IDS_IN_CELL
 
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BRACKETED = r"(?s)^\s*\[.*\]\s*$"
 _ROUNDED_ID = "went through a float, which drops digits of an id. Save the column as text."
 
@@ -50,6 +51,12 @@ def text_of(block: Block, name: str, cells: pa.Array | None = None) -> pa.Array:
     return text
 
 
+def readable(text: pa.Array) -> list[str]:
+    """A few cells as Python text, even if they began as raw bytes."""
+    cells = text.drop_null().cast(pa.large_binary()).to_pylist()
+    return [cell.decode(errors="backslashreplace") for cell in cells]
+
+
 def flags(array: pa.Array) -> Mask:
     return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False), np.bool_)
 
@@ -59,7 +66,7 @@ def cell_fault(block: Block, name: str, rows: Mask, problem: str) -> Fault:
 
 
 def to_numbers(
-    block: Block, name: str, remedy: str = "If the column holds ids, name it in --sparse."
+    block: Block, name: str, remedy: str = "If the column holds ids, train with it in --sparse."
 ) -> tuple[NDArray[np.float64], Fault]:
     """NaN stands for a missing or infinite value."""
     cells = plain(block.columns[name])
@@ -90,7 +97,8 @@ def _ids(block: Block, name: str, cells: pa.Array) -> tuple[NDArray[np.int64], M
     if pa.types.is_integer(cells.type) and cells.type != pa.uint64():
         ids = cells.cast(pa.int64()).fill_null(MISSING_ID).to_numpy()
         return ids, np.zeros(len(ids), np.bool_)
-    ids, kinds = parse_ids(text_of(block, name, cells))
+    text = text_of(block, name, cells)
+    ids, kinds = parse_ids(composed(text) if cells.type in _STRINGS else text)
     if not pa.types.is_floating(cells.type):
         return ids, kinds == BAD
     values = cells.to_numpy(zero_copy_only=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from longtail.core.errors import InputError
+from longtail.data.options import as_path
 
 CHUNK_BYTES = 1 << 21
 
@@ -39,7 +40,7 @@ def find_files(patterns: Sequence[str | Path]) -> list[Path]:
     """The files that `patterns` name, in order, with day_2 before day_10 inside each."""
     files = []
     for pattern in patterns:
-        path = Path(pattern).expanduser()
+        path = as_path(pattern)
         matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
         found = {file for match in matches for file in _files_in(match)}
         if not found:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -128,7 +127,7 @@ def _targets(sample: Block, label: Label) -> np.ndarray | None:
         unknown = bad & (parse_ids(text)[1] != MISSING)
         # So many are no stray rows, and skipping them would train on the wrong task.
         if unknown.mean() > 0.02 and unknown.sum() > 1:
-            values = names.listing(pc.unique(text).drop_null().to_pylist(), 8)
+            values = names.listing(convert.readable(pc.unique(text)), 8)
             raise InputError(f"The label {label.name!r} holds {values}. {CHOICES}")
     return np.where(bad, np.nan, targets)
 
@@ -170,9 +169,7 @@ def _study(
     ids, kinds = parse_ids(text)
     present = text.filter(kinds != MISSING)
     distinct = len(pc.unique(present))
-    example = None
-    with suppress(UnicodeDecodeError, IndexError):
-        example = present[0].as_py()[:40]
+    example = convert.readable(present[:1])[0][:40] if len(present) else None
     finding = Finding(distinct, 1 - len(present) / len(text), example)
     warning = None
     if role is None:
@@ -203,15 +200,17 @@ def _choose(
     words = re.findall(r"[a-z]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
     if re.fullmatch(r"Unnamed: 0(\.\d+)?|__index_level_\d+__", name):
         return "ignored", None
+    if convert.is_time(sample.columns[name].type):
+        return "time", None
     if not len(present):
         if whole:
             return "ignored", "is empty, so it is ignored."
+        if pa.types.is_floating(sample.columns[name].type):
+            return "number", None
         return (
             "id",
             "is empty in the first rows, and is read as ids. If it holds numbers, use --dense.",
         )
-    if convert.is_time(sample.columns[name].type):
-        return "time", None
 
     decimal = sample.decimals.get(name) or "."
     numbers, kinds = parse_numbers(present, decimal)
@@ -223,16 +222,19 @@ def _choose(
     named_amount = bool(_AMOUNT_WORDS & set(words))
     last = words[-1] if words else ""
     named_id = last in _ID_WORDS or (last in _ENTITY_WORDS and not named_amount)
+    has_text = bool((kinds == BAD).any())
+    if (has_text or ("ids" in words and decimal == ",")) and _list_separator(present):
+        return "list", None
     if not numeric or not len(numbers):
-        if _list_separator(present):
-            return "list", None
+        if not named_id and _share(present, r"^\d\d?[-/]\d\d?[-/]\d\d") >= _NEARLY_ALL:
+            return "id", "looks like dates, but is read as ids. Give its --date-format."
         if not named_id and _share(present, _WITH_UNIT) > 0.5:
             return "id", "looks like numbers mixed with units or text, but is read as ids."
         return "id", None
     if (named_time or re.fullmatch(r"c\d+", name)) and not named_id and _are_epochs(numbers):
         return "time", None
     if (numbers != np.floor(numbers)).any():
-        return ("list" if decimal == "," and "ids" in words else "number"), None
+        return "number", None
     if named_id or _share(present, r"^0\d") > 0.01:
         return "id", None
     if np.abs(numbers).max() >= 1e15:
@@ -242,7 +244,7 @@ def _choose(
     # A sorted file shows few of its ids in the first rows, but in long runs.
     values = pc.count_distinct(ids).as_py()
     in_runs = not whole and np.count_nonzero(np.diff(ids)) < 2 * values
-    return ("both" if values > _FEW_VALUES or in_runs else "number"), None
+    return ("both" if values > _FEW_VALUES or in_runs or has_text else "number"), None
 
 
 def _are_epochs(numbers: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from longtail.core.errors import InputError
 from longtail.data.block import Block, Fault
 from longtail.data.cells import MISSING_WORDS
-from longtail.data.convert import cell_fault, text_of, to_numbers
+from longtail.data.convert import cell_fault, readable, text_of, to_numbers
 from longtail.data.names import listing, quoted
 from longtail.data.schema import Label
 
@@ -51,9 +51,9 @@ class LabelReader:
 
     def _classes(self, block: Block) -> tuple[NDArray[np.float32], list[Fault]]:
         encoded = pc.dictionary_encode(text_of(block, self.label.name).fill_null(""))
-        values = encoded.dictionary.to_pylist()
-        if len(values) > 10 * MAX_CLASSES:
+        if len(encoded.dictionary) > 10 * MAX_CLASSES:
             raise self._too_many(block)
+        values = readable(encoded.dictionary)
         verdicts = [self._judge(block, canonical(value)) for value in values]
         codes = encoded.indices.to_numpy()
         bad = np.array([isinstance(verdict, str) for verdict in verdicts])[codes]

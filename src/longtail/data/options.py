@@ -1,7 +1,9 @@
 """What a user can say about a file, and the limits past which one is refused."""
 
 import codecs
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from longtail.core.errors import InputError
 
@@ -10,6 +12,13 @@ MAX_COLUMNS = 10_000
 MAX_IDS_IN_CELL = 100_000
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def as_path(given: str | Path) -> Path:
+    """With `~` expanded, as a shell would have done outside quotes."""
+    if given == "":  # an unset variable, most likely, which `Path` would take for "."
+        raise InputError("A path is empty. Name the file or folder.")
+    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises on an unknown user
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from longtail.data.libsvm import LibsvmSource, kind_of
 from longtail.data.options import MAX_COLUMNS, MAX_LINE_BYTES, Reading
 from longtail.data.split import Records, split_stream
 
-_BLOCK_ROWS = 16_384
+_BLOCK_ROWS, _BLOCK_CELLS = 16_384, 1 << 21
 _SNIFFED_BYTES = 1 << 18
 
 
@@ -146,7 +146,8 @@ class ParquetSource:
                 # Buffered reads keep memory bounded, however large a row group is.
                 reader = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
                 wanted = list(dict.fromkeys(stored.values()))
-                for batch in reader.iter_batches(_BLOCK_ROWS, columns=wanted, use_threads=False):
+                rows = min(_BLOCK_ROWS, _BLOCK_CELLS // max(len(wanted), 1))
+                for batch in reader.iter_batches(rows, columns=wanted, use_threads=False):
                     cells = {name: batch.column(own) for name, own in stored.items()}
                     places = np.arange(done, done + len(batch)) + 1
                     done += len(batch)

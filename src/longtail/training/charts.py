@@ -4,6 +4,7 @@ import io
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from longtail.training.metrics import TITLES
 Entry = Mapping[str, Any]  # a line of metrics.jsonl
 
 
-def check_libraries(config: Config) -> None:
+def prepare(config: Config) -> None:
+    """Fails now on what would else fail after the first epoch."""
     if config.plot and not find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib. Run: pip install 'longtail[plot]'")
     if config.tensorboard and not find_spec("tensorboard"):
         raise InputError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
+    if config.tensorboard:
+        Path(config.tensorboard).mkdir(parents=True, exist_ok=True)
 
 
 def write_events(folder: str, entry: Entry) -> None:

@@ -13,7 +13,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from longtail.core.errors import InputError
-from longtail.data.options import Reading
+from longtail.data.options import Reading, as_path
 from longtail.data.schema import Label, Role
 
 # Each rule's learning rate and weight decay for a few features and rows; see `learner.make_rule`.
@@ -165,7 +165,7 @@ def _rebased(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def rebase(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(rebase, value))
-        return value and str(folder / Path(value).expanduser())
+        return value and str(folder / as_path(value))
 
     return {name: rebase(value) if name in _PATHS else value for name, value in settings.items()}
 

@@ -101,9 +101,8 @@ def _choose_schema(files: Sequence[Path], config: Config, progress: Progress) ->
         if finding.warning:
             progress.note(f"Warning: column {name!r} {finding.warning}")
     if not schema.inputs:
-        raise InputError(
-            f"{files[0]} has no column to learn from. Name some in --sparse or --dense."
-        )
+        remedy = found.bad_row or "Name some in --sparse or --dense."
+        raise InputError(f"{files[0]} has no column to learn from. {remedy}")
     return schema
 
 

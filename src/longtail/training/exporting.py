@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from longtail.core.errors import InputError
+from longtail.data.options import as_path
 from longtail.training.predictor import Predictor
 from longtail.training.run import DENSE, Arrays, claim, map_weights, open_run, weight_bytes
 
@@ -22,7 +23,7 @@ def export(
     """Writes a folder that `Predictor` opens as it does a run. `dtype` is that of the vectors."""
     if dtype not in DTYPES:
         raise InputError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
-    source, target = Path(run).expanduser(), Path(out).expanduser()
+    source, target = as_path(run), as_path(out)
     Predictor(source)  # refuses a damaged run
     stored, weights = open_run(source)
     if target.exists() and target.samefile(source):

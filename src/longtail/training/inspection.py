@@ -6,13 +6,14 @@ from typing import Any
 
 from longtail.data.files import find_files
 from longtail.data.infer import survey
+from longtail.data.options import as_path
 from longtail.data.schema import Column, Schema
 from longtail.training.config import Config
 from longtail.training.run import is_run, map_weights, open_run, weight_bytes
 
 
 def inspect(config: Config) -> dict[str, Any]:
-    first = Path(config.files[0]).expanduser()
+    first = as_path(config.files[0])
     return (
         _inspect_run(first) if len(config.files) == 1 and is_run(first) else _inspect_files(config)
     )

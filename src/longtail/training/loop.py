@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 from longtail.core.errors import CapacityError, InputError, NonFiniteGradientError
 from longtail.data.ahead import ahead
 from longtail.data.batches import Batch, batches
+from longtail.data.options import as_path
 from longtail.data.spool import Spool
 from longtail.training import charts
 from longtail.training.config import Config
@@ -42,19 +42,20 @@ def train(
     assert config.out is not None
     find_device(config)
     make_rule(config)
-    charts.check_libraries(config)
+    charts.prepare(config)
     progress = progress or Progress()
     started = time.perf_counter()
     with (
-        claim(Path(config.out).expanduser(), overwrite) as writer,
+        claim(as_path(config.out), overwrite) as writer,
         read_dataset(config, writer.folder, progress) as dataset,
     ):
         try:
             report = _Trainer(config, dataset, progress).fit(writer)
-        except torch.OutOfMemoryError as error:
-            raise CapacityError(
-                f"{config.device} is out of memory. Lower --batch-size, --dim or --buckets."
-            ) from error
+        except (CapacityError, torch.OutOfMemoryError) as error:
+            # Their own remedies are for programs.
+            cause = str(error).partition(". ")[0].rstrip(".")
+            remedy = "lower --buckets" if config.buckets else "bound the tables with --buckets"
+            raise CapacityError(f"{cause}. Lower --dim or --batch-size, or {remedy}.") from error
     return {"run": config.out, **report, "seconds": time.perf_counter() - started}
 
 

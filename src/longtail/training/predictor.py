@@ -13,7 +13,7 @@ from torch.nn import functional
 from longtail import models
 from longtail.data.batches import Batch, batches
 from longtail.data.encode import Encoder
-from longtail.data.options import Reading
+from longtail.data.options import Reading, as_path
 from longtail.data.schema import Feature, Schema
 from longtail.data.sources import TableSource
 from longtail.training.metrics import sigmoid
@@ -34,7 +34,7 @@ class Predictor:
     """
 
     def __init__(self, folder: str | Path) -> None:
-        self.run, weights = open_run(Path(folder).expanduser())
+        self.run, weights = open_run(as_path(folder))
         schema, design = self.run.schema, self.run.design
         dense = {name: torch.tensor(array) for name, array in map_weights(weights, DENSE).items()}
         try:
