@@ -103,6 +103,20 @@ def test_criteo_fits_a_laptop_by_its_ssd_and_eight_gpus_by_their_memory(run):
     assert gpus.imbalance < 1.1
 
 
+def test_fastest_gives_up_even_memory_for_time(run):
+    config = (EXAMPLES / "criteo-8-gpus.toml").read_text().replace("hosts = 1", "hosts = 8")
+    usual, fastest = (
+        Plan.from_json(run("config.toml", "--json", *flags, config=config).out)
+        for flags in ([], ["--fastest"])
+    )
+
+    def fullest(made):
+        return max(stats.device_bytes for stats in made.rank_stats())
+
+    assert fastest.step_ms < usual.step_ms < 1.2 * fastest.step_ms
+    assert fullest(usual) * usual.step_ms < fullest(fastest) * fastest.step_ms
+
+
 def test_all_lists_every_rank(run):
     config = CONFIG.replace("hosts = 2", "hosts = 20")
     assert "\n37 " not in run("config.toml", config=config).out.replace("37 (", "")

@@ -27,6 +27,9 @@ def plan(
     everything: Annotated[
         bool, Option("--all", help="List every table and rank, however many.")
     ] = False,
+    fastest: Annotated[
+        bool, Option("--fastest", help="Give up no time to keep the ranks' memory even.")
+    ] = False,
 ) -> None:
     """Decide how tables are split over a cluster, and show the memory and time that takes."""
     from longtail.planner.config import plan_from_file
@@ -35,7 +38,7 @@ def plan(
 
     if plot is not None:
         require_plotting(plot)
-    made = plan_from_file(config)
+    made = plan_from_file(config, fastest)
     if plot is not None:
         made.plot(plot)
         say(f"Wrote {plot}")

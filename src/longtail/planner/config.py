@@ -38,12 +38,12 @@ class Problem(NamedTuple):
     constraints: dict[str, Constraint]
 
 
-def plan_from_file(path: Path) -> Plan:
+def plan_from_file(path: Path, fastest: bool = False) -> Plan:
     """Plans for a config, or opens a plan that was saved as `.json`."""
     with _within(str(path)):
         if path.suffix.lower() == ".json":
             return Plan.from_json(_text(path))
-        return plan(*read_config(path))
+        return plan(*read_config(path), fastest=fastest)
 
 
 def read_config(path: Path) -> Problem:

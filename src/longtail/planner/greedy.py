@@ -15,10 +15,17 @@ from longtail.planner.prices import Choices, priced
 
 # A rank's time and device memory, as multiples of the least that the mean can be.
 _TARGETS = (
-    *((slack, 1.1) for slack in (1.1, 1.2)),
-    *((slack, 1.5) for slack in (1.12, 1.06, 1.18, 1.09, 1.15, 1.03, 1.25)),
+    (1.1, 1.2),
+    (1.06, 1.5),
+    (1.14, 1.5),
+    (1.18, 1.2),
+    (1.06, 1.2),
+    (1.14, 1.2),
+    (1.25, 1.2),
     (1.05, 4.0),
 )
+# The most time that is given up for evener memory, as a multiple of the fastest plan's.
+_PATIENCE = 1.15
 # The share of all memory that the tables' choices may fill, since packing wastes some.
 _FILLS = (0.92, 0.97, 0.85, 0.75, 0.6)
 # How many tables the first plans may place in all.
@@ -29,17 +36,21 @@ _MEMORY_ALONE = 1e6
 
 
 def first_plan(menu: Menu) -> Solution | None:
-    best, effort = None, 0
+    """Of the nearly fastest plans, the one whose step times its fullest device is least."""
+    found: list[Solution] = []
+    fastest, effort = math.inf, 0
     for choices, slack, spread in _attempts(menu):
-        if best is not None and choices.mean_ns > best.packing.slowest:
+        if choices.mean_ns > fastest:
             continue
         target_bytes = max(spread * choices.mean_bytes, menu.empty.budget.device / 20)
-        found = _pack(menu, choices, slack * choices.mean_ns, target_bytes)
-        if found and (best is None or found.packing.score() < best.packing.score()):
-            best = found
+        if solution := _pack(menu, choices, slack * choices.mean_ns, target_bytes):
+            found.append(solution)
+            fastest = min(fastest, solution.packing.slowest)
         effort += len(menu.options)
-        if effort >= _EFFORT * (1 if best else 2):
+        if effort >= _EFFORT * (1 if found else 2):
             break
+    near = (solution for solution in found if solution.packing.slowest <= _PATIENCE * fastest)
+    best = min(near, key=lambda solution: solution.packing.score(ceiling=0), default=None)
     return best or _leanest_plan(menu)
 
 
@@ -89,7 +100,7 @@ def _pack(
         return len(option.sites.ranks) > 1, -size
 
     order = sorted(range(len(firsts)), key=urgency)
-    byte_price = 4 * MEMORY_WEIGHT * choices.mean_ns / target_bytes
+    byte_price = 2 * MEMORY_WEIGHT * choices.mean_ns / target_bytes
     packing = menu.empty.copy()
     # Every rank pays the local costs of the tables still to come, so room is kept for them.
     packing.promised = sum(option.local_bytes for option in firsts)

@@ -19,7 +19,8 @@ class _Search:
     def __init__(self, menu: Menu, start: Solution) -> None:
         self.menu = menu
         self.packing, self.placements = start.packing, list(start.placements)
-        self.score = self.packing.score()
+        self.ceiling = self.packing.fullest
+        self.score = self.packing.score(self.ceiling)
         self.fullness = float(self.packing.device.mean()) / self.packing.budget.device
         self.tries = 0
         self.random = random.Random(0)
@@ -45,7 +46,7 @@ class _Search:
                 return
             packing = placed[0]
             placements.append(placed[1])
-        if (score := packing.score()) <= self.score:
+        if (score := packing.score(self.ceiling)) <= self.score:
             self.packing, self.score = packing, score
             for table, placement in zip(tables, placements, strict=True):
                 self._note(table, placement)
@@ -67,7 +68,7 @@ class _Search:
         for at in order[:_OPTIONS_EXPLORED]:
             self.tries += 1
             if placed := packing.place(menu.options[table][at], aim):
-                if (score := placed[0].score()) < best_score:
+                if (score := placed[0].score(self.ceiling)) < best_score:
                     best, best_score = placed, score
                 compared += 1
                 if compared == _OPTIONS_COMPARED:

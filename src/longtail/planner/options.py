@@ -101,19 +101,13 @@ class Option:
         larger = self.model.rows % self.parts
         for columns, _ in self.runs:
             costs = [self.model.cost(self.block(at, columns)) for at in (0, self.parts - 1)]
-            amounts = [
-                (
-                    round(c.total_ms * 1e6),
-                    c.device_bytes + c.buffer_bytes,
-                    c.host_bytes,
-                    c.ssd_bytes,
-                )
-                for c in costs
-            ]
-            counts = [larger, self.shards_per_block - larger]
-            ns, device, host, ssd = np.repeat(np.array(amounts, float).T, counts, axis=1)
-            by_host = (np.bincount(self.sites.host_of_part, size) for size in (host, ssd))
-            loads.append(Load(ns, device, *by_host))
+            amounts = np.empty((self.shards_per_block, 4))
+            for span, c in zip((slice(larger), slice(larger, None)), costs, strict=True):
+                device = c.device_bytes + c.buffer_bytes
+                amounts[span] = round(c.total_ms * 1e6), device, c.host_bytes, c.ssd_bytes
+            ns, device_bytes, *lower = amounts.T
+            by_host = (np.bincount(self.sites.host_of_part, size) for size in lower)
+            loads.append(Load(ns, device_bytes, *by_host))
         return loads
 
 

@@ -82,14 +82,19 @@ class Packing:
     def fullest(self) -> float:
         return float(self.device[self.device.argmax()])
 
-    def score(self) -> float:
-        """The slowest rank's time, with small terms that choose among nearly equal plans."""
+    def score(self, ceiling: float) -> float:
+        """The slowest rank's time, with small terms that choose among nearly equal plans.
+
+        Beyond `ceiling`, a hundredth more on the fullest device is as bad as one on the step.
+        """
         slowest = self.slowest
         powers = np.square(np.square(np.square(self.ns / (slowest or 1))))
         norm = math.sqrt(math.sqrt(math.sqrt(powers.sum() / len(powers))))
         split = self.split_tables / max(self.tables, 1)
         time = slowest * (1 + _EVENNESS * norm + SPLIT_WEIGHT * split)
-        return time * math.pow(max(1, self.fullest / self.floor), MEMORY_WEIGHT)
+        fullest, ceiling = max(self.fullest, self.floor), max(ceiling, self.floor)
+        below = math.pow(min(fullest, ceiling) / self.floor, MEMORY_WEIGHT)
+        return time * below * max(1, fullest / ceiling)
 
     def holding(self, placement: Placement, sign: int = 1) -> "Packing":
         """With the table added, or removed if `sign` is -1. Budgets are not checked."""

@@ -26,6 +26,8 @@ def plan(
     topology: Topology,
     workload: Workload,
     constraints: Mapping[str, Constraint] | None = None,
+    *,
+    fastest: bool = False,
 ) -> Plan:
     """Lays the tables out within the memory budgets, so that the slowest rank's step is short.
 
@@ -34,6 +36,8 @@ def plan(
     Args:
         rule: The rule of every table that has none of its own. `None` is for frozen tables.
         constraints: Maps a table's name to its `Constraint`.
+        fastest: Cares for time alone. Otherwise up to about 15% of it is given up, where that
+            takes as large a share off the fullest device's memory.
 
     Raises:
         CapacityError: A table does not fit. The message names it, and what would help.
@@ -51,9 +55,10 @@ def plan(
             "which leaves nothing for the tables. Lower it, or give the ranks more memory."
         )
 
-    models = [TableModel(table, _signature(table, rule), topology, workload) for table in listed]
+    pairs = zip(listed, _signatures(listed, rule), strict=True)
+    models = [TableModel(table, signature, topology, workload) for table, signature in pairs]
     wishes = [constraints.get(table.name, Constraint()) for table in listed]
-    solution = search(models, wishes, Budget.of(topology, dense_bytes))
+    solution = search(models, wishes, Budget.of(topology, dense_bytes), fastest)
     return Plan(
         topology=topology,
         tables=tuple(_tables(solution)),
@@ -105,11 +110,16 @@ def _check(
             )
 
 
-def _signature(table: Table, rule: Rule | None) -> Signature:
-    chosen = (table.rule or rule) if table.trainable else None
-    wanted = "a rule such as longtail.rules.SGD(lr=0.1)"
-    require(chosen is None or isinstance(chosen, Rule), table.name, "rule", chosen, wanted)
-    return signature_of(table, chosen if isinstance(chosen, Rule) else None)
+def _signatures(tables: Sequence[Table], rule: Rule | None) -> Iterable[Signature]:
+    # Tracing a rule is slow beside the rest, and most tables share theirs.
+    known: dict[tuple[object, ...], Signature] = {}
+    for table in tables:
+        own = (table.rule or rule) if table.trainable else None
+        if not (own is None or isinstance(own, Rule)):
+            raise InputError(f"Table {table.name!r}: its rule must be a longtail.rules.Rule.")
+        if (key := (id(own), table.dim, table.dtype)) not in known:
+            known[key] = signature_of(table, own)
+        yield known[key]
 
 
 def _tables(solution: Solution) -> Iterable[PlannedTable]:

@@ -20,12 +20,12 @@ _NEARLY_EMPTY = 0.05
 
 
 def search(
-    models: Sequence[TableModel], constraints: Sequence[Constraint], budget: Budget
+    models: Sequence[TableModel], constraints: Sequence[Constraint], budget: Budget, fastest: bool
 ) -> Solution:
     topology = models[0].topology
     tiers = list(map(tiers_for, models, constraints))
     highest = [allowed[:1] for allowed in tiers]
-    empty = Packing(topology, budget, floor=_NEARLY_EMPTY * budget.device)
+    empty = Packing(topology, budget, floor=(1 if fastest else _NEARLY_EMPTY) * budget.device)
     first = None
     if tiers != highest and _roomy(models, budget):
         menu = Menu(list(map(options_for, models, constraints, highest)), empty)
