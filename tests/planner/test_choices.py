@@ -86,6 +86,14 @@ def test_a_growing_table_is_planned_from_its_expected_ids():
     assert "No expected_ids were given for 'user'" in str(assumed)
 
 
+def test_a_table_off_the_slowest_rank_does_not_repeat_its_index_for_nothing():
+    tables = [Table("user", 64), Table("item", 128, rows=50_000_000)]
+    workload = Workload(4096, {"item": 30}, expected_ids={"user": 200_000_000})
+    constraints = {"item": Constraint("table_row_wise")}
+    made = plan(tables, SGD, Topology(2, 8, "cuda", "40GB"), workload, constraints)
+    assert made.table_stats()["user"].device_bytes < 1.3 * 200_000_000 * 64 * 4
+
+
 def test_a_shard_in_memory_has_no_more_rows_than_slots():
     table, topology = Table("t", 1, rows=2**32), Topology(1, 4, "cuda", "1TB")
     assert {shard.rows for shard in plan_one(table, topology=topology).shards} == {2**30}

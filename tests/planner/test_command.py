@@ -193,3 +193,10 @@ def test_help_does_not_load_torch():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--plot" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_the_manuals_config_plans(run):
+    manual = (EXAMPLES.parent / "docs" / "planner.md").read_text(encoding="utf-8")
+    config = manual.split("```toml\n")[1].split("```")[0]
+    made = Plan.from_json(run("config.toml", "--json", config=config).out)
+    assert [table.name for table in made.tables] == ["user", "country", "item"]

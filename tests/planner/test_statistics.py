@@ -4,6 +4,7 @@ import torch
 
 from longtail import rules
 from longtail.core.table import Table
+from longtail.embeddings import Embeddings
 from longtail.planner import Topology, Workload, plan
 from longtail.planner.costs import SHARD_MS
 from longtail.planner.popularity import Popularity
@@ -91,11 +92,18 @@ def test_a_tables_own_rule_wins_and_a_frozen_table_holds_weights_only():
 
 @pytest.mark.parametrize("rule", [rules.Adam(lr=0.1), rules.PartialRowwiseAdam(lr=0.1)])
 def test_estimated_bytes_equal_allocated_bytes_for_bfloat16_weights_and_float32_state(rule):
-    from longtail.embeddings import Embeddings
-
     table = Table("t", 10, rows=4091, dtype=torch.bfloat16)
     (shard,) = plan([table], rule, Topology(1, 1, "cpu", "1GB"), Workload(16)).shards
     with Embeddings([table], rule) as embeddings:
+        assert shard.device_bytes == embeddings.stats()["t"].bytes
+
+
+def test_estimated_bytes_equal_allocated_bytes_for_a_growing_table():
+    table, rule = Table("t", 10, dtype=torch.bfloat16), rules.Adam(lr=0.1)
+    workload = Workload(16, expected_ids={"t": 5000})
+    (shard,) = plan([table], rule, Topology(1, 1, "cpu", "1GB"), workload).shards
+    with Embeddings([table], rule) as embeddings:
+        embeddings.write_rows("t", torch.arange(5000), torch.zeros(5000, 10))
         assert shard.device_bytes == embeddings.stats()["t"].bytes
 
 

@@ -25,10 +25,11 @@ def plan(
         Option(metavar="FILE", help="Draw memory and time by rank: .png, .svg or .pdf."),
     ] = None,
     everything: Annotated[
-        bool, Option("--all", help="List every table and rank, however many.")
+        bool, Option("--all", metavar="", help="List every table and rank, however many.")
     ] = False,
     fastest: Annotated[
-        bool, Option("--fastest", help="Give up no time to keep the ranks' memory even.")
+        bool,
+        Option("--fastest", metavar="", help="Give up no time to keep the ranks' memory even."),
     ] = False,
 ) -> None:
     """Decide how tables are split over a cluster, and show the memory and time that takes."""

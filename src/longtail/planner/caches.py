@@ -8,13 +8,28 @@ from longtail.planner.costs import Block, TableModel
 
 
 def grow_caches(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[Block]:
+    """The search's cache sizes are coarse, so sharing everything out afresh is tried as well."""
+    least, freed = [], 0
+    for model, block in shards:
+        rows = min(block.cache_rows, model.least_cache_rows(block.rows))
+        smaller = block._replace(cache_rows=rows)
+        freed += model.cost(block).cache_bytes - model.cost(smaller).cache_bytes
+        least.append((model, smaller))
+
+    def miss_ms(blocks: Sequence[Block]) -> float:
+        return sum(model.cost(b).ssd_ms for (model, _), b in zip(shards, blocks, strict=True))
+
+    return min(_grown(shards, spare), _grown(least, spare + freed), key=miss_ms)
+
+
+def _grown(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[Block]:
     """Enlarges, step by step, the cache that saves the most time for each byte."""
     blocks = [block for _, block in shards]
     queue: list[tuple[float, int, Block]] = []
 
     def offer(index: int) -> None:
         model, block = shards[index][0], blocks[index]
-        rows = min(block.cache_rows * 3 // 2 + 1, block.rows, MAX_SLOTS)
+        rows = min(block.cache_rows * 4 // 3 + 1, block.rows, MAX_SLOTS)
         if rows > block.cache_rows:
             larger = block._replace(cache_rows=rows)
             now, then = model.cost(block), model.cost(larger)

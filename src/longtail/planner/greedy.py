@@ -31,6 +31,7 @@ _FILLS = (0.92, 0.97, 0.85, 0.75, 0.6)
 # How many tables the first plans may place in all.
 _EFFORT = 4000
 _OPTIONS_COMPARED = 4
+# A table that is split further than expected needs larger local buffers than were promised.
 _MARGIN = 0.15
 _MEMORY_ALONE = 1e6
 

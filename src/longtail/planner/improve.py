@@ -9,9 +9,10 @@ from longtail.planner.packing import MEMORY_WEIGHT, Aim, Packing, Placement, Sol
 
 # The effort is counted in placements tried and not in seconds, so that the plan repeats.
 _TRIES_PER_TABLE = 12
-_MOST_TRIES = 6000
+_LEAST_TRIES, _MOST_TRIES = 200, 6000
 _OPTIONS_COMPARED = 2
 _OPTIONS_EXPLORED = 8
+_FEW_TABLES = 4
 _CLOSE_ENOUGH = 1.005
 
 
@@ -65,13 +66,15 @@ class _Search:
         now = self.packing
         aim = Aim.of(0.95 * now.slowest, max(0.95 * now.fullest, now.floor), self.fullness)
         best, best_score, compared = None, np.inf, 0
-        for at in order[:_OPTIONS_EXPLORED]:
+        # With few tables the effort is better spent on all their options than on more moves.
+        few = len(self.placements) <= _FEW_TABLES
+        for at in order if few else order[:_OPTIONS_EXPLORED]:
             self.tries += 1
             if placed := packing.place(menu.options[table][at], aim):
                 if (score := placed[0].score(self.ceiling)) < best_score:
                     best, best_score = placed, score
                 compared += 1
-                if compared == _OPTIONS_COMPARED:
+                if compared == _OPTIONS_COMPARED and not few:
                     break
         return best
 
@@ -86,9 +89,13 @@ class _Search:
 def improve(menu: Menu, start: Solution) -> Solution:
     search = _Search(menu, start)
     tables = np.arange(len(start.placements))
-    effort = min(_TRIES_PER_TABLE * len(tables), _MOST_TRIES)
-    while search.tries < effort and search.packing.slowest > _CLOSE_ENOUGH * menu.least_ns:
-        worst = search.packing.ns if search.random.random() < 0.8 else search.packing.device
+    effort = min(max(_TRIES_PER_TABLE * len(tables), _LEAST_TRIES), _MOST_TRIES)
+    while search.tries < effort:
+        fast = search.packing.slowest <= _CLOSE_ENOUGH * menu.least_ns
+        if fast and search.packing.fullest <= search.packing.floor:
+            break
+        for_time = search.random.random() < 0.8 and not fast
+        worst = search.packing.ns if for_time else search.packing.device
         held = np.flatnonzero(search.holds[:, worst.argmax()] & search.movable)
         chosen = [search.pick(held if len(held) else tables)]
         while search.random.random() < 0.6 and len(chosen) < 4:

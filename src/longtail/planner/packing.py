@@ -152,7 +152,7 @@ class Packing:
                 best = (
                     busy.argsort(kind="stable")[:wanted]
                     if wanted > 1
-                    else busy.argmin(keepdims=True)
+                    else busy.argmin(0, keepdims=True)
                 )
                 best = best[busy[best] < math.inf]
                 if not len(best):
