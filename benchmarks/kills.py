@@ -1,0 +1,202 @@
+"""Kill training runs at random moments, and check that each resumes to the unbroken run's bits.
+
+    python benchmarks/kills.py [--runs 50] [--first 0] [--kills 2] [--json]
+
+Even runs keep their tables in RAM, and odd runs on SSD behind a cache smaller than the tables. Each
+gets SIGKILL `--kills` times, while it trains, saves or loads, and is then left to finish. The
+unbroken run is in RAM and never saves. The exit status is 1 if any run ends with other bits.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import json
+import multiprocessing
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import longtail as lt
+
+ROWS, DIM, BATCH = 20_000, 10, 512
+STEPS, SAVE_EVERY = 24, 4
+CACHE = "1MB"
+PATIENCE_SECONDS = 300
+
+
+class Progress:
+    """The position in the data, and the random state that dropout draws on."""
+
+    step = 0
+
+    def state_dict(self):
+        return {"step": self.step, "random": torch.get_rng_state()}
+
+    def load_state_dict(self, state):
+        self.step = state["step"]
+        torch.set_rng_state(state["random"])
+
+
+def user_ids(numbers):
+    return numbers * 2**40 - 2**50
+
+
+def batch(step):
+    generator = torch.Generator().manual_seed(step)
+    items, users = torch.randint(ROWS, (2, BATCH, 2), generator=generator)
+    labels = torch.rand(BATCH, 1, generator=generator).round()
+    return lt.Ids.from_dict({"item": items, "user": user_ids(users)}), labels
+
+
+def train(pipe, folder, on_ssd):
+    """Trains to the end, from the checkpoint if there is one, and announces each phase."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    # A kill leaves the live folder in no known state, so the rows come from the checkpoint.
+    storage = lt.SSD(folder / "live", cache=CACHE, fresh=True) if on_ssd else None
+    tables = [
+        lt.Table("item", DIM, rows=ROWS, storage=storage),
+        lt.Table("user", DIM, storage=storage),
+    ]
+    narrow = {"momentum1_dtype": torch.bfloat16, "momentum2_dtype": torch.bfloat16}
+    with lt.Embeddings(tables, lt.rules.PartialRowwiseAdam(lr=0.05, **narrow)) as embeddings:
+        top = nn.Sequential(nn.Linear(2 * DIM, 16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 1))
+        dense = torch.optim.Adam(top.parameters(), lr=0.01)
+        optimizer = lt.optim.combine(dense, embeddings.optimizer)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+        progress = Progress()
+        model = nn.ModuleDict({"embeddings": embeddings, "top": top})
+        objects = {"model": model, "dense": dense, "schedule": schedule, "progress": progress}
+
+        if folder is not None and (folder / "saved" / "checkpoint.json").exists():
+            pipe.send(("load", None))
+            lt.load(folder / "saved", objects)
+        while progress.step < STEPS:
+            pipe.send(("train", progress.step))
+            for step in range(progress.step, progress.step + SAVE_EVERY):
+                ids, labels = batch(step)
+                logits = top(embeddings(ids).pooled)
+                embeddings.prefetch(batch(step + 1)[0])
+                nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+            progress.step += SAVE_EVERY
+            if folder is not None:
+                pipe.send(("save", progress.step))
+                lt.save(folder / "saved", objects)
+        pipe.send(("end", progress.step))
+        pipe.send(("result", digest(embeddings, top, dense)))
+        pipe.recv()  # Waits here, so that a late kill still finds the tables open.
+
+
+def digest(embeddings, top, dense):
+    numbers = torch.arange(ROWS)
+    tensors = [
+        *embeddings.read_rows("item", numbers).values(),
+        *embeddings.read_rows("user", user_ids(numbers)).values(),
+        *top.state_dict().values(),
+        *(value for state in dense.state.values() for value in state.values()),
+    ]
+    hasher = hashlib.sha256(str(embeddings.stats()["user"].rows).encode())
+    for tensor in tensors:
+        hasher.update(tensor.flatten().view(torch.uint8).numpy())
+    return hasher.hexdigest()
+
+
+class Trainer:
+    """A process that runs `train`."""
+
+    def __init__(self, folder, on_ssd):
+        context = multiprocessing.get_context("forkserver")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=train, args=(theirs, folder, on_ssd), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def events(self):
+        with contextlib.suppress(EOFError):
+            while self.pipe.poll(PATIENCE_SECONDS):
+                yield self.pipe.recv()
+        self.process.kill()
+        self.process.join()
+        if self.process.exitcode != -signal.SIGKILL:
+            sys.exit(f"A trainer ended by itself, with status {self.process.exitcode}.")
+
+    def finish(self, seconds):
+        """Returns the digest and the step resumed from. Adds each phase's time to `seconds`."""
+        last, began, steps = None, 0.0, []
+        for phase, value in self.events():
+            if last in seconds:
+                seconds[last].append(time.monotonic() - began)
+            last, began = phase, time.monotonic()
+            if phase in ("train", "end"):
+                steps.append(value)
+            if phase == "result":
+                self.pipe.send(None)
+                self.process.join()
+                return value, steps[0]
+        sys.exit("A trainer hung, or was killed by something else.")
+
+    def kill(self, rng, seconds):
+        """Kills it in a random phase. Returns that phase, and the last step known to be saved."""
+        passed, killed, last, saved = rng.randrange(6), False, None, 0
+        for count, (phase, value) in enumerate(self.events()):
+            if phase in ("train", "end"):
+                saved = value
+            last = phase
+            if not killed and (count == passed or phase == "end"):
+                time.sleep(rng.uniform(0, statistics.median(seconds.get(phase) or [0.01])))
+                self.process.kill()
+                killed = True
+        return "end" if last == "result" else last, saved
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=50)
+    parser.add_argument("--first", type=int, default=0, help="the first run's number, its seed")
+    parser.add_argument("--kills", type=int, default=2, help="kills in each run")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    # Each trainer is forked from a process that has paid for the imports and run no kernel.
+    multiprocessing.set_forkserver_preload(["longtail.checkpoint", "torch._dynamo"])
+
+    seconds = [{"load": [], "train": [], "save": []} for _ in ("ram", "ssd")]
+    expected, _ = Trainer(None, on_ssd=False).finish(seconds[0])
+    kills, failed = {"ram": Counter(), "ssd": Counter()}, []
+    for run in range(args.first, args.first + args.runs):
+        rng, on_ssd = random.Random(run), run % 2 == 1
+        with tempfile.TemporaryDirectory(prefix="longtail-kills-") as name:
+            folder, phases, saved = Path(name), [], 0
+            for _ in range(args.kills):
+                phase, step = Trainer(folder, on_ssd).kill(rng, seconds[on_ssd])
+                phases.append(phase)
+                saved = max(saved, step)
+            result, resumed = Trainer(folder, on_ssd).finish(seconds[on_ssd])
+        # Starting again from nothing would give the right bits too.
+        same = result == expected and resumed >= saved
+        failed += [] if same else [run]
+        kills["ssd" if on_ssd else "ram"].update(phases)
+        verdict = "same bits" if same else "FAILED"
+        print(f"run {run}: killed in {phases}, resumed at {resumed}: {verdict}", file=sys.stderr)
+
+    if args.json:
+        print(json.dumps({"runs": args.runs, "failed": failed, "kills": kills}))
+    else:
+        print(f"{args.runs - len(failed)} of {args.runs} runs resumed to the unbroken run's bits")
+        for storage, counts in kills.items():
+            print(f"kills in {storage}: {dict(counts)}")
+    sys.exit(1 if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Single files of a checkpoint: written with a checksum, synced, and verified before use."""
+
+import itertools
+import json
+import os
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from longtail.core.errors import StorageError
+
+# The dtypes that every release of safetensors reads.
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_BLOCK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    bytes: int
+    crc32: int | None
+    """`None` for RocksDB's data files, which have a checksum in each block."""
+
+
+def damaged(path: Path, cause: str) -> StorageError:
+    return StorageError(
+        f"The checkpoint is damaged: {path} {cause}. Copy the checkpoint again, or load another."
+    )
+
+
+def write(path: Path, blocks: Iterable[bytes | memoryview]) -> File:
+    checksum = 0
+    with path.open("xb") as file:
+        for block in blocks:
+            checksum = zlib.crc32(block, checksum)
+            file.write(block)
+        file.flush()
+        os.fsync(file.fileno())
+        return File(path.name, file.tell(), checksum)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> File:
+    """Writes a safetensors file.
+
+    The library's writer would copy every tensor, refuse those that share memory, hide the cause
+    of a failed write, and leave the file to be read again for its checksum.
+    """
+    # Widest first, so that each tensor starts at a multiple of its element's size.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    header, start = {}, 0
+    for name, tensor in ordered:
+        header[name] = {
+            "dtype": DTYPE_CODES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, start + tensor.nbytes],
+        }
+        start += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    data = (raw_bytes(tensor).numpy().data for _, tensor in ordered)
+    return write(path, itertools.chain([len(text).to_bytes(8, "little"), text], data))
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """The tensor's elements in row-major order, as bytes on the CPU."""
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    # A tensor of one element or none counts as contiguous whatever its strides.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The tensors may be mapped from the file: copy any that must outlive the load."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise damaged(path, f"is not a safetensors file ({error})") from error
+
+
+def adopt(path: Path, has_own_checksums: bool) -> File:
+    """Syncs and describes a file that RocksDB wrote."""
+    sync(path)
+    return File(path.name, path.stat().st_size, None if has_own_checksums else _checksum(path))
+
+
+def verify(folder: Path, file: File) -> None:
+    path = folder / file.name
+    if not path.is_file():
+        raise damaged(path, "is missing")
+    if (size := path.stat().st_size) != file.bytes:
+        raise damaged(path, f"has {size:,} bytes, not {file.bytes:,}")
+    if file.crc32 is not None and _checksum(path) != file.crc32:
+        raise damaged(path, "does not match its checksum")
+
+
+def sync(path: Path) -> None:
+    windows = sys.platform == "win32"
+    if windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    for block in _blocks(path):
+        checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            yield block

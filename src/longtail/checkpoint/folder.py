@@ -1,0 +1,187 @@
+"""A checkpoint's folder: a manifest, and the generation of files that it names.
+
+A save fills a new generation, and replacing the manifest commits it. So a process that dies at
+any moment leaves the old checkpoint or the new one, and at worst a generation that nothing names.
+"""
+
+import os
+import re
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from longtail.checkpoint import files, manifest
+from longtail.checkpoint.manifest import GENERATION, NAME, Manifest
+from longtail.core.errors import InputError, StorageError
+
+# What saves put in a generation. RocksDB builds its checkpoint under a name that ends in `.tmp`.
+_OWN_FILE = re.compile(
+    r"(object|settings|rows)(-[0-9]+)+\.(json|safetensors)|rocksdb(-[0-9]+)+(\.tmp)?|next\.json"
+)
+_MADE_BY_THE_SYSTEM = ("lost+found", ".DS_Store")
+
+
+def checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or path == "":
+        given = repr(path) if isinstance(path, str) else f"a {type(path).__name__}"
+        raise InputError(f"The checkpoint's path is {given}; give a folder's path, first.")
+    return Path(path).expanduser().absolute()
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[str]:
+    """Takes `folder` for one save, and yields the name of a new, empty generation."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a checkpoint is a folder; give another path.")
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in created:
+        files.sync(path.parent)
+    with _locked(folder, "write") as held:
+        if not held:
+            raise StorageError(
+                f"Another process is saving to {folder}. Give each run a folder of its own."
+            )
+        _refuse_if_foreign(folder)
+        _sweep(folder)  # A killed save may hold the space that this one needs.
+        numbers = [int(path.name.split("-")[1]) for path in _generations(folder)]
+        name = f"generation-{max(numbers, default=0) + 1}-{secrets.token_hex(4)}"
+        try:
+            (folder / name).mkdir()
+            yield name
+        except BaseException:
+            # An interruption may come just after the commit.
+            with suppress(OSError):
+                if _current(folder) != name:
+                    _remove(folder / name)
+                for path in created:
+                    path.rmdir()
+            raise
+        _sweep(folder)
+
+
+def commit(folder: Path, content: Manifest) -> None:
+    generation = folder / content.generation
+    staged = generation / "next.json"
+    files.write(staged, [manifest.dump(content)])
+    files.sync(generation)
+    files.sync(folder)
+    staged.replace(folder / NAME)
+    files.sync(folder)
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[Manifest]:
+    """Yields the manifest, and meanwhile keeps a save from removing the files that it names."""
+    if not (folder / NAME).is_file():
+        raise InputError(f"There is no checkpoint at {folder}: {_why_none(folder)}.")
+    while True:
+        found = manifest.read(folder)
+        generation = folder / found.generation
+        with _locked(generation, "read"):
+            # A save may have replaced the checkpoint before the lock was taken.
+            if _current(folder) == found.generation:
+                if not generation.is_dir():
+                    raise files.damaged(generation, "is missing")
+                yield found
+                return
+
+
+def _why_none(folder: Path) -> str:
+    if not folder.exists():
+        return "it does not exist. Check the path"
+    if folder.is_dir() and _generations(folder):
+        return f"its {NAME} is missing, so its first save never ended, or a copy left that out"
+    return f"it is not a folder with a {NAME}. Give the path that longtail.save was given"
+
+
+def _refuse_if_foreign(folder: Path) -> None:
+    """Others' files beside a checkpoint are left alone. Without one, the folder is theirs."""
+    generations = _generations(folder)
+    if (folder / NAME).is_file():
+        try:
+            content = manifest.read_json(folder / NAME)
+        except StorageError:
+            if generations:
+                return  # Ours, and damaged: a good checkpoint may take its place.
+        else:
+            if manifest.is_manifest(content):
+                manifest.refuse_newer(content, folder)
+                return
+    if others := sorted(
+        path.name
+        for path in folder.iterdir()
+        if path not in generations and path.name not in _MADE_BY_THE_SYSTEM
+    ):
+        raise InputError(
+            f"{folder} holds files that are not a checkpoint's, such as {others[0]!r}. "
+            "Give a new or empty folder."
+        )
+
+
+def _generations(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in folder.iterdir()
+        if GENERATION.fullmatch(path.name) and path.is_dir() and not path.is_symlink()
+    ]
+
+
+def _current(folder: Path) -> str | None:
+    try:
+        return manifest.read(folder).generation
+    except (StorageError, FileNotFoundError):
+        return None
+
+
+def _sweep(folder: Path) -> None:
+    """Removes the generations that the manifest does not name. What resists waits for next time."""
+    current = _current(folder)
+    if current is None and (folder / NAME).exists():
+        return  # A damaged manifest does not say which generation matters.
+    if stale := [path for path in _generations(folder) if path.name != current]:
+        files.sync(folder)  # A save that was killed may not have synced its commit.
+    for generation in stale:
+        with suppress(OSError), _locked(generation, "write") as held:
+            if held:
+                _remove(generation)
+
+
+def _remove(generation: Path) -> None:
+    for path in generation.iterdir():
+        if _OWN_FILE.fullmatch(path.name) or path.name in _MADE_BY_THE_SYSTEM:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+    generation.rmdir()
+
+
+@contextmanager
+def _locked(folder: Path, purpose: Literal["read", "write"]) -> Iterator[bool]:
+    """Readers share a lock, and wait for it. A writer gets False if anyone else holds it."""
+    if sys.platform == "win32":
+        yield True
+        return
+    import fcntl
+
+    descriptor, held = None, True
+    try:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            mode = fcntl.LOCK_SH if purpose == "read" else fcntl.LOCK_EX | fcntl.LOCK_NB
+            fcntl.flock(descriptor, mode)
+        except BlockingIOError:
+            held = False
+        except OSError:
+            pass  # The folder has gone, or its file system has no locks.
+        yield held
+    finally:
+        if descriptor is not None:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+            os.close(descriptor)

@@ -1,0 +1,135 @@
+"""`load`. It checks all that it can before it changes anything, and changes the tables last."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from longtail.checkpoint import folder as folders
+from longtail.checkpoint import matching
+from longtail.checkpoint.manifest import Manifest, SavedModule
+from longtail.checkpoint.matching import Transfer
+from longtail.checkpoint.objects import Member, Stateful, members_of, read_state
+from longtail.checkpoint.parts import PartReader
+from longtail.checkpoint.team import Team
+from longtail.core.errors import InputError, LongtailError
+from longtail.core.table import Uniform
+from longtail.embeddings.base import TableModule
+
+_States = list[tuple[Member, Any]]
+
+
+def load(
+    path: str | os.PathLike[str],
+    objects: Mapping[str, Stateful],
+    *,
+    group: "dist.ProcessGroup | None" = None,
+) -> None:
+    """Loads the checkpoint at `path` into `objects`, whatever their storage, device or sharding.
+
+    If the checkpoint is damaged or does not fit them, they stay as they were.
+
+    Args:
+        objects: Some or all of what was saved, under the same names. A frozen table takes only
+            its weights.
+        group: When torch.distributed is initialized, every rank of this group, by default all,
+            must make the call.
+    """
+    folder = folders.checked_path(path)
+    team = Team(group, "load", folder)
+    members = team.run(members_of, objects, "load_state_dict")
+    team.agree("the objects", [member.outline() for member in members])
+    with ExitStack() as claim:
+        manifest = team.run(claim.enter_context, folders.reading(folder))
+        team.agree("the checkpoint", manifest.generation)
+        generation = folder / manifest.generation
+        pairs = team.run(matching.pair_modules, members, manifest)
+        transfers = team.run(lambda: {m: matching.transfers(m, s) for m, s in pairs.items()})
+        # Only the ranks that hold a table know its rule, and all of them keep its settings.
+        resumed = team.gather(_resumed, transfers)
+        states = team.run(_read_states, generation, manifest, members)
+        for index, (module, saved) in enumerate(pairs.items()):
+            names = {name for of_rank in resumed for name in of_rank[index]}
+            states.append(team.run(_read_settings, generation, module, saved, names))
+        reader = PartReader(generation, manifest)
+        tables = [transfer for of_module in transfers.values() for transfer in of_module]
+        team.run(_verify, reader, tables)
+        _restore_all_or_none(team, states)
+        try:
+            team.run(_stream, reader, list(pairs), tables)
+        except BaseException as error:
+            error.add_note("The tables are partly loaded; load them again before using them.")
+            raise
+
+
+def _resumed(transfers: Mapping[TableModule, Sequence[Transfer]]) -> list[list[str]]:
+    return [[each.saved.name for each in tables if each.resumes] for tables in transfers.values()]
+
+
+def _read_states(generation: Path, manifest: Manifest, members: Sequence[Member]) -> _States:
+    return [(each, read_state(generation, manifest.objects[each.name].state)) for each in members]
+
+
+def _read_settings(
+    generation: Path, module: TableModule, saved: SavedModule, resumed: set[str]
+) -> tuple[Member, Any]:
+    """The optimizer's state dict, with the saved settings of the tables that resume."""
+    settings, state = read_state(generation, saved.settings), module.optimizer.state_dict()
+    state["param_groups"] = [
+        {"name": name, "params": group["params"], **(settings[name] if name in resumed else group)}
+        for group in state["param_groups"]
+        for name in [group["name"]]
+    ]
+    return Member("embeddings.optimizer", module.optimizer), state
+
+
+def _verify(reader: PartReader, tables: Sequence[Transfer]) -> None:
+    for table in tables:
+        reader.verify(table.saved, table.holdings)
+
+
+def _restore_all_or_none(team: Team, states: _States) -> None:
+    """Only an object's own `load_state_dict` can tell whether a state fits, often halfway in."""
+    backups: _States = []
+    try:
+        for member, state in states:
+            backups += team.run(_backup, member)
+            team.run(_restore, member, state)
+    except Exception:
+        for member, backup in reversed(backups):
+            with suppress(Exception):
+                member.restore(backup)
+        raise
+
+
+def _backup(member: Member) -> _States:
+    try:
+        return [(member, copy.deepcopy(member.state()))]
+    except Exception:  # Some objects have no state to give until they are loaded.
+        return []
+
+
+def _restore(member: Member, state: Any) -> None:
+    try:
+        member.restore(state)
+    except LongtailError:
+        raise
+    except (KeyError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise InputError(
+            f"{member.name!r} cannot load its saved state ({type(error).__name__}: {cause}). "
+            "Build it as it was when it was saved."
+        ) from error
+
+
+def _stream(reader: PartReader, modules: Sequence[TableModule], tables: Sequence[Transfer]) -> None:
+    for module in modules:
+        module.optimizer.zero_grad()  # They are gradients of rows that are about to be replaced.
+    for table in tables:
+        for holding in table.holdings:
+            holding.restart(table.saved.seed, Uniform(*table.saved.init), table.step)
+        reader.stream(table.saved, table.holdings, table.fields)

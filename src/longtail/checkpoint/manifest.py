@@ -1,0 +1,223 @@
+"""`checkpoint.json`. Later releases must read what this one writes; see docs/checkpoints.md."""
+
+import json
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from longtail.checkpoint.files import File, damaged
+from longtail.checkpoint.tree import dtype_named
+from longtail.core.errors import StorageError
+from longtail.core.layout import WEIGHT, Field, RowLayout
+from longtail.core.table import Uniform
+
+NAME = "checkpoint.json"
+FORMAT, VERSION = "longtail-checkpoint", 1
+SAFETENSORS, ROCKSDB = "safetensors", "rocksdb"
+GENERATION = re.compile(r"generation-([0-9]+)-[0-9a-f]{8}")
+# One step of a path, and never `..`: no name in a manifest can lead out of its folder.
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    file: File
+    rows: int
+    first_id: int | None
+    """If set, the ids are `first_id + parts * i`, and the file does not list them."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """The share `part` of `parts` of a table's ids, in `columns` columns from `first_column`."""
+
+    part: int
+    parts: int
+    first_column: int
+    columns: int
+    encoding: str
+    chunks: Sequence[Chunk] = ()
+    database: str | None = None
+    prefix: int | None = None
+
+
+@dataclass(frozen=True)
+class SavedField:
+    name: str
+    dtype: str
+    per_row: bool
+
+
+@dataclass(frozen=True)
+class SavedTable:
+    name: str
+    dim: int
+    rows: int | None
+    rule: str | None
+    fields: Sequence[SavedField]
+    step: int
+    generator: int
+    seed: int
+    init: Sequence[float]
+    parts: Sequence[Part]
+
+    def layout(self, part: Part) -> RowLayout:
+        fields = (Field(f.name, dtype_named(f.dtype), f.per_row) for f in self.fields)
+        return RowLayout(part.columns, tuple(fields))
+
+    def is_covered(self) -> bool:
+        """Whether the parts hold every column of every id exactly once."""
+        column = 0
+        for start in sorted({part.first_column for part in self.parts}):
+            block = [part for part in self.parts if part.first_column == start]
+            parts, columns = block[0].parts, block[0].columns
+            shares = sorted((part.part, part.parts, part.columns) for part in block)
+            # A table with fewer rows than parts need not list the empty ones.
+            needed = min(parts, self.rows or parts)
+            filled = [share for share in shares if not needed <= share[0] < parts]
+            if start != column or len(filled) != needed:
+                return False
+            if filled != [(at, parts, columns) for at in range(needed)]:
+                return False
+            column += columns
+        return column == self.dim
+
+
+@dataclass(frozen=True)
+class SavedState:
+    tree: File
+    tensors: File | None
+
+
+@dataclass(frozen=True)
+class SavedModule:
+    settings: SavedState
+    tables: Sequence[SavedTable]
+
+
+@dataclass(frozen=True)
+class SavedObject:
+    state: SavedState
+    modules: dict[str, int]
+    """Maps the path of each embedding module inside the object to its place in `modules`."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    generation: str
+    objects: dict[str, SavedObject]
+    modules: Sequence[SavedModule]
+    databases: dict[str, Sequence[File]]
+
+
+def dump(manifest: Manifest) -> bytes:
+    content = {"format": FORMAT, "version": VERSION, **asdict(manifest)}
+    return json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode() + b"\n"
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    content = read_json(path)
+    if not is_manifest(content):
+        raise damaged(path, "is not a manifest of longtail's")
+    refuse_newer(content, folder)
+    if content.pop("crc32", None) != _checksum(content):
+        raise damaged(path, "does not match its checksum")
+    try:
+        return _manifest(content)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, f"has a bad entry ({error})") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"is not JSON ({error})") from error
+
+
+def is_manifest(content: Any) -> bool:
+    return isinstance(content, dict) and content.get("format") == FORMAT
+
+
+def refuse_newer(content: dict[str, Any], folder: Path) -> None:
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise StorageError(
+            f"{folder} is in a newer checkpoint format: version {version}, where this longtail "
+            f"knows up to {VERSION}. Upgrade longtail."
+        )
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _require(holds: object, what: str, value: object) -> None:
+    if not holds:
+        raise ValueError(f"{what} is {value!r}")
+
+
+def _manifest(content: dict[str, Any]) -> Manifest:
+    generation = content["generation"]
+    _require(GENERATION.fullmatch(generation), "the generation", generation)
+    databases: dict[str, Sequence[File]] = {
+        _plain(name): [_file(file) for file in files]
+        for name, files in content["databases"].items()
+    }
+    modules = [
+        SavedModule(_state(module["settings"]), [_table(table) for table in module["tables"]])
+        for module in content["modules"]
+    ]
+    objects = {
+        name: SavedObject(_state(saved["state"]), saved["modules"])
+        for name, saved in content["objects"].items()
+    }
+    for saved in objects.values():
+        for index in saved.modules.values():
+            _require(type(index) is int and 0 <= index < len(modules), "a module", index)
+    for part in (part for module in modules for table in module.tables for part in table.parts):
+        _require(
+            part.encoding != ROCKSDB or part.database in databases, "a database", part.database
+        )
+    return Manifest(generation, objects, modules, databases)
+
+
+def _plain(name: str) -> str:
+    _require(_PLAIN_NAME.fullmatch(name), "a file's name", name)
+    return name
+
+
+def _file(entry: dict[str, Any]) -> File:
+    return File(_plain(entry["name"]), int(entry["bytes"]), entry["crc32"])
+
+
+def _state(entry: dict[str, Any]) -> SavedState:
+    return SavedState(_file(entry["tree"]), entry["tensors"] and _file(entry["tensors"]))
+
+
+def _table(entry: dict[str, Any]) -> SavedTable:
+    nested: dict[str, Any] = {
+        "fields": [SavedField(**field) for field in entry["fields"]],
+        "parts": [_part(part) for part in entry["parts"]],
+    }
+    table = SavedTable(**entry | nested)
+    for name in ("dim", "step", "generator", "seed"):
+        _require(type(entry[name]) is int, f"a table's {name}", entry[name])
+    Uniform(*table.init)
+    _require(table.is_covered(), "a table whose parts do not cover it", table.name)
+    names = [field.name for field in table.layout(table.parts[0]).fields]
+    _require(names[:1] == [WEIGHT], "a table's list of fields", names)
+    return table
+
+
+def _part(entry: dict[str, Any]) -> Part:
+    chunks = [Chunk(**chunk | {"file": _file(chunk["file"])}) for chunk in entry["chunks"]]
+    part = Part(**{**entry, "chunks": chunks})
+    _require(part.encoding in (SAFETENSORS, ROCKSDB), "an encoding", part.encoding)
+    if part.encoding == ROCKSDB:
+        _require(part.prefix in range(1 << 16), "a key prefix", part.prefix)
+    return part
