@@ -101,7 +101,10 @@ def test_a_mistake_gets_a_message_and_leaves_nothing(longtail, clicks, tmp_path,
 def test_a_stopped_run_keeps_its_best_epoch(longtail, clicks, tmp_path, stop):
     flags = ["train", clicks.train, "--label", "click", "--out", tmp_path]
     command = [sys.executable, "-m", "longtail", *flags, "--epochs", "9999", "--patience", "9999"]
+    # A shell ignores SIGINT in background jobs, and the child would inherit that.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, previous)
         try:
             assert any(line.startswith("Epoch 3: training") for line in process.stderr)
             assert "Another longtail" in longtail(*flags, "--overwrite", code=1).err

@@ -1,12 +1,16 @@
 import json
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from safetensors.numpy import load_file
 
 from longtail.core.errors import InputError
+from longtail.data.batches import bucket
 from longtail.data.options import Reading
 from longtail.training import Predictor, export
 from longtail.training.progress import Progress
@@ -63,6 +67,27 @@ def test_no_rows_give_no_scores():
 def test_a_bad_table_is_refused(table, message):
     with pytest.raises(InputError, match=message):
         Predictor(FORMAT_1 / "deepfm").predict(table)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files")
+def test_a_table_larger_than_ram_is_read_from_disk(tmp_path):
+    run, rows = shutil.copytree(FORMAT_1 / "dlrm", tmp_path / "run"), 2**38
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["model"]["buckets"] = rows
+    (run / "run.json").write_text(json.dumps(manifest))
+    path = next(run.rglob("f0.safetensors"))
+    row = load_file(path)["weight"][bucket(np.array([7]), 11)]
+    entry = {"dtype": "F16", "shape": [rows, 2], "data_offsets": [0, 4 * rows]}
+    header = json.dumps({"weight": entry}).ljust(120).encode()
+    with path.open("wb") as file:  # a terabyte of holes, and the one row
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(128 + 4 * rows)
+        file.seek(128 + 4 * int(bucket(np.array([7]), rows)[0]))
+        file.write(row.tobytes())
+    scores = Predictor(run).predict({"user": [7, 8], "price": [1.5, 1.5]})
+    path.unlink()
+    assert scores[0] == pytest.approx(SCORES["dlrm"]["scores"][1], abs=1e-5)
+    assert scores[1] != pytest.approx(scores[0], abs=1e-2)
 
 
 def test_the_manuals_plain_pytorch_reader_agrees(tmp_path, monkeypatch):
