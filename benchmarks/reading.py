@@ -1,6 +1,6 @@
 """Times Criteo-format text on its way to batches, beside pandas with hashing.
 
-    python benchmarks/reading.py [--rows 1000000] [--json]
+    python benchmarks/reading.py [--rows 400000] [--json]
 
 `pandas` reads the file in chunks, hashes the ids and takes logarithms. `longtail` does that job as
 `predict` does, with roles and scaling known, and also checks each cell and bins the numbers.
@@ -107,7 +107,7 @@ def measure(reader, warm_up: Path, path: Path) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, default=400_000)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")
