@@ -1,4 +1,4 @@
-"""longtail's GPU kernels beside nn.EmbeddingBag, FBGEMM if it is installed, and the card's bandwidth."""
+"""longtail's GPU kernels beside nn.EmbeddingBag, FBGEMM if installed, and the card's bandwidth."""
 
 import argparse
 import dataclasses

@@ -5,44 +5,66 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from longtail import optim, rules
+    from longtail.checkpoint import load, save
     from longtail.core.errors import (
         CapacityError,
         IdError,
         InputError,
         LongtailError,
         NonFiniteGradientError,
+        StorageError,
     )
     from longtail.core.ids import Ids
+    from longtail.core.storage import SSD, HostMemory
     from longtail.core.table import Table, Uniform
+    from longtail.distributed.powersgd import PowerSGD
     from longtail.embeddings import Embedded, Embeddings, clip_grad_norm_
+    from longtail.planner import Constraint, Plan, Shard, Topology, Workload, plan
 
 __all__ = [
+    "SSD",
     "CapacityError",
+    "Constraint",
     "Embedded",
     "Embeddings",
+    "HostMemory",
     "IdError",
     "Ids",
     "InputError",
     "LongtailError",
     "NonFiniteGradientError",
+    "Plan",
+    "PowerSGD",
+    "Shard",
+    "StorageError",
     "Table",
+    "Topology",
     "Uniform",
+    "Workload",
     "clip_grad_norm_",
+    "load",
     "optim",
+    "plan",
     "rules",
+    "save",
 ]
 
 # Names load on first use, so that `longtail --help` does not wait for torch.
 _SUBPACKAGES = ("optim", "rules")
 _HOMES = {
+    "checkpoint": ("load", "save"),
     "core.errors": (
         "CapacityError",
         "IdError",
         "InputError",
         "LongtailError",
         "NonFiniteGradientError",
+        "StorageError",
     ),
     "core.ids": ("Ids",),
+    "core.storage": ("SSD", "HostMemory"),
+    "distributed.powersgd": ("PowerSGD",),
+    "planner": ("Constraint", "Plan", "Shard", "Topology", "Workload", "plan"),
     "core.table": ("Table", "Uniform"),
     "embeddings": ("Embedded", "Embeddings", "clip_grad_norm_"),
 }

@@ -19,3 +19,7 @@ class CapacityError(LongtailError, MemoryError):
 
 class NonFiniteGradientError(LongtailError, FloatingPointError):
     """A step was refused because its gradient holds NaN or infinity."""
+
+
+class StorageError(LongtailError, OSError):
+    """A folder of rows or a checkpoint cannot be opened, read or written."""

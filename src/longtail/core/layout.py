@@ -1,5 +1,6 @@
 """What one row holds: its weights, then its optimizer state."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,10 @@ class Field:
     per_row: bool = False
 
 
+# The steps that changed a row, and the last of them. float32 counts exactly up to 2**24.
+USES, LAST_STEP = Field("uses", per_row=True), Field("last_step", per_row=True)
+
+
 @dataclass(frozen=True)
 class RowLayout:
     """The fields of a row of `dim` weights. The first field is always the weights."""
@@ -33,4 +38,14 @@ class RowLayout:
 
     @property
     def row_bytes(self) -> int:
+        """In memory, where each field lies in a plane of its own."""
         return sum(self.field_bytes(field) for field in self.fields)
+
+    @property
+    def record_offsets(self) -> list[int]:
+        """Where each field starts in a stored record, and then the record's size.
+
+        Each field is padded with zeros to a multiple of 4 bytes.
+        """
+        padded = ((self.field_bytes(field) + 3) // 4 * 4 for field in self.fields)
+        return list(itertools.accumulate(padded, initial=0))

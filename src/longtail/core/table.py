@@ -10,6 +10,7 @@ import torch
 
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES, Field
+from longtail.core.storage import Storage
 
 Pooling = Literal["sum", "mean"] | None
 
@@ -50,10 +51,11 @@ class Table:
         features: Maps each feature that reads this table to `"sum"`, `"mean"`, or `None` for a
             sequence, which gives one row an id. The default is `{name: "sum"}`.
         dtype: How weights are stored: float32, bfloat16 or float16.
-        storage: Where rows are kept. `None` is the memory of the module's device.
+        storage: `SSD` or `HostMemory`. `None` keeps all rows in the module's device's memory.
         rule: Overrides the module's update rule.
         init: The range of first values.
         trainable: `False` freezes the table, which then holds weights only.
+        track_usage: Keeps each row's number of updates and the step of its last, for `prune`.
     """
 
     name: str
@@ -61,10 +63,11 @@ class Table:
     rows: int | None
     features: Mapping[str, Pooling]
     dtype: torch.dtype
-    storage: None
+    storage: Storage | None
     rule: RuleLike | None
     init: Uniform
     trainable: bool
+    track_usage: bool
 
     def __init__(
         self,
@@ -74,10 +77,11 @@ class Table:
         rows: int | None = None,
         features: Mapping[str, Pooling] | None = None,
         dtype: torch.dtype = torch.float32,
-        storage: None = None,
+        storage: Storage | None = None,
         rule: RuleLike | None = None,
         init: Uniform = Uniform(-0.01, 0.01),
         trainable: bool = True,
+        track_usage: bool = False,
     ) -> None:
         def require(holds: bool, setting: str, value: object, wanted: str) -> None:
             if not holds:
@@ -108,7 +112,12 @@ class Table:
                 "'sum', 'mean', or None for a sequence",
             )
         require(dtype in WEIGHT_DTYPES, "dtype", dtype, "torch.float32, bfloat16 or float16")
-        require(storage is None, "storage", storage, "None, which keeps the table in memory")
+        require(
+            isinstance(storage, Storage | None),
+            "storage",
+            storage,
+            "longtail.SSD(...), longtail.HostMemory(...) or None",
+        )
         require(
             rule is None or (isinstance(rule, RuleLike) and not isinstance(rule, type)),
             "rule",
@@ -123,6 +132,12 @@ class Table:
             f"a range that {dtype} can hold",
         )
         require(isinstance(trainable, bool), "trainable", trainable, "True or False")
+        require(
+            track_usage is False or (track_usage is True and rows is None),
+            "track_usage",
+            track_usage,
+            "False, or True for a table without `rows`",
+        )
         vars(self).update(
             name=name,
             dim=int(dim),
@@ -133,6 +148,7 @@ class Table:
             rule=rule,
             init=init,
             trainable=trainable,
+            track_usage=track_usage,
         )
 
     def __hash__(self) -> int:

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from longtail.core.ids import Ids
-from longtail.embeddings.engine import BY_HANDLE, Engine
+from longtail.embeddings.engine import BY_HANDLE, LocalEngine
 from longtail.kernels.routing import Outputs
 from longtail.stores.store import Lookup
 
 
 def look_up(
-    engine: Engine, ids: Ids, dtype: torch.dtype, training: bool
+    engine: LocalEngine, ids: Ids, dtype: torch.dtype, training: bool
 ) -> tuple[Outputs, Sequence[int]]:
     """Returns the outputs, and the number of ids in each sequence feature."""
     operator, marker = engine.operator, engine.pending.marker
@@ -37,7 +37,7 @@ class _Pool(torch.autograd.Function):
         ctx: Any,
         marker: Tensor,
         weights: Tensor | None,
-        engine: Engine,
+        engine: LocalEngine,
         lookup: Lookup,
         dtype: torch.dtype,
         training: bool,
@@ -66,7 +66,7 @@ def _resolve(
     values: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
-) -> tuple[Engine, Lookup]:
+) -> tuple[LocalEngine, Lookup]:
     engine = BY_HANDLE[handle]
     router = engine.operator.router
     routing = router.route_by_position(tuple(positions), batch_size, offsets, values.numel())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from longtail.core.errors import InputError
-from longtail.embeddings.module import Embeddings
+from longtail.embeddings.base import TableModule
 from longtail.rules.rule import is_number
 
 
@@ -21,14 +21,14 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         )
     if not (max_norm == float("inf") or (is_number(max_norm) and max_norm >= 0)):
         raise InputError(f"max_norm is {max_norm!r}; give a number that is not negative.")
-    engines = [module._engine for module in model.modules() if isinstance(module, Embeddings)]
+    engines = [module._engine for module in model.modules() if isinstance(module, TableModule)]
     markers = {id(engine.pending.marker) for engine in engines}
     grads = [p.grad for p in model.parameters() if p.grad is not None and id(p) not in markers]
     stored = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     norms = [torch.nn.utils.get_total_norm(stored)] if stored else []
     for engine in engines:
         if waiting := engine.pending.waiting():
-            norm = engine.operator.squared_norm(waiting).sqrt()
+            norm = engine.squared_norm(waiting).sqrt()
             norms.append(norm * engine.pending.scale()[0].abs())
             assert engine.pending.probe.grad is not None
             grads.append(engine.pending.probe.grad)

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from numbers import Integral
 
 import torch
 
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES
+from longtail.core.storage import SSD
 from longtail.core.table import Table
 from longtail.rules.rule import Rule
 
@@ -22,6 +24,14 @@ def checked_tables(tables: Iterable[Table]) -> tuple[Table, ...]:
     for kind, all_names in names.items():
         if repeated := [name for name, count in Counter(all_names).items() if count > 1]:
             raise InputError(f"The {kind} {repeated[0]!r} is declared twice; rename one of them.")
+    folders = Counter(
+        ssd.path for ssd in {table.storage for table in checked} if isinstance(ssd, SSD)
+    )
+    if shared := [path for path, count in folders.items() if count > 1]:
+        raise InputError(
+            f"Tables name the folder {shared[0]} with different settings; give them one SSD, or "
+            "a folder each."
+        )
     return checked
 
 
@@ -37,6 +47,12 @@ def rules_of(tables: Iterable[Table], default: Rule | None) -> list[Rule | None]
             )
         rules.append(rule if table.trainable else None)
     return rules
+
+
+def checked_seed(seed: int) -> int:
+    if not isinstance(seed, Integral):
+        raise InputError(f"The seed is {seed!r}; give an integer.")
+    return int(seed)
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device:

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,20 +12,48 @@ from longtail.core.errors import InputError
 from longtail.core.table import Table
 from longtail.embeddings import state
 from longtail.embeddings.operator import Operator
-from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients
+from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients, Waiting
 from longtail.kernels.routing import Outputs
 from longtail.rules.rule import Rule
 from longtail.stores.store import Lookup
 
+
+class Engine(Protocol):
+    """What the optimizer and the module need. Tables are numbered as the user declared them."""
+
+    tables: tuple[Table, ...]
+    rules: tuple[Rule | None, ...]
+    pending: PendingGradients
+
+    @property
+    def never_waits(self) -> bool:
+        """Whether `step` decides on the device whether its scale is finite."""
+
+    def set_setting(self, table: int, position: int, value: float | Tensor) -> None: ...
+
+    def squared_norm(self, waiting: Waiting) -> Tensor: ...
+
+    def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None: ...
+
+    def check(self) -> None: ...
+
+    def move(self, device: torch.device) -> None: ...
+
+    def close(self) -> None: ...
+
+
 # Compiled graphs can hold only numbers, so they name an engine by its handle.
-BY_HANDLE: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+BY_HANDLE: "weakref.WeakValueDictionary[int, LocalEngine]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
 
-class Engine:
+class LocalEngine:
+    """Implements `Engine` for tables that are all in this process."""
+
     def __init__(
         self, tables: Sequence[Table], rules: Sequence[Rule | None], seed: int, device: torch.device
     ) -> None:
+        self.tables, self.rules = tuple(tables), tuple(rules)
         self._operator: Operator | None = Operator(tables, rules, seed, device)
         with torch.inference_mode(False):
             self.pending = PendingGradients(device, any(rule is not None for rule in rules))
@@ -41,8 +69,24 @@ class Engine:
         """Keeps the gradient of a lookup's outputs for the step, and returns the marker's."""
         health = self.pending.new_health()
         packed = self.operator.kernels.pack(lookup.batch, grads, health)
-        self.pending.arrive(lookup, packed, health)
+        self.pending.arrive((lookup, packed), health)
         return torch.full_like(health, MARKER_GRADIENT)
+
+    @property
+    def never_waits(self) -> bool:
+        return self.operator.never_waits
+
+    def set_setting(self, table: int, position: int, value: float | Tensor) -> None:
+        self.operator.catalog.set_setting(table, position, value)
+
+    def squared_norm(self, waiting: Waiting) -> Tensor:
+        return self.operator.squared_norm(waiting)
+
+    def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None:
+        self.operator.step(waiting, scale, raises)
+
+    def check(self) -> None:
+        self.operator.kernels.check(wait=True)
 
     def move(self, device: torch.device) -> None:
         if self.pending.waiting():
@@ -64,7 +108,9 @@ class Engine:
         return {**self._snapshot(), "pending": self.pending}
 
     def __setstate__(self, snapshot: dict[str, Any]) -> None:
-        self.pending = snapshot["pending"]
+        self.tables, self.rules, self.pending = (
+            snapshot[key] for key in ("tables", "rules", "pending")
+        )
         self._operator = self._rebuilt(snapshot, self.pending.marker.device)
         self._register()
 

@@ -1,12 +1,20 @@
 """The one operator: it joins stores, which find slots, to kernels, which work on them."""
 
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from longtail.core.block import Block
 from longtail.core.errors import InputError
+from longtail.core.ids import Ids
+from longtail.core.storage import SSD
 from longtail.core.table import Table
+from longtail.embeddings.pending import Waiting
 from longtail.embeddings.router import Router
 from longtail.kernels import kernels_for
 from longtail.kernels.catalog import MAX_SLOTS, Catalog
@@ -15,6 +23,7 @@ from longtail.kernels.interface import ABSENT, Batch, Gradient, capturing
 from longtail.kernels.memory import CPU
 from longtail.kernels.routing import Outputs, Routing
 from longtail.rules.rule import Rule
+from longtail.stores.cached import CachedStore
 from longtail.stores.fixed import FixedStore
 from longtail.stores.growing import GrowingStore
 from longtail.stores.store import Lookup, Store
@@ -22,33 +31,64 @@ from longtail.stores.store import Lookup, Store
 _FOUND_ON_DEVICE = ABSENT - 1
 
 
+AddSums = Callable[[Tensor, int], None]
+"""Adds other blocks' parts to one stage's sums over the row; see `Kernels.sum_stage`."""
+
+
 def _store_type(table: Table) -> type[Store]:
+    if isinstance(table.storage, SSD):
+        from longtail.stores.ssd import SsdStore  # RocksDB is loaded only when it is used.
+
+        return SsdStore
+    if table.storage is not None:
+        return CachedStore
     return GrowingStore if table.rows is None else FixedStore
 
 
+def _close_all(stores: Sequence[Store]) -> None:
+    with contextlib.ExitStack() as stack:
+        for store in stores:
+            stack.callback(store.close)
+
+
 class Operator:
-    """All of a module's tables on one device. `rules[i]` is `None` for a frozen table."""
+    """All of a module's tables on one device. `rules[i]` is `None` for a frozen table.
+
+    With `blocks`, each table is that share of a larger one.
+    """
 
     def __init__(
-        self, tables: Sequence[Table], rules: Sequence[Rule | None], seed: int, device: torch.device
+        self,
+        tables: Sequence[Table],
+        rules: Sequence[Rule | None],
+        seed: int,
+        device: torch.device,
+        blocks: Sequence[Block] | None = None,
     ) -> None:
         self.tables, self.rules, self.device = tuple(tables), tuple(rules), device
+        members: dict[tuple[type[Store], object], list[int]] = {}
+        for index, table in enumerate(tables):
+            members.setdefault((_store_type(table), table.storage), []).append(index)
+        stores: list[Store] = []
+        # A module that is dropped, or still open at exit, leaves its folders whole too.
+        self.close = weakref.finalize(self, _close_all, stores)
         with torch.inference_mode(False), torch.device(CPU):
-            self.catalog = Catalog(tables, rules, device)
+            self.catalog = Catalog(tables, rules, blocks or [Block(t.dim) for t in tables], device)
             for index, table in enumerate(tables):
                 self.catalog.set_origin(index, seed, table.init)
             self.kernels = kernels_for(self.catalog)
             self.router = Router(self.catalog)
-            kinds = [_store_type(table) for table in tables]
-            stores = {
-                kind: kind(
-                    self.catalog, self.kernels, [i for i, k in enumerate(kinds) if k is kind]
+            try:
+                stores.extend(
+                    kind(self.catalog, self.kernels, own) for (kind, _), own in members.items()
                 )
-                for kind in dict.fromkeys(kinds)
-            }
-        self.store_of = [stores[kind] for kind in kinds]
-        self._host_stores = [store for store in stores.values() if store.resolves_on_host]
-        self._device_stores = [store for store in stores.values() if not store.resolves_on_host]
+            except BaseException:
+                self.close()
+                raise
+        self.store_of = {table: store for store in stores for table in store.tables}
+        self._host_stores = [store for store in stores if store.resolves_on_host]
+        self._device_stores = [store for store in stores if not store.resolves_on_host]
+        self.has_cache = any(table.storage is not None for table in tables)
 
     @property
     def never_waits(self) -> bool:
@@ -91,30 +131,70 @@ class Operator:
             self._send_slots(lookup)
         return self.kernels.weight_gradient(lookup.batch, grads, training)
 
-    def squared_norm(self, pending: Sequence[tuple[Lookup, Tensor]]) -> Tensor:
-        return self.kernels.squared_norm(self._admit(pending, keep=False))
+    def prefetch(self, ids: Ids) -> None:
+        if self.has_cache:
+            self.prefetch_routed(self.router.route(ids), ids.values, ids.offsets)
 
-    def step(self, pending: Sequence[tuple[Lookup, Tensor]], scale: Tensor, raises: bool) -> None:
-        """`pending` pairs each lookup with its packed gradient, which `scale` multiplies."""
-        self.kernels.check(wait=not self.never_waits)
-        gradients = self._admit(pending, keep=True)
-        self.kernels.count_step(scale, raises)
-        self.kernels.update(gradients, scale)
-
-    def close(self) -> None:
-        for store in self._device_stores + self._host_stores:
-            store.close()
-
-    def _admit(self, pending: Sequence[tuple[Lookup, Tensor]], keep: bool) -> list[Gradient]:
-        # A graph that is retained brings the same lookup more than once.
-        lookups = list({id(lookup): lookup for lookup, _ in pending}.values())
-        if sum(lookup.batch.slots.numel() for lookup, _ in pending) > MAX_SLOTS:
-            raise InputError(f"A step can take at most {MAX_SLOTS:,} ids; step more often.")
+    def prefetch_routed(self, routing: Routing, ids: Tensor, offsets: Tensor) -> None:
+        host = self._host_twin(routing, ids, offsets)
         for store in self._host_stores:
-            store.admit(lookups, keep)
+            store.prefetch(host)
+
+    def squared_norm(self, waiting: Waiting) -> Tensor:
+        first, *others = map(self.kernels.squared_norm, self._passes(waiting, keep=False))
+        return sum(others, first)
+
+    def step(
+        self,
+        waiting: Waiting,
+        scale: Tensor,
+        raises: bool,
+        stages: int = 0,
+        add_sums: AddSums | None = None,
+    ) -> None:
+        """`waiting` pairs each lookup with its packed gradient, which `scale` multiplies.
+
+        Where blocks of columns share sums, `add_sums` is called after each of `stages`.
+        """
+        self.kernels.check(wait=not self.never_waits)
+        # Making room for new rows can fail, so it comes before the step is counted.
+        passes, sums = self._passes(waiting, keep=True), None
+        self.kernels.count_step(scale, raises)
+        for stage in range(1, stages + 1):
+            assert add_sums is not None
+            sums = self._new_sums(waiting) if sums is None else sums
+            for gradients in passes:
+                self.kernels.sum_stage(gradients, scale, sums, stage)
+            add_sums(sums, stage)
+            passes = self._passes(waiting, keep=True)
+        for gradients in passes:
+            self.kernels.update(gradients, scale, sums)
+
+    def _new_sums(self, waiting: Waiting) -> Tensor:
+        programs = [own.program for own in self.catalog.signatures if own.program is not None]
+        count = max((len(program.sums) for program in programs), default=0)
+        ids = sum(lookup.batch.slots.numel() for lookup, _ in waiting)
+        return torch.zeros(count, ids, dtype=torch.float32, device=self.device)
+
+    def _passes(self, waiting: Waiting, keep: bool) -> Iterator[list[Gradient]]:
+        """Gives every row a slot in one pass, or in several if a cache cannot hold them all."""
+        # A graph that is retained brings the same lookup more than once.
+        lookups = list({id(lookup): lookup for lookup, _ in waiting}.values())
+        if sum(lookup.batch.slots.numel() for lookup, _ in waiting) > MAX_SLOTS:
+            raise InputError(f"A step can take at most {MAX_SLOTS:,} ids; step more often.")
+        further = [store.admit(lookups, keep) for store in self._host_stores]
         for lookup in lookups:
             self._send_slots(lookup)
-        return [Gradient(lookup.batch, packed) for lookup, packed in pending]
+
+        def with_slots(all_slots: list[Tensor]) -> list[Gradient]:
+            batches = {
+                id(lookup): dataclasses.replace(lookup.batch, slots=slots.to(self.device))
+                for lookup, slots in zip(lookups, all_slots, strict=True)
+            }
+            return [Gradient(batches[id(lookup)], packed) for lookup, packed in waiting]
+
+        first = [Gradient(lookup.batch, packed) for lookup, packed in waiting]
+        return itertools.chain([first], map(with_slots, itertools.chain(*further)))
 
     def _host_twin(self, routing: Routing, ids: Tensor, offsets: Tensor) -> Batch:
         if capturing(self.device):

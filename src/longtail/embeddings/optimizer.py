@@ -25,16 +25,16 @@ class _Group(dict[str, Any]):
     def __init__(self, engine: Engine, table: int, items: Mapping[str, Any]) -> None:
         super().__init__(items)
         self._engine, self._table = engine, table
-        self._rule = engine.operator.rules[table]
+        self._rule = engine.rules[table]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if self._rule is not None and key == "lr" and _is_rate(value):
-            self._engine.operator.catalog.set_setting(self._table, 0, value)
+            self._engine.set_setting(self._table, 0, value)
         elif self._rule is not None and key in vars(self._rule):
             numbers = flat_settings(self.checked({key: value}))
             # The learning rate may be a tensor, so it goes by itself.
             for position, number in list(enumerate(numbers))[key != "lr" :]:
-                self._engine.operator.catalog.set_setting(self._table, position, number)
+                self._engine.set_setting(self._table, position, number)
         super().__setitem__(key, value)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
@@ -84,7 +84,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._on_nonfinite: Literal["raise", "skip"] = "raise"
-        tables, rules = engine.operator.tables, engine.operator.rules
+        tables, rules = engine.tables, engine.rules
         # Schedulers expect these keys in every group, a frozen table's too.
         defaults = next((settings_of(rule) for rule in rules if rule is not None), {"lr": 0.0})
         super().__init__([engine.pending.probe], defaults)
@@ -116,7 +116,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         pending = self._engine.pending
         if capturing(pending.probe.device) or not pending.waiting(warn=True):
             return True
-        self._engine.operator.kernels.check(wait=True)
+        self._engine.check()
         return self._accepts(pending.scale(), self._on_nonfinite == "raise")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -125,7 +125,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():  # type: ignore[no-untyped-call]
                 loss = closure()
-        operator, pending = self._engine.operator, self._engine.pending
+        engine, pending = self._engine, self._engine.pending
         if gradients := pending.waiting(warn=True):
             scale, overflow = pending.scale(), getattr(self, "found_inf", None)
             if (loss_scale := getattr(self, "grad_scale", None)) is not None:
@@ -133,11 +133,11 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
             if overflow is not None:
                 scale = scale.masked_fill(overflow.to(scale.device) != 0, math.nan)
             raises = overflow is None and self._on_nonfinite == "raise"
-            if operator.never_waits or self._accepts(scale, raises):
+            if engine.never_waits or self._accepts(scale, raises):
                 for index, group in enumerate(self.param_groups):
                     if isinstance(group["lr"], Tensor):
-                        operator.catalog.set_setting(index, 0, group["lr"])
-                operator.step(gradients, scale, raises)
+                        engine.set_setting(index, 0, group["lr"])
+                engine.step(gradients, scale, raises)
             pending.drop()
         return loss
 
@@ -163,7 +163,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         changes = [
             {key: value for key, value in saved[name].items() if key != "params"} for name in names
         ]
-        rules = self._engine.operator.rules
+        rules = self._engine.rules
         for group, change, rule in zip(self.param_groups, changes, rules, strict=True):
             if rule is not None:
                 assert isinstance(group, _Group)

@@ -9,18 +9,21 @@ overflow. Whatever scales it, as `GradScaler.unscale_` and clipping do, scales t
 
 import warnings
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from longtail.kernels.interface import capturing
-from longtail.stores.store import Lookup
 
 # Both are too small to count in a norm, and leave room to be divided by a loss scale.
 MARKER_GRADIENT = 2.0**-60
 PROBE_UNIT = 2.0**-20
 
 PILE_UP = 512
+
+Waiting = list[tuple[Any, Tensor]]
+"""For each lookup, what its engine knows of the batch, and its gradient."""
 
 
 class PendingGradients:
@@ -30,8 +33,8 @@ class PendingGradients:
         self._start()
 
     def _start(self) -> None:
-        self._gradients: list[tuple[Lookup, Tensor]] = []
-        self._arriving: list[tuple[int, Lookup, Tensor, Tensor]] = []
+        self._gradients: Waiting = []
+        self._arriving: list[tuple[int, tuple[Any, Tensor], Tensor]] = []
         self._marker_as_left: tuple[Tensor | None, int] = None, 0
         self._probe_version = 0
         self._unstepped, self._warned_of_pile_up = 0, False
@@ -57,11 +60,11 @@ class PendingGradients:
         """What the probe's gradient will be, unless a kernel finds a value that is not finite."""
         return torch.full_like(self.probe, PROBE_UNIT)
 
-    def arrive(self, lookup: Lookup, packed: Tensor, health: Tensor) -> None:
+    def arrive(self, gradient: tuple[Any, Tensor], health: Tensor) -> None:
         """Takes a gradient from backward. It counts once the marker's has been accumulated."""
-        self._arriving.append((torch._C._current_graph_task_id(), lookup, packed, health))
+        self._arriving.append((torch._C._current_graph_task_id(), gradient, health))
 
-    def waiting(self, warn: bool = False) -> list[tuple[Lookup, Tensor]]:
+    def waiting(self, warn: bool = False) -> Waiting:
         """The gradients that `zero_grad()` has not dropped."""
         if self._gradients and (self.probe.grad is None or self._marker_was_zeroed()):
             self.drop()
@@ -104,10 +107,10 @@ class PendingGradients:
         task = torch._C._current_graph_task_id()
         arrived = [item for item in self._arriving if item[0] == task]
         self._arriving = [item for item in self._arriving if item[0] != task]
-        for _, lookup, packed, health in arrived:
+        for _, gradient, health in arrived:
             if self._gradients:
                 health += 0 * self._settle_scale()
-            self._gradients.append((lookup, packed))
+            self._gradients.append(gradient)
             self.probe.grad, self._probe_version = health, health._version
         assert self.marker.grad is not None
         self._marker_as_left = self.marker.grad, self.marker.grad._version

@@ -26,6 +26,7 @@ def keys_of(operator: Operator, table: int, prefix: str) -> dict[str, str]:
 
 def export(operator: Operator, prefix: str) -> dict[str, Tensor]:
     """A fixed table gives its live planes. A growing one gives copies, in the order of the ids."""
+    _refuse_cached_tables(operator)
     operator.kernels.check(wait=True)
     catalog, state = operator.catalog, {}
     for index, table in enumerate(operator.tables):
@@ -48,6 +49,7 @@ def export(operator: Operator, prefix: str) -> dict[str, Tensor]:
 
 def restore(operator: Operator, state: Mapping[str, Tensor], prefix: str) -> None:
     """Loads each table whose weights are in `state`. Nothing changes unless all of them fit."""
+    _refuse_cached_tables(operator)
     tables = {}
     for index in range(len(operator.tables)):
         keys = keys_of(operator, index, prefix)
@@ -57,6 +59,15 @@ def restore(operator: Operator, state: Mapping[str, Tensor], prefix: str) -> Non
             _check(operator, index, tables[index], has_ids)
     for index, entries in tables.items():
         _load(operator, index, entries)
+
+
+def _refuse_cached_tables(operator: Operator) -> None:
+    for table in operator.tables:
+        if table.storage is not None:
+            raise InputError(
+                f"Table {table.name!r} lies behind a cache, so it has no state dict, and cannot be "
+                "copied or moved to another device. Use longtail.save and longtail.load."
+            )
 
 
 def _check(operator: Operator, index: int, entries: Mapping[str, Tensor], has_ids: bool) -> None:

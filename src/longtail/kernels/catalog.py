@@ -7,11 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.core.layout import WEIGHT, Field, RowLayout
+from longtail.core.block import Block
+from longtail.core.layout import LAST_STEP, USES, WEIGHT, Field, RowLayout
 from longtail.core.table import Table, Uniform
 from longtail.kernels import generator
 from longtail.rules.program import MAX_STATE_FIELDS, Program, trace
 from longtail.rules.rule import Rule, flat_settings
+
+# The weights, the state, and the two fields of usage.
+MAX_FIELDS = 1 + MAX_STATE_FIELDS + 2
 
 # Every field is 8 bytes wide, so that a GPU kernel can read an entry as a row of int64.
 ENTRY = np.dtype(
@@ -28,7 +32,7 @@ ENTRY = np.dtype(
         ("init_low", "f8"),
         ("init_spacing", "f8"),
         ("ids", "i8"),  # address of each slot's id, or 0 where the slot is the id
-        ("planes", "i8", (1 + MAX_STATE_FIELDS,)),  # address of each field's values
+        ("planes", "i8", (MAX_FIELDS,)),  # address of each field's values
     ],
     align=True,
 )
@@ -43,6 +47,13 @@ class Signature(NamedTuple):
     layout: RowLayout
     program: Program | None
     """`None` for a frozen table."""
+    full_dim: int
+    """More than `dim` where other blocks hold the rest of each row."""
+
+    @property
+    def shares_sums(self) -> bool:
+        """Whether the rule's sums over the row need the other blocks' columns."""
+        return self.full_dim != self.dim and self.program is not None and self.program.stages > 0
 
     @property
     def dim(self) -> int:
@@ -53,11 +64,13 @@ class Signature(NamedTuple):
         return self.layout.fields[0].dtype
 
 
-def signature_of(table: Table, rule: Rule | None) -> Signature:
-    weight = Field(WEIGHT, table.dtype)
+def signature_of(table: Table, rule: Rule | None, full_dim: int | None = None) -> Signature:
+    weight, full_dim = Field(WEIGHT, table.dtype), full_dim or table.dim
     if rule is None:
-        return Signature(RowLayout(table.dim, (weight,)), None)
-    return Signature(RowLayout(table.dim, (weight, *rule.fields())), trace(rule))
+        return Signature(RowLayout(table.dim, (weight,)), None, full_dim)
+    usage = (USES, LAST_STEP) if table.track_usage else ()
+    layout = RowLayout(table.dim, (weight, *rule.fields(), *usage))
+    return Signature(layout, trace(rule, table.track_usage), full_dim)
 
 
 class Catalog:
@@ -67,13 +80,21 @@ class Catalog:
     """
 
     def __init__(
-        self, tables: Sequence[Table], rules: Sequence[Rule | None], device: torch.device
+        self,
+        tables: Sequence[Table],
+        rules: Sequence[Rule | None],
+        blocks: Sequence[Block],
+        device: torch.device,
     ) -> None:
-        self.tables = tuple(tables)
+        self.tables, self.blocks = tuple(tables), tuple(blocks)
         self.device = device
-        self.signatures = [signature_of(*pair) for pair in zip(tables, rules, strict=True)]
+        self.signatures = [
+            signature_of(table, rule, block.full_dim)
+            for table, rule, block in zip(tables, rules, blocks, strict=True)
+        ]
         self.entries = np.zeros(len(tables), ENTRY)
         self.entries["dim"] = [table.dim for table in tables]
+        self.entries["first_column"] = [block.first_column for block in blocks]
         self.entries["grows"] = [table.rows is None for table in tables]
         self.entries["trains"] = [rule is not None for rule in rules]
         route_counts = np.array([len(table.features) for table in tables])
@@ -102,8 +123,12 @@ class Catalog:
         """Sets the seed and the range from which the table's first values come."""
         self.origins[table] = seed, init
         entry = self.entries[table]
-        entry["key"] = generator.table_key(seed, self.tables[table].name)
-        entry["id_factor"] = generator.signed(generator.GOLDEN_64)
+        # A part of a fixed table sees `id // parts`. These two turn that back into the id's key.
+        block = self.blocks[table]
+        part, parts = (0, 1) if entry["grows"] else (block.part, block.parts)
+        key = generator.table_key(seed, self.tables[table].name)
+        entry["key"] = generator.signed(key + part * generator.GOLDEN_64)
+        entry["id_factor"] = generator.signed(parts * generator.GOLDEN_64)
         entry["init_low"], entry["init_spacing"] = init.low, generator.spacing(init)
 
     def set_planes(self, table: int, planes: Sequence[Tensor], ids: Tensor | None) -> None:

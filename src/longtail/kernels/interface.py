@@ -76,7 +76,16 @@ class Kernels(Protocol):
         A `scale` that is not finite skips the step, and with `raises` that is a fault.
         """
 
-    def update(self, gradients: Sequence[Gradient], scale: Tensor) -> None:
+    def sum_stage(
+        self, gradients: Sequence[Gradient], scale: Tensor, sums: Tensor, stage: int
+    ) -> None:
+        """Takes one stage's sums over the columns held here, for the tables that share sums.
+
+        `sums` is float32 `[a program's sums, all the gradients' ids]`. A row uses the place of its
+        first occurrence. The caller adds other blocks' sums before the next stage or `update`.
+        """
+
+    def update(self, gradients: Sequence[Gradient], scale: Tensor, sums: Tensor | None) -> None:
         """Updates each row that has a slot once, unless `count_step` skipped the step.
 
         The next `pack` may reuse the gradients' memory.

@@ -5,13 +5,13 @@ import itertools
 from typing import NamedTuple
 
 from longtail.core.errors import InputError
-from longtail.core.layout import WEIGHT
+from longtail.core.layout import LAST_STEP, USES, WEIGHT
 from longtail.rules.rule import Row, Rule, settings_of
 from longtail.rules.values import Level, Value, as_value, if_positive, row_norm
 
 MAX_STATE_FIELDS = 4
 # A table's other entries in a state dict.
-_RESERVED_NAMES = (WEIGHT, "ids", "step", "generator", "init")
+_RESERVED_NAMES = (WEIGHT, USES.name, LAST_STEP.name, "ids", "step", "generator", "init")
 
 
 class Instruction(NamedTuple):
@@ -36,9 +36,25 @@ class Program(NamedTuple):
     """The instruction that gives each field's new value, the weights first."""
     stochastic_rounding: bool
 
+    @property
+    def sums(self) -> list[int]:
+        """The positions of the sums over the row."""
+        return [at for at, instruction in enumerate(self.instructions) if instruction.op == "sum"]
 
-def trace(rule: Rule) -> Program:
-    """Records what `rule.update` does. The result does not depend on the rule's numbers."""
+    def sums_of_stage(self, stage: int) -> list[int]:
+        """Which of `sums` are taken in a stage, from 1."""
+        return [nth for nth, at in enumerate(self.sums) if self.instructions[at].stage == stage]
+
+    @property
+    def stages(self) -> int:
+        return max(instruction.stage for instruction in self.instructions)
+
+
+def trace(rule: Rule, track_usage: bool = False) -> Program:
+    """Records what `rule.update` does. The result does not depend on the rule's numbers.
+
+    With `track_usage` the row has two more fields: `USES` and `LAST_STEP`.
+    """
     name, fields = type(rule).__name__, rule.fields()
     names = [field.name for field in fields]
     usable = {name for name in names if name.isidentifier() and name not in _RESERVED_NAMES}
@@ -69,6 +85,8 @@ def trace(rule: Rule) -> Program:
                 f"{name} gives the per-row field {key!r} a value for each column; "
                 "reduce it with row_mean or row_sum."
             )
+    if track_usage:
+        results += [Value("field", Level.ROW, number=len(results)) + 1, row.step]
     return _linearize(results, rule.stochastic_rounding)
 
 

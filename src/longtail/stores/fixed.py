@@ -25,7 +25,7 @@ class FixedStore(Store):
         self.slabs: dict[int, Slab] = {}
         for table in tables:
             rows = catalog.entries["rows"][table] = self._rows(table)
-            self.slabs[table] = Slab(catalog, table, rows, keeps_ids=False)
+            self.slabs[table] = Slab(catalog, [table], rows, keeps_ids=False)
         catalog.publish()
         self._fill(tables)
 
@@ -73,13 +73,12 @@ class FixedStore(Store):
             raise CapacityError(
                 f"The fixed tables need {format_bytes(needed)}, and {self.catalog.device} has "
                 f"{format_bytes(available)}. The largest is {self.catalog.tables[largest].name!r}, "
-                f"at {format_bytes(sizes[largest])}; leave out its `rows` to store only the ids "
-                f"that occur. {REMEDY}"
+                f"at {format_bytes(sizes[largest])}. {REMEDY}"
             )
         for table in self.tables:
             if self._rows(table) > MAX_SLOTS:
                 raise CapacityError(
                     f"Table {self.catalog.tables[table].name!r} has more than {MAX_SLOTS:,} rows, "
                     "the most that one table in memory can; leave out `rows` to store only the "
-                    "ids that occur."
+                    "ids that occur, or give it storage=longtail.SSD(...)."
                 )

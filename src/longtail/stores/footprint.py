@@ -4,8 +4,8 @@ from longtail.core.layout import RowLayout
 
 ID_BYTES = 8
 CELL_BYTES = 16
-# What a cache knows of each slot: how often it is used, whether it is dirty, and when it was read.
-CACHE_SLOT_BYTES = 6
+# What a cache knows of each slot: its table, its flags, and how often and when it was used.
+CACHE_SLOT_BYTES = 8
 _SMALLEST_INDEX_BITS = 6
 
 

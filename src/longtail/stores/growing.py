@@ -1,8 +1,9 @@
 """Tables that take any int64 id, and gain a row when an id is first trained or written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from longtail.core.errors import CapacityError
@@ -15,6 +16,7 @@ from longtail.stores.slab import Rows, Slab
 from longtail.stores.store import Lookup, Store, TableStats
 
 _FIRST_CAPACITY = 256
+_ROWS_MOVED = 1 << 16
 
 
 class GrowingStore(Store):
@@ -40,7 +42,7 @@ class GrowingStore(Store):
             self._find(lookup)
         return stale
 
-    def admit(self, lookups: Sequence[Lookup], keep: bool) -> None:
+    def admit(self, lookups: Sequence[Lookup], keep: bool) -> Iterable[list[Tensor]]:
         for lookup in lookups:
             self.refresh(lookup)
         hosts = [lookup.host for lookup in lookups]
@@ -49,6 +51,7 @@ class GrowingStore(Store):
             self._epoch += 1
             if keep:
                 self._create(claim)
+        return ()
 
     def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
         ids = ids.to(CPU).contiguous()
@@ -73,10 +76,24 @@ class GrowingStore(Store):
             span = slice(start, min(start + rows_at_once, count))
             yield slab.ids[span], {name: plane[span] for name, plane in slab.planes.items()}
 
+    def remove(self, table: int, ids: Tensor) -> None:
+        slab, count = self._slabs[table], int(self._indexes.rows[table])
+        freed, left = self._indexes.slots_of(table, ids).long(), count - len(ids)
+        # The last rows move into the gaps, so that the slots in use stay contiguous.
+        stays = torch.ones(len(ids), dtype=torch.bool, device=CPU)
+        stays[freed[freed >= left] - left] = False
+        gaps, movers = freed[freed < left], stays.nonzero()[:, 0] + left
+        self._epoch += 1
+        for plane in (*slab.planes.values(), slab.ids):
+            for to, source in zip(gaps.split(_ROWS_MOVED), movers.split(_ROWS_MOVED), strict=True):
+                plane[to] = plane[source]
+            plane[left:count] = 0
+        self._indexes.rebuild(table, slab.ids[:left].to(CPU))
+
     def reset(self, table: int) -> None:
         self._epoch += 1
         self._indexes.clear(table)
-        self._slabs[table] = Slab(self.catalog, table, _FIRST_CAPACITY, keeps_ids=True)
+        self._slabs[table] = Slab(self.catalog, [table], _FIRST_CAPACITY, keeps_ids=True)
         self._capacities[table] = _FIRST_CAPACITY
         self.catalog.publish()
 
@@ -101,7 +118,7 @@ class GrowingStore(Store):
         if rows > MAX_SLOTS // 2:
             raise CapacityError(
                 f"Table {self.catalog.tables[table].name!r} would pass {MAX_SLOTS // 2:,} rows, "
-                "the most that one growing table in memory can hold; split it in two."
+                "the most for a growing table in memory; give it storage=longtail.SSD(...)."
             )
         slab = self._slabs[table]
         if rows > slab.capacity:

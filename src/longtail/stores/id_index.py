@@ -46,7 +46,8 @@ def segment_of(table: int, ids: Tensor, slots: Tensor) -> np.ndarray:
 
 
 class IdIndexes:
-    def __init__(self, table_count: int, tables: Sequence[int]) -> None:
+    def __init__(self, table_count: int, tables: Sequence[int], threaded: bool = True) -> None:
+        self._threaded = threaded
         self._indexes = np.zeros(table_count, index.INDEX)
         # No slot depends on the salt. It keeps chosen ids from piling up in one cell.
         self._indexes["salt"] = secrets.randbits(63)
@@ -107,6 +108,12 @@ class IdIndexes:
             new = self._cells[table].data_ptr()
             compiled(index.rehash).ctypes(old.data_ptr(), old_bits, new, bits, int(entry["salt"]))
 
+    def rebuild(self, table: int, ids: Tensor) -> None:
+        """Makes the index hold just `ids`, with their positions as slots."""
+        self.clear(table)
+        self.reserve(table, len(ids))
+        self.insert(Claim(np.array([(table, 0, len(ids), 0)], NEW_ROWS), ids.contiguous()))
+
     def clear(self, table: int) -> None:
         self._allocate(table, index_bits(0))
         self.rows[table] = 0
@@ -130,4 +137,4 @@ class IdIndexes:
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
         new_ids = claim.ids.data_ptr() if claim else 0
         job = np.array((0, tasks, spans, *addresses, new_ids), index.JOB)
-        threads.run(compiled(worker), job.ctypes.data, thread_count)
+        threads.run(compiled(worker), job.ctypes.data, thread_count if self._threaded else 1)

@@ -1,6 +1,6 @@
-"""The memory that holds one table's rows: a plane for each field."""
+"""The memory that holds a table's rows, or a cache's: a plane for each field."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,9 +20,11 @@ _IDS = Field("ids", torch.int64, per_row=True)
 class Slab:
     """Slots start zeroed. The catalog always has the planes' addresses."""
 
-    def __init__(self, catalog: Catalog, table: int, capacity: int, keeps_ids: bool) -> None:
-        self._catalog, self._table = catalog, table
-        self.layout = catalog.signatures[table].layout
+    def __init__(
+        self, catalog: Catalog, tables: Sequence[int], capacity: int, keeps_ids: bool
+    ) -> None:
+        self._catalog, self._tables = catalog, tables
+        self.layout = catalog.signatures[tables[0]].layout
         self.capacity = capacity
         fields = (*self.layout.fields, _IDS) if keeps_ids else self.layout.fields
         self._buffers = {field: self._allocate(field, capacity) for field in fields}
@@ -87,16 +89,18 @@ class Slab:
             return Buffer(self.layout.shape(field, capacity), field.dtype, device)
         except (OSError, MemoryError, torch.OutOfMemoryError):
             raise CapacityError(
-                f"Table {self._catalog.tables[self._table].name!r} needs "
+                f"Table {self._catalog.tables[self._tables[0]].name!r} needs "
                 f"{format_bytes(capacity * self.layout.row_bytes)} for {capacity:,} rows, which "
                 f"{device} cannot give. {REMEDY}"
             ) from None
 
     def _announce(self) -> None:
         ids = self.ids if _IDS in self._buffers else None
-        self._catalog.set_planes(self._table, list(self.planes.values()), ids)
+        for table in self._tables:
+            self._catalog.set_planes(table, list(self.planes.values()), ids)
 
 
 REMEDY = (
-    "Use a smaller dim, dtype=torch.bfloat16, or a rule with less state, such as RowwiseAdagrad."
+    "Keep it on disk with storage=longtail.SSD(path, cache=...), or use a smaller dim, "
+    "dtype=torch.bfloat16, or a rule with less state, such as RowwiseAdagrad."
 )

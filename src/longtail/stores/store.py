@@ -1,7 +1,7 @@
 """What every store does. One store serves all of a module's tables of its kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,11 +15,30 @@ from longtail.stores.slab import Rows
 
 
 @dataclass(frozen=True)
+class CacheStats:
+    """A table's use of its cache since the module was built."""
+
+    capacity: int
+    """The rows that the cache holds, for this table and any with which it shares them."""
+    lookups: int
+    """Distinct rows that forward passes asked for."""
+    misses: int
+    """Rows that a forward pass, a prefetch or a step had to fetch."""
+    bytes_read: int
+    bytes_written: int
+
+    @property
+    def hit_rate(self) -> float:
+        return max(0.0, 1 - self.misses / self.lookups) if self.lookups else 0.0
+
+
+@dataclass(frozen=True)
 class TableStats:
     rows: int
     """All the rows of a fixed table, or the learnt rows of a growing one."""
     bytes: int
-    """The memory that those rows and their index take."""
+    """The memory that its rows and their index take, or its share of a cache."""
+    cache: CacheStats | None = None
 
 
 @dataclass(slots=True)
@@ -48,12 +67,22 @@ class Store(ABC):
         """Finds the slots again if rows have moved since. Returns whether they had."""
         return False
 
-    def admit(self, lookups: Sequence[Lookup], keep: bool) -> None:
+    def admit(self, lookups: Sequence[Lookup], keep: bool) -> Iterable[list[Tensor]]:
         """Gives every id of a trainable table a slot, in `Lookup.host`.
 
-        With `keep` the new rows are created. Without it the slots only tell ids apart.
+        With `keep` the new rows are created. Without it the slots only tell ids apart. If the
+        rows cannot all be held at once they stay `ABSENT`, and the result yields further passes:
+        host slots for each lookup, which hold until the next pass is asked for.
         """
+        return ()
+
+    def prefetch(self, host: Batch) -> None:
+        """Starts loading a later batch's rows. It may overwrite the batch's slots."""
         return None
+
+    def remove(self, table: int, ids: Tensor) -> None:
+        """Forgets learnt rows. `ids` is distinct contiguous int64, on the host."""
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:

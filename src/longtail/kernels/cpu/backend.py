@@ -132,12 +132,25 @@ class CpuKernels:
         assert math.isfinite(scale.item()), "the host can see the scale, so it skips by itself"
         self._catalog.steps.numpy()[:] += self._trains
 
-    def update(self, gradients: Sequence[Gradient], scale: Tensor) -> None:
+    def sum_stage(
+        self, gradients: Sequence[Gradient], scale: Tensor, sums: Tensor, stage: int
+    ) -> None:
+        def kernel_for(table: int) -> Any:
+            signature = self._catalog.signatures[table]
+            if signature.shares_sums and signature.program and stage <= signature.program.stages:
+                return update.update_kernel(signature, stage)
+            return None
+
+        self._each_part(
+            self._kernels(("sums", stage), kernel_for), gradients, scale.data_ptr(), sums
+        )
+
+    def update(self, gradients: Sequence[Gradient], scale: Tensor, sums: Tensor | None) -> None:
         signatures = self._catalog.signatures
         kernels = self._kernels(
             "update", lambda table: self._trains[table] and update.update_kernel(signatures[table])
         )
-        self._each_part(kernels, gradients, scale=scale.data_ptr())
+        self._each_part(kernels, gradients, scale.data_ptr(), sums)
         self._spare_gradients = [gradient.packed for gradient in gradients]
 
     def check(self, wait: bool) -> None:
@@ -184,7 +197,12 @@ class CpuKernels:
         return bool(job["failed"])
 
     def _each_part(
-        self, kernels: int, gradients: Sequence[Gradient], scale: int = 0, bins: int = 0
+        self,
+        kernels: int,
+        gradients: Sequence[Gradient],
+        scale: int = 0,
+        sums: Tensor | None = None,
+        bins: int = 0,
     ) -> None:
         catalog = self._catalog
         id_count = sum(batch.slots.numel() for batch, _ in gradients)
@@ -208,6 +226,8 @@ class CpuKernels:
             catalog.steps.data_ptr(),
             scale,
             bins,
+            0 if sums is None else sums.data_ptr(),
+            4 * id_count,
         )
         job = np.array(fields, grouping.JOB)
         address = job.ctypes.data

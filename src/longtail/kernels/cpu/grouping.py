@@ -39,11 +39,16 @@ JOB = int64_record(
     "steps",
     "scale",
     "bins",
+    "sums",
+    "sums_stride",
 )
 TASK = int64_record("table", "part", "parts", "work")
 # What a table's kernel gets. Run `r` is `items[starts[r]:starts[r + 1]]`; an item is a slot in its
-# high half and, in its low half, a position in `sources` (addresses of gradients) and `factors`.
-RUNS = int64_record("table", "thread", "count", "starts", "items", "sources", "factors")
+# high half and, in its low half, a place in `sources` (addresses of gradients), `factors` (per-id
+# weights) and `positions` (among all the step's ids).
+RUNS = int64_record(
+    "table", "thread", "count", "starts", "items", "sources", "factors", "positions"
+)
 job_at, task_at, runs_at = record_reader(JOB), record_reader(TASK), record_reader(RUNS)
 
 ONE = np.float32(1)
@@ -53,7 +58,7 @@ TASKS_A_THREAD = 3
 COST_OF_AN_ID = 32
 _WIDEST_DIGIT = 11
 _SHORTEST_RADIX_SORT = 48
-_BYTES_AN_ITEM = 32
+_BYTES_AN_ITEM = 36
 _HEADER_BYTES = 128 + (4 << _WIDEST_DIGIT)
 _NEXT_THREAD = JOB.fields["next_thread"][1]  # type: ignore[index]
 
@@ -65,9 +70,9 @@ def scratch_bytes(capacity: int) -> int:
 
 
 @helper
-def _id_count(job: Any, entry: Any) -> int:
-    count = 0
-    for index in range(job.batch_count if entry.trains else 0):
+def _id_count(job: Any, table: int) -> int:
+    entry, count = entry_at(job.entries, table), 0
+    for index in range(job.batch_count if int64s(job.kernels)[table] else 0):
         batch = batch_at(job.batches, index)
         for at in range(entry.first_route, entry.first_route + entry.route_count):
             route = route_at(batch.routes, at)
@@ -82,11 +87,11 @@ def plan_tasks(address: int) -> None:
     total = 1
     for table in range(job.table_count):
         entry = entry_at(job.entries, table)
-        total += _id_count(job, entry) * (entry.dim + COST_OF_AN_ID)
+        total += _id_count(job, table) * (entry.dim + COST_OF_AN_ID)
     shares = TASKS_A_THREAD * job.threads if job.threads > 1 else 1
     for table in range(job.table_count):
         entry = entry_at(job.entries, table)
-        count = _id_count(job, entry)
+        count = _id_count(job, table)
         work = count * (entry.dim + COST_OF_AN_ID)
         # Each part reads all of the table's slots, so more parts than threads would not pay.
         parts = min(max(1, int(work / total * shares + 0.4)), job.threads) if count else 0
@@ -110,7 +115,7 @@ def _gather(job: Any, task: Any, runs: Any) -> tuple[int, int]:
     entry = entry_at(job.entries, task.table)
     items, sources, factors = int64s(runs.items), int64s(runs.sources), runs.factors
     part, parts, row_bytes = task.part, task.parts, 4 * entry.dim
-    count = seen = 0
+    positions, count, seen, ids_before = runs.positions, 0, 0, 0
     for index in range(job.batch_count):
         batch = batch_at(job.batches, index)
         slots, weights = int32s(batch.slots), batch.weights
@@ -125,12 +130,15 @@ def _gather(job: Any, task: Any, runs: Any) -> tuple[int, int]:
                     items[count], sources[count] = slot << 32 | count, source
                     if factors:
                         float32s(factors)[count] = float32s(weights)[at] if weights else ONE
+                    if positions:
+                        int32s(positions)[count] = ids_before + at
                     # Sixteen neighbours stay together: their per-row state shares a cache line.
                     is_mine = ((slot >> 4) * 40503 & 0xFFFF) * parts >> 16 == part
                     count += is_mine & (slot >= 0)
                     seen |= max(slot, 0)
                     at += 1
                 source += row_bytes
+        ids_before += batch.id_count
     return count, seen
 
 
@@ -196,6 +204,7 @@ def each_part(address: int) -> None:
     runs = runs_at(header, 0)
     runs.thread, runs.sources, runs.starts = thread, items + 16 * capacity, items + 24 * capacity
     runs.factors = items + 28 * capacity if job.weighted else 0
+    runs.positions = items + 32 * capacity if job.sums else 0
     while True:
         index = take_next(address)
         if index >= job.task_count:

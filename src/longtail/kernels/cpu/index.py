@@ -36,7 +36,7 @@ _STRETCH = 2048
 
 
 @helper
-def _home(id_: Any, salt: Any, bits: Any) -> Any:
+def home_cell(id_: Any, salt: Any, bits: Any) -> Any:
     """The hash's top bits, so that a larger index keeps the order of the cells."""
     mixed = np.uint64(id_ ^ salt) * _MIX_1
     mixed = (mixed ^ mixed >> np.uint64(32)) * _MIX_2
@@ -68,7 +68,7 @@ def find(address: int) -> None:
             stop = min(begin + _STRETCH, end)
             # Hashing first lets that loop vectorize, and tells the next what to prefetch.
             for at in range(begin, stop):
-                slots[at] = _home(ids[at], salt, bits)
+                slots[at] = home_cell(ids[at], salt, bits)
             for at in range(begin, stop):
                 prefetch(base + 16 * (slots[min(at + _AHEAD, stop - 1)] & mask))
                 slots[at] = cells[2 * _probe(cells, slots[at] & mask, mask, ids[at]) + 1] - 1
@@ -108,7 +108,7 @@ def number_absent(address: int) -> None:
             ids, slots = int64s(segment.ids), int32s(segment.slots)
             for at in range(segment.count):
                 if slots[at] < 0:
-                    cell = _probe(cells, _home(ids[at], salt, bits), mask, ids[at])
+                    cell = _probe(cells, home_cell(ids[at], salt, bits), mask, ids[at])
                     if cells[2 * cell + 1] == 0:
                         new_ids[count] = ids[at]
                         count += 1
@@ -128,8 +128,8 @@ def insert(address: int) -> None:
         base, bits, salt = index.cells, index.bits, index.salt
         cells, ids, count = int64s(base), int64s(job.new_ids + 8 * new.position), new.count
         for at in range(count):
-            prefetch(base + 16 * _home(ids[min(at + _AHEAD, count - 1)], salt, bits))
-            cell = _probe(cells, _home(ids[at], salt, bits), (1 << bits) - 1, ids[at])
+            prefetch(base + 16 * home_cell(ids[min(at + _AHEAD, count - 1)], salt, bits))
+            cell = _probe(cells, home_cell(ids[at], salt, bits), (1 << bits) - 1, ids[at])
             cells[2 * cell], cells[2 * cell + 1] = ids[at], new.slot + at + 1
         index.rows += count
 
@@ -138,5 +138,5 @@ def rehash(old_cells: int, old_bits: int, new_cells: int, bits: int, salt: int) 
     old, cells = int64s(old_cells), int64s(new_cells)
     for at in range(1 << old_bits):
         if old[2 * at + 1] != 0:
-            cell = _probe(cells, _home(old[2 * at], salt, bits), (1 << bits) - 1, old[2 * at])
+            cell = _probe(cells, home_cell(old[2 * at], salt, bits), (1 << bits) - 1, old[2 * at])
             cells[2 * cell], cells[2 * cell + 1] = old[2 * at], old[2 * at + 1]

@@ -9,7 +9,7 @@ from longtail.kernels.interface import Batch
 from longtail.kernels.routing import ROUTE, SEQUENCE
 
 # The addresses of one batch's arrays, or 0 for those that it lacks.
-BATCH_FIELDS = ("routes", "batch_size", "offsets", "slots", "weights", "packed")
+BATCH_FIELDS = ("routes", "batch_size", "id_count", "offsets", "slots", "weights", "packed")
 BATCH = int64_record(*BATCH_FIELDS)
 
 batch_at = record_reader(BATCH)
@@ -21,6 +21,7 @@ def batch_fields(batch: Batch, packed: int) -> tuple[int, ...]:
     return (
         batch.routing.address,
         batch.routing.batch_size,
+        batch.slots.numel(),
         batch.offsets.data_ptr(),
         batch.slots.data_ptr(),
         0 if batch.weights is None else batch.weights.data_ptr(),

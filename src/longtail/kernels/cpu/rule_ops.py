@@ -1,13 +1,13 @@
-"""Compiles a rule's program into operations on one row. Each takes the token of a `Signature`."""
+"""Compiles a rule's program into operations on one row. Each takes a `RowTask`'s token."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from longtail.kernels.catalog import Signature
+from longtail.kernels.catalog import MAX_FIELDS, Signature
 from longtail.kernels.cpu.compiling import spec_for
 from longtail.kernels.cpu.pointers import I32, I64, intrinsic
 from longtail.kernels.cpu.row_ops import FUSABLE, ORIGIN, TOTAL
@@ -20,12 +20,18 @@ from longtail.kernels.cpu.vectors import (
     prefetch_bytes,
     rounding_key,
 )
-from longtail.rules.program import MAX_STATE_FIELDS, Instruction
+from longtail.rules.program import Instruction
 from longtail.rules.values import Level
 
-_PLANES = types.UniTuple(types.int64, 1 + MAX_STATE_FIELDS)
+_PLANES = types.UniTuple(types.int64, MAX_FIELDS)
 _BINARY = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _FUNCTIONS = {"sqrt": "llvm.sqrt", "power": "llvm.pow"}
+
+
+class RowTask(NamedTuple):
+    signature: Signature
+    stage: int | None
+    """The stage whose sums are wanted, or `None` to update the row."""
 
 
 def _arithmetic(builder: Any, op: str, args: list[Any]) -> Any:
@@ -47,7 +53,7 @@ def _scalar(builder: Any, vector: Any) -> Any:
 @intrinsic
 def table_values(_: Any, token: Any, settings: Any, step: Any) -> Any:
     """Computes in float64 what all rows share. The result has a place for each instruction."""
-    layout, program = spec_for(token)
+    _, program, full_dim = spec_for(token).signature
     result_type = types.UniTuple(types.float32, len(program.instructions))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -62,7 +68,7 @@ def table_values(_: Any, token: Any, settings: Any, step: Any) -> Any:
             elif op == "step":
                 value = one.splat(builder.sitofp(args[2], F64))
             elif op in ("constant", "dim"):
-                value = one.constant(F64, layout.dim if op == "dim" else number)
+                value = one.constant(F64, full_dim if op == "dim" else number)
             else:
                 value = _arithmetic(builder, op, [values[at] for at in operands])
             values.append(value)
@@ -79,10 +85,13 @@ class _RowUpdate:
     of one block, LLVM merges the passes.
     """
 
-    def __init__(self, builder: Any, signature: Signature, args: Any) -> None:
+    def __init__(self, builder: Any, task: RowTask, args: Any) -> None:
+        signature, self.last_stage = task
+        self.shares_sums = signature.shares_sums
         assert signature.program is not None
         self.builder, self.layout, self.program = builder, signature.layout, signature.program
-        _, shared, self.grad, self.grad_scale, planes, slot, origin, id_, self.step = args
+        _, shared, self.grad, self.grad_scale, planes, slot, origin, id_, self.step = args[:-2]
+        self.sums, self.sums_stride = args[-2:]
         self.one = Block(builder, 1)
         self.origin = Origin(*cgutils.unpack_tuple(builder, origin))
         self.row_key = self.origin.row_key(builder, id_)
@@ -95,15 +104,27 @@ class _RowUpdate:
 
     def emit(self) -> None:
         instructions = list(enumerate(self.program.instructions))
-        for stage in range(max(step.stage for _, step in instructions) + 1):
+        for stage in range(self.program.stages + 1):
             now = [(at, step) for at, step in instructions if step.stage == stage]
-            self._sum_over_columns([(at, step) for at, step in now if step.op == "sum"])
+            sums = [(at, step) for at, step in now if step.op == "sum"]
+            if self.shares_sums and stage != self.last_stage:
+                self.scalars.update({at: self.builder.load(self._shared_sum(at)) for at, _ in sums})
+            else:
+                self._sum_over_columns(sums)
+            if stage == self.last_stage:
+                for at, _ in sums:
+                    self.builder.store(self.scalars[at], self._shared_sum(at))
+                return
             for at, step in now:
                 if step.level == Level.ROW and step.op != "sum":
                     self.scalars[at] = _scalar(self.builder, self._value(self.one, at, {}))
         for block in blocks(self.builder, self.layout.dim):
             self._store(block, per_row=False)
         self._store(self.one, per_row=True)
+
+    def _shared_sum(self, at: int) -> Any:
+        offset = self.builder.mul(self.sums_stride, I64(self.program.sums.index(at)))
+        return self.builder.inttoptr(self.builder.add(self.sums, offset), F32.as_pointer())
 
     def _sum_over_columns(self, sums: list[tuple[int, Instruction]]) -> None:
         if not sums:
@@ -172,23 +193,26 @@ def update_row(
     origin: Any,
     id_: Any,
     step: Any,
+    sums: Any,
+    sums_stride: Any,
 ) -> Any:
-    """Applies the rule to the row in `slot`. `shared` comes from `table_values`."""
+    """Applies the rule to the row in `slot`, or takes one stage's sums.
+
+    `shared` comes from `table_values`. The row's shared sums are `sums_stride` bytes apart.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _RowUpdate(builder, spec_for(token), args).emit()
 
-    int64 = types.int64
-    return types.void(
-        token, shared, TOTAL, types.float32, _PLANES, int64, ORIGIN, int64, int64
-    ), emit
+    row = _PLANES, types.int64, ORIGIN, *[types.int64] * 4
+    return types.void(token, shared, TOTAL, types.float32, *row), emit
 
 
 @intrinsic
 def prefetch_fields(_: Any, token: Any, planes: Any, slot: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        layout = spec_for(token).layout
-        addresses = _field_addresses(builder, spec_for(token), args[1], args[2])
+        layout = spec_for(token).signature.layout
+        addresses = _field_addresses(builder, spec_for(token).signature, args[1], args[2])
         for address, field in zip(addresses, layout.fields, strict=True):
             prefetch_bytes(builder, address, layout.field_bytes(field))
 

@@ -20,20 +20,24 @@ from longtail.kernels.cpu.row_ops import (
     prefetch_row,
     rows_ahead,
 )
-from longtail.kernels.cpu.rule_ops import prefetch_fields, table_values, update_row
+from longtail.kernels.cpu.rule_ops import RowTask, prefetch_fields, table_values, update_row
 
 ONE = np.float32(1)
 EXPONENTS = 256
 
 
 @functools.cache
-def update_kernel(signature: Signature) -> Any:
+def update_kernel(signature: Signature, stage: int | None = None) -> Any:
     assert signature.program is not None
-    rule, grad = token_for(signature), token_for(RowShape(signature.dim, torch.float32))
+    rule, grad = (
+        token_for(RowTask(signature, stage)),
+        token_for(RowShape(signature.dim, torch.float32)),
+    )
     ahead = rows_ahead(signature.layout.row_bytes)
     grads_ahead = rows_ahead(4 * signature.dim) // 2
     narrow = any(field.dtype != torch.float32 for field in signature.layout.fields)
     needs_ids = narrow and signature.program.stochastic_rounding
+    shares_sums = signature.shares_sums
 
     def update(job_address: int, runs_address: int) -> None:
         job, runs = job_at(job_address, 0), runs_at(runs_address, 0)
@@ -41,10 +45,10 @@ def update_kernel(signature: Signature) -> Any:
         step, origin, ids = int64s(job.steps)[runs.table], origin_of(entry), entry.ids
         shared = table_values(rule, job.settings + 8 * job.settings_a_table * runs.table, step)
         scale, plane = float32s(job.scale)[0], entry.planes
-        planes = plane[0], plane[1], plane[2], plane[3], plane[4]
+        planes = plane[0], plane[1], plane[2], plane[3], plane[4], plane[5], plane[6]
         items, starts, sources = int64s(runs.items), int32s(runs.starts), int64s(runs.sources)
         count, factors, total = runs.count, runs.factors, new_total(grad)
-        last = starts[count] - 1
+        last, stride = starts[count] - 1, job.sums_stride
         for run in range(count):
             coming = items[starts[min(run + ahead, count - 1)]] >> 32
             prefetch_fields(rule, planes, coming)
@@ -57,7 +61,10 @@ def update_kernel(signature: Signature) -> Any:
                 add_row(grad, total, sources[place], float32s(factors)[place] if factors else ONE)
             slot = items[starts[run]] >> 32
             id_ = int64s(ids)[slot] if needs_ids and ids else slot
-            update_row(rule, shared, total, scale, planes, slot, origin, id_, step)
+            sums = 0
+            if shares_sums:
+                sums = job.sums + 4 * int32s(runs.positions)[items[starts[run]] & LOW_HALF]
+            update_row(rule, shared, total, scale, planes, slot, origin, id_, step, sums, stride)
 
     return compile_kernel(update, rule)
 

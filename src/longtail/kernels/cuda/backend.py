@@ -12,7 +12,7 @@ from longtail.core.errors import InputError
 from longtail.kernels import faults
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cuda import checks, launches, lookup, programs, records, update
-from longtail.kernels.cuda.launches import BLOCK, RouteGroup, Tiling, looping_grid
+from longtail.kernels.cuda.launches import BLOCK, RouteGroup, TableGroup, Tiling, looping_grid
 from longtail.kernels.cuda.rows import KINDS
 from longtail.kernels.cuda.runs import Runs
 from longtail.kernels.interface import Batch, Gradient, capturing
@@ -150,17 +150,20 @@ class CudaKernels:
             )
 
     @_on_own_device
-    def update(self, gradients: Sequence[Gradient], scale: Tensor) -> None:
-        catalog, runs = self._catalog, Runs(self._catalog, gradients)
+    def sum_stage(
+        self, gradients: Sequence[Gradient], scale: Tensor, sums: Tensor, stage: int
+    ) -> None:
+        runs = Runs(self._catalog, gradients)
         for group in self._table_groups:
-            constants = launches.UPDATE.constants(group.dim)
-            update.update[looping_grid(runs.count, constants["TILE"], len(group.members))](
-                *runs.summed_for(group),
-                *(runs.slots, catalog.device_entries, group.shared, catalog.steps, scale, self._go),
-                UNROLL=launches.UPDATE.unroll,
-                PROGRAM=group.program,
-                **constants,
-            )
+            if stage <= len(group.stages):
+                self._run_program(group.stages[stage - 1], group, runs, scale, sums, stores=False)
+
+    @_on_own_device
+    def update(self, gradients: Sequence[Gradient], scale: Tensor, sums: Tensor | None) -> None:
+        runs = Runs(self._catalog, gradients)
+        for group in self._table_groups:
+            own_sums = sums if group.stages else None
+            self._run_program(group.program, group, runs, scale, own_sums, stores=True)
 
     def check(self, wait: bool) -> None:
         if not (wait or self._alarm_on_host[0]) or capturing(self.device):
@@ -188,6 +191,26 @@ class CudaKernels:
         # A copy from ordinary memory is staged before it returns, with no wait for the device.
         staged = tensor.is_cpu and self.device.type == "cuda" and not tensor.is_pinned()
         return tensor.to(self.device, non_blocking=staged).contiguous()
+
+    def _run_program(
+        self,
+        program: str,
+        group: TableGroup,
+        runs: Runs,
+        scale: Tensor,
+        sums: Tensor | None,
+        stores: bool,
+    ) -> None:
+        catalog, constants = self._catalog, launches.UPDATE.constants(group.dim)
+        update.update[looping_grid(runs.count, constants["TILE"], len(group.members))](
+            *runs.summed_for(group),
+            *(runs.slots, catalog.device_entries, group.shared, catalog.steps, scale, self._go),
+            *(runs.order, sums, runs.count - 1),
+            STORES=stores,
+            UNROLL=launches.UPDATE.unroll,
+            PROGRAM=program,
+            **constants,
+        )
 
     def _each_bag(
         self,

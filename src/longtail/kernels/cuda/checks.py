@@ -44,7 +44,7 @@ def ids_as_slots(
     rows = tl.load(entries + tl.load(route + TABLE) * ENTRY_SIZE + ROWS)
     own = offsets + tl.load(route + POSITION) * batch_size
     start, stop = tl.load(own), tl.load(own + batch_size)
-    # Other programs may spoil the batch meanwhile. Their mark is not this one, so all threads agree.
+    # Other programs may spoil the batch meanwhile. They use other marks, so all threads agree.
     if (tl.load(offsets) != -BAD_OFFSETS) & (rows > 0):
         if (tl.load(route + POOLING) == SEQUENCE) & (stop - start != tl.load(route + LENGTH)):
             tl.store(offsets, -CHANGED_LENGTH)

@@ -59,6 +59,8 @@ class TableGroup(NamedTuple):
     dim: int
     members: Tensor
     program: str
+    stages: list[str]
+    """The program for each stage of sums, if they are shared with other blocks."""
     shared: Tensor
     """Room for each member's table-wide values."""
 
@@ -89,6 +91,15 @@ def table_groups(catalog: Catalog) -> list[TableGroup]:
         assert signature.program is not None
         size = len(own), len(signature.program.instructions)
         members = torch.tensor(own, device=catalog.device)
+        stages = signature.program.stages if signature.shares_sums else 0
         shared = torch.zeros(size, dtype=torch.float32, device=catalog.device)
-        groups.append(TableGroup(signature.dim, members, encode(signature), shared))
+        groups.append(
+            TableGroup(
+                signature.dim,
+                members,
+                encode(signature),
+                [encode(signature, stage + 1) for stage in range(stages)],
+                shared,
+            )
+        )
     return groups

@@ -11,18 +11,33 @@ from longtail.kernels.catalog import Signature
 from longtail.kernels.cuda.rows import KINDS
 from longtail.rules.values import Level
 
+# A sum over the row is all here, is given to the other blocks, or is taken from all of them.
+OWN_SUM, GIVEN_SUM, TAKEN_SUM = (tl.constexpr(mode) for mode in range(3))
 
-def encode(signature: Signature) -> str:
+
+def encode(signature: Signature, stage: int | None = None) -> str:
+    """With `stage`, the program takes that stage's sums and stores no field."""
     layout, program = signature.layout, signature.program
     assert program is not None
+
+    def sum_mode(own_stage: int) -> int:
+        if not signature.shares_sums:
+            return OWN_SUM.value
+        return GIVEN_SUM.value if own_stage == stage else TAKEN_SUM.value
+
     instructions = [
         {
             "op": "constant" if op == "dim" else op,
-            "number": layout.dim if op == "dim" else number,
+            "number": signature.full_dim
+            if op == "dim"
+            else program.sums.index(at)
+            if op == "sum"
+            else number,
+            "mode": sum_mode(own_stage),
             "shared": int(level == Level.TABLE),
             **dict(zip("abc", (*args, 0, 0, 0), strict=False)),
         }
-        for op, args, number, level, _ in program.instructions
+        for at, (op, args, number, level, own_stage) in enumerate(program.instructions)
     ]
     narrow = [f for f in layout.fields if KINDS[f.dtype] and program.stochastic_rounding]
     fields = [
@@ -111,8 +126,8 @@ def table_values(members, settings, settings_a_table, steps, shared, PROGRAM: tl
 
 
 @triton.jit
-def evaluate(PROGRAM: tl.constexpr, shared, fields, grad, in_row):
-    """The value of every instruction, for a tile of rows."""
+def evaluate(PROGRAM: tl.constexpr, shared, fields, grad, in_row, sums, sums_stride, live):
+    """The value of every instruction, for a tile of rows. `sums` points at their shared sums."""
     values = ()
     for at in tl.static_range(count_of(PROGRAM, "instructions")):
         if instruction(PROGRAM, at, "shared"):
@@ -122,8 +137,13 @@ def evaluate(PROGRAM: tl.constexpr, shared, fields, grad, in_row):
         elif instruction(PROGRAM, at, "op") == "field":
             value = fields[instruction(PROGRAM, at, "number")]
         elif instruction(PROGRAM, at, "op") == "sum":
-            terms = tl.where(in_row, values[instruction(PROGRAM, at, "a")], 0.0)
-            value = tl.sum(terms, axis=1, keep_dims=True)
+            if instruction(PROGRAM, at, "mode") == TAKEN_SUM:
+                total = tl.load(sums + instruction(PROGRAM, at, "number") * sums_stride, mask=live)
+            else:
+                total = tl.sum(tl.where(in_row, values[instruction(PROGRAM, at, "a")], 0.0), axis=1)
+            if instruction(PROGRAM, at, "mode") == GIVEN_SUM:
+                tl.store(sums + instruction(PROGRAM, at, "number") * sums_stride, total, mask=live)
+            value = total[:, None]
         else:
             value = _arithmetic(PROGRAM, at, values)
         values = values + (value,)

@@ -22,7 +22,7 @@ class Runs:
         shift = (int(catalog.capacities.max()) - 1).bit_length()
         keys, sources = self._occurrences(catalog, gradients, shift)
         weights = self._weights_of(gradients)
-        keys, order = torch.sort(keys, stable=True)
+        keys, self.order = torch.sort(keys, stable=True)
 
         blocks = -(-count // BLOCK)
         counts = self._empty(blocks)
@@ -33,7 +33,7 @@ class Runs:
         self._window_runs = self._empty(count // grouping.FINE.value + 1)
         self._table_runs = self._empty(2 * len(catalog.tables) + 2).zero_()
         grouping.list_runs[(blocks,)](
-            *(keys, count, shift, order, counts.cumsum(0), sources, weights),
+            *(keys, count, shift, self.order, counts.cumsum(0), sources, weights),
             *(self._sources, self._weights, self._starts, self.slots),
             *(self._window_runs, self._table_runs),
             BLOCK=BLOCK,

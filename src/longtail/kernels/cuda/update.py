@@ -46,7 +46,7 @@ def _field_pointers(
     return pointers, mask
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["sums_stride"])
 def update(
     members,
     table_runs,
@@ -62,6 +62,10 @@ def update(
     steps,
     scale,
     go,
+    order,
+    sums,
+    sums_stride,
+    STORES: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -86,10 +90,17 @@ def update(
         grad = run_gradients(
             runs, live, run_starts, packed, sources, weights, fine, coarse, DIM, WIDTH, TILE, UNROLL
         )
-        values = evaluate(PROGRAM, shared, fields, grad * tl.load(scale), columns < DIM)
-        # Several threads read a per-row field, and none may find it already stored.
-        tl.debug_barrier()
-        _store_fields(entry, slots, live, columns, values, steps + table, DIM, PROGRAM)
+        own_sums = sums
+        if sums is not None:
+            own_sums += tl.load(order + tl.load(run_starts + runs, mask=live, other=0))
+        grad *= tl.load(scale)
+        values = evaluate(
+            PROGRAM, shared, fields, grad, columns < DIM, own_sums, sums_stride.to(tl.int64), live
+        )
+        if STORES:
+            # Several threads read a per-row field, and none may find it already stored.
+            tl.debug_barrier()
+            _store_fields(entry, slots, live, columns, values, steps + table, DIM, PROGRAM)
         first += tl.num_programs(0) * TILE
 
 

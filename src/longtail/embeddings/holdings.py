@@ -1,0 +1,108 @@
+"""One block of a table, as those who read and write whole rows see it: by the table's own ids."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from longtail.core.block import part_of
+from longtail.core.layout import LAST_STEP, USES, WEIGHT
+from longtail.core.table import Table, Uniform
+from longtail.embeddings.operator import Operator
+from longtail.kernels.memory import CPU
+from longtail.stores.slab import Rows
+from longtail.stores.store import TableStats
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+@runtime_checkable
+class Disk(Protocol):
+    holds_whole_rows: bool
+    prefixes: dict[int, int]
+
+    def snapshot(self, folder: Path) -> None:
+        """Flushes, and makes `folder`, which must not exist, a hard-link copy of the database."""
+
+
+class Holding:
+    """Table `index` of an operator, which is all or part of `table`."""
+
+    def __init__(
+        self, operator: Operator, index: int, table: Table, is_primary: bool = True
+    ) -> None:
+        self._operator, self._index = operator, index
+        self._store, self._catalog = operator.store_of[index], operator.catalog
+        self.table, self.rule = table, operator.rules[index]
+        self.layout = self._catalog.signatures[index].layout
+        _, self.first_column, self.part, self.parts = self._catalog.blocks[index]
+        self.is_primary = is_primary
+        """False for all but one of a table's replicas."""
+
+    @property
+    def origin(self) -> tuple[int, Uniform]:
+        return self._catalog.origins[self._index]
+
+    @property
+    def step(self) -> int:
+        return int(self._catalog.steps[self._index])
+
+    @property
+    def disk(self) -> Disk | None:
+        """The database that holds this block's whole rows, if one does."""
+        store: object = self._store
+        return store if isinstance(store, Disk) and store.holds_whole_rows else None
+
+    @property
+    def disk_prefix(self) -> int:
+        assert self.disk is not None
+        return self.disk.prefixes[self._index]
+
+    def stats(self) -> TableStats:
+        return self._store.stats(self._index)
+
+    def owns(self, ids: Tensor) -> Tensor:
+        if self.parts == 1:
+            return torch.ones_like(ids, dtype=torch.bool)
+        return part_of(ids, self.parts, self.table.rows is None) == self.part
+
+    def scan(self, rows_at_once: int) -> Iterator[tuple[Tensor, Rows]]:
+        for ids, rows in self._store.scan(self._index, rows_at_once):
+            yield ids if self.table.rows is None else ids * self.parts + self.part, rows
+
+    def read(self, ids: Tensor) -> dict[str, Tensor]:
+        return self._store.read(self._index, self._local(ids))
+
+    def write(self, ids: Tensor, rows: Rows) -> None:
+        """Sets whole rows of distinct ids. A field that `rows` lacks becomes zero."""
+        self._store.write(self._index, self._local(ids), rows)
+
+    def write_weights(self, ids: Tensor, weight: Tensor) -> None:
+        """Sets weights and zeroes the rule's state. It counts as a use."""
+        rows = {WEIGHT: weight}
+        if USES in self.layout.fields:
+            uses = self.read(ids)[USES.name] + 1
+            rows |= {USES.name: uses, LAST_STEP.name: torch.full_like(uses, self.step)}
+        self.write(ids, rows)
+
+    def restart(self, seed: int, init: Uniform, step: int) -> None:
+        """Forgets every row, and takes first values from `seed` and `init` from now on."""
+        self._catalog.set_origin(self._index, seed, init)
+        self._catalog.publish()
+        self._catalog.steps[self._index] = step
+        self._store.reset(self._index)
+
+    def prune(self, min_uses: int, max_age: float) -> Tensor:
+        """Removes the rows with too few uses or none lately, and returns their ids."""
+        oldest, parts = self.step - max_age + 1, [torch.empty(0, dtype=torch.int64, device=CPU)]
+        for ids, rows in self.scan(_ROWS_AT_ONCE):
+            stale = (rows[USES.name] < min_uses) | (rows[LAST_STEP.name] < oldest)
+            parts.append(ids[stale].to(CPU))
+        if len(removed := torch.cat(parts)):
+            self._store.remove(self._index, removed)
+        return removed
+
+    def _local(self, ids: Tensor) -> Tensor:
+        return ids if self.table.rows is None or self.parts == 1 else ids // self.parts

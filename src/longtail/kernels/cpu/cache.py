@@ -1,0 +1,202 @@
+"""Kernels that keep a cache's books: which row is in which slot, and which slot to give up.
+
+Several tables share the slots. A cell of the index is an id, and `table << 32 | slot + 1`.
+
+The policy is least frequently used, with ageing. A hand sweeps the slots and takes those whose
+count of uses is among the lowest sixteenth, so a scan of cold rows replaces only other cold rows.
+"""
+
+from typing import Any
+
+from longtail.kernels.cpu.compiling import helper
+from longtail.kernels.cpu.index import home_cell, segment_at
+from longtail.kernels.cpu.pointers import int32s, int64_record, int64s, prefetch, record_reader
+
+BOOKS = int64_record(
+    *("cells", "bits", "salt", "ids", "notes", "capacity", "used", "now"),
+    *("hand", "threshold", "spared_ticks", "since_ageing", "histogram"),
+    *("limits", "learnt", "lookups"),  # an int64 for each table
+    *("segments", "segment_count", "counts_use", "only_wanted"),
+    *("hits", "absent", "bad_segment", "bad_id"),  # results of `probe`
+    *("arrivals", "arrival_count", "departures", "departure_count"),  # results of `allocate`
+)
+MOVE = int64_record("slot", "table", "id")
+books_at, move_at = record_reader(BOOKS), record_reader(MOVE)
+
+# A slot's note: the tick of its last use, its table, its flags, and its count of uses.
+TICK_SHIFT, TABLE_SHIFT, TICKS = 32, 16, 0x7FFFFFFF
+DIRTY, UNLEARNT, LOADING = 1 << 8, 1 << 9, 1 << 10
+MOST_USES = 0xFF
+MAX_TABLES = 0x7FFF
+
+# In a segment's slots, with `only_wanted`: the ids to work on. The others are passed over.
+WANTED = -3
+_MISSING = -4
+
+# A prefetch, a lookup and a step take a tick each. Rows this recent are given up last.
+RECENT_TICKS = 4
+# Counts are halved each time the cache has taken in this many times its capacity.
+_TURNOVERS_AN_AGE = 8
+_AHEAD = 16
+
+
+@helper
+def _home(books: Any, table: int, id_: int) -> Any:
+    return home_cell(id_, books.salt + table * 0x2545F4914F6CDD1D, books.bits)
+
+
+@helper
+def _cell_of(books: Any, table: int, id_: int) -> Any:
+    """The cell that holds the row, or the empty one where it belongs."""
+    cells, mask, cell = int64s(books.cells), (1 << books.bits) - 1, _home(books, table, id_)
+    while cells[2 * cell + 1] != 0 and (
+        cells[2 * cell] != id_ or cells[2 * cell + 1] >> 32 != table
+    ):
+        cell = cell + 1 & mask
+    return cell
+
+
+@helper
+def _unlist(books: Any, table: int, id_: int) -> None:
+    """Empties a row's cell, and moves back the cells that had to probe past it."""
+    cells, mask = int64s(books.cells), (1 << books.bits) - 1
+    gap = _cell_of(books, table, id_)
+    cell = gap + 1 & mask
+    while cells[2 * cell + 1] != 0:
+        home = _home(books, cells[2 * cell + 1] >> 32, cells[2 * cell])
+        if cell - home & mask >= cell - gap & mask:
+            cells[2 * gap], cells[2 * gap + 1] = cells[2 * cell], cells[2 * cell + 1]
+            gap = cell
+        cell = cell + 1 & mask
+    cells[2 * gap + 1] = 0
+
+
+@helper
+def _age(books: Any, note: int) -> Any:
+    return books.now - (note >> TICK_SHIFT) & TICKS
+
+
+def probe(address: int) -> None:
+    """Finds the rows that are here, and pins them by giving them the present tick."""
+    books = books_at(address, 0)
+    cells, notes, now = int64s(books.cells), int64s(books.notes), books.now
+    books.hits, books.absent, books.bad_segment = 0, 0, -1
+    for which in range(books.segment_count):
+        segment = segment_at(books.segments, which)
+        table, count, last = segment.table, segment.count, segment.count - 1
+        ids, slots = int64s(segment.ids), int32s(segment.slots)
+        limit, only_wanted, hits, absent = int64s(books.limits)[table], books.only_wanted, 0, 0
+        for at in range(count):
+            if limit and not 0 <= ids[at] < limit:
+                books.bad_segment, books.bad_id = which, ids[at]
+                return
+            if slots[at] == WANTED or not only_wanted:
+                prefetch(books.cells + 16 * _home(books, table, ids[min(at + _AHEAD, last)]))
+                slot = (cells[2 * _cell_of(books, table, ids[at]) + 1] & 0xFFFFFFFF) - 1
+                slots[at] = slot if slot >= 0 else _MISSING
+                absent += slot < 0
+        for at in range(count):
+            prefetch(books.notes + 8 * slots[min(at + _AHEAD, last)])
+            if slots[at] >= 0:
+                note = notes[slots[at]]
+                is_first = note >> TICK_SHIFT != now
+                use = is_first & (note & MOST_USES < MOST_USES) & books.counts_use
+                notes[slots[at]] = now << TICK_SHIFT | (note & 0xFFFFFFFF) + use
+                hits += is_first
+        books.hits, books.absent = books.hits + hits, books.absent + absent
+        int64s(books.lookups)[table] += hits * books.counts_use
+
+
+@helper
+def _start_sweep(books: Any) -> None:
+    notes, histogram = int64s(books.notes), int64s(books.histogram)
+    ages = books.since_ageing >= _TURNOVERS_AN_AGE * books.capacity
+    for uses in range(MOST_USES + 1):
+        histogram[uses] = 0
+    for slot in range(books.capacity):
+        note = notes[slot]
+        if ages:
+            note = notes[slot] = note - ((note & MOST_USES) >> 1)
+        histogram[note & MOST_USES] += _age(books, note) >= RECENT_TICKS and not note & LOADING
+    if ages:
+        books.since_ageing = 0
+    threshold, below = 0, histogram[0]
+    while threshold < MOST_USES and below * 16 < books.capacity:
+        threshold += 1
+        below += histogram[threshold]
+    books.hand, books.threshold = 0, threshold
+    books.spared_ticks = RECENT_TICKS if below else 1
+
+
+@helper
+def _take_slot(books: Any) -> Any:
+    """The caller has made sure that some slot is neither pinned nor loading."""
+    if books.used < books.capacity:
+        books.used += 1
+        return books.used - 1
+    notes = int64s(books.notes)
+    while True:
+        if books.hand >= books.capacity:
+            _start_sweep(books)
+        slot, note = books.hand, notes[books.hand]
+        books.hand += 1
+        is_cold = note & MOST_USES <= books.threshold and _age(books, note) >= books.spared_ticks
+        if is_cold and not note & LOADING:
+            table, id_ = note >> TABLE_SHIFT & MAX_TABLES, int64s(books.ids)[slot]
+            _unlist(books, table, id_)
+            if note & DIRTY:
+                move = move_at(books.departures, books.departure_count)
+                move.slot, move.table, move.id = slot, table, id_
+                books.departure_count += 1
+            return slot
+
+
+def allocate(address: int) -> None:
+    """Gives a slot to each row that `probe` missed. Lists them, and the dirty rows they oust."""
+    books = books_at(address, 0)
+    cells = int64s(books.cells)
+    books.arrival_count, books.departure_count, books.spared_ticks = 0, 0, RECENT_TICKS
+    for which in range(books.segment_count):
+        segment = segment_at(books.segments, which)
+        table, ids, slots = segment.table, int64s(segment.ids), int32s(segment.slots)
+        for at in range(segment.count):
+            if slots[at] != _MISSING:
+                continue
+            slot = (cells[2 * _cell_of(books, table, ids[at]) + 1] & 0xFFFFFFFF) - 1
+            if slot < 0:
+                slot = _take_slot(books)
+                cell = _cell_of(books, table, ids[at])  # Taking a slot may have moved cells.
+                cells[2 * cell], cells[2 * cell + 1] = ids[at], table << 32 | slot + 1
+                int64s(books.ids)[slot] = ids[at]
+                note = books.now << TICK_SHIFT | table << TABLE_SHIFT | LOADING
+                int64s(books.notes)[slot] = note | books.counts_use
+                int64s(books.lookups)[table] += books.counts_use
+                move = move_at(books.arrivals, books.arrival_count)
+                move.slot, move.table, move.id = slot, table, ids[at]
+                books.arrival_count += 1
+                books.since_ageing += 1
+            slots[at] = slot
+
+
+def hide_unlearnt(address: int) -> None:
+    """A row that is here only because it was asked for is absent, as far as a lookup knows."""
+    books = books_at(address, 0)
+    notes = int64s(books.notes)
+    for which in range(books.segment_count):
+        segment = segment_at(books.segments, which)
+        slots = int32s(segment.slots)
+        for at in range(segment.count):
+            slots[at] = -1 if notes[slots[at]] & UNLEARNT else slots[at]
+
+
+def mark_changed(address: int) -> None:
+    books = books_at(address, 0)
+    notes = int64s(books.notes)
+    for which in range(books.segment_count):
+        segment = segment_at(books.segments, which)
+        slots, learnt = int32s(segment.slots), 0
+        for at in range(segment.count):
+            if slots[at] >= 0:
+                learnt += notes[slots[at]] & UNLEARNT != 0
+                notes[slots[at]] = notes[slots[at]] & ~UNLEARNT | DIRTY
+        int64s(books.learnt)[segment.table] += learnt

@@ -1,0 +1,218 @@
+"""Tables behind a cache of a set size. This file keeps them in host memory; ssd.py, on disk."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from longtail.core.errors import CapacityError
+from longtail.core.layout import RowLayout
+from longtail.core.sizes import format_bytes
+from longtail.kernels import faults
+from longtail.kernels.catalog import MAX_SLOTS, Catalog
+from longtail.kernels.cpu.cache import MAX_TABLES, WANTED
+from longtail.kernels.interface import ABSENT, Batch, Kernels
+from longtail.kernels.memory import CPU, device_memory
+from longtail.stores.cache import Cache, OutOfRange, Tallies, number_rows, segment_array
+from longtail.stores.footprint import cache_bytes
+from longtail.stores.id_index import segment_of, segments_of
+from longtail.stores.shelf import MemoryShelf, Shelf
+from longtail.stores.slab import Rows
+from longtail.stores.store import CacheStats, Lookup, Store, TableStats
+from longtail.stores.traffic import Traffic
+
+_MOST_SLOTS = MAX_SLOTS // 2
+
+
+class Budget:
+    """Divides bytes among layouts, so that each table brings the same share of rows.
+
+    A small fixed table brings only the rows that it has.
+    """
+
+    def __init__(self, catalog: Catalog, tables: Sequence[int]) -> None:
+        self._catalog = catalog
+        self.groups: dict[RowLayout, list[int]] = defaultdict(list)
+        for table in tables:
+            self.groups[catalog.signatures[table].layout].append(table)
+
+    def capacity(self, layout: RowLayout, share: int) -> int:
+        limits = (self._catalog.tables[table].rows or share for table in self.groups[layout])
+        return min(_MOST_SLOTS, sum(min(limit, share) for limit in limits))
+
+    def bytes_at(self, share: int) -> int:
+        return sum(cache_bytes(layout, self.capacity(layout, share)) for layout in self.groups)
+
+    def share_within(self, size: int) -> int:
+        return bisect.bisect_right(range(1, _MOST_SLOTS), size, key=self.bytes_at)
+
+    def bytes_to_hold(self, layout: RowLayout, rows: int) -> int:
+        shares = range(_MOST_SLOTS)
+        return self.bytes_at(
+            bisect.bisect_left(shares, rows, key=lambda share: self.capacity(layout, share))
+        )
+
+
+class CachedStore(Store):
+    resolves_on_host = True
+
+    def __init__(self, catalog: Catalog, kernels: Kernels, tables: Sequence[int]) -> None:
+        super().__init__(catalog, kernels, tables)
+        storage = catalog.tables[tables[0]].storage
+        assert storage is not None
+        self._size, self._budget = storage.cache, Budget(catalog, tables)
+        share = self._budget.share_within(storage.cache)
+        self._refuse_what_cannot_fit(share)
+        self._tallies, self._traffic = Tallies(catalog), Traffic(catalog.device)
+        self._in_memory: MemoryShelf | None = None
+        self._caches = [
+            Cache(catalog, own, self._budget.capacity(layout, share), self._traffic, self._tallies)
+            for layout, own in self._budget.groups.items()
+        ]
+        self._cache_of = {table: cache for cache in self._caches for table in cache.tables}
+        self._routes = {cache: catalog.routes_of(cache.tables) for cache in self._caches}
+        self._trained_routes = {
+            cache: catalog.routes_of(trained)
+            for cache in self._caches
+            if (trained := [table for table in cache.tables if catalog.trains(table)])
+        }
+        self._open()
+        catalog.publish()
+
+    def find(self, lookup: Lookup, ids: Tensor) -> None:
+        self._find(lookup.host, is_lookup=True)
+
+    def refresh(self, lookup: Lookup) -> bool:
+        self._find(lookup.host, is_lookup=False)
+        return True
+
+    def prefetch(self, host: Batch) -> None:
+        for cache, routes in self._routes.items():
+            try:
+                cache.prefetch(segments_of([host], routes))
+            except OutOfRange as stray:
+                raise faults.bad_id(self.catalog, int(routes[stray.segment]), stray.id) from None
+
+    def admit(self, lookups: Sequence[Lookup], keep: bool) -> Iterable[list[Tensor]]:
+        hosts, too_small = [lookup.host for lookup in lookups], []
+        for cache, routes in self._trained_routes.items():
+            segments = segments_of(hosts, routes)
+            if not cache.bring(segments):
+                too_small.append(cache)
+                for segment in segments:
+                    segment_array(segment, "slots").fill(ABSENT)
+            elif keep:
+                cache.mark_changed()
+        return (slots for cache in too_small for slots in self._passes(cache, hosts, keep))
+
+    def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
+        cache = self._cache_of[table]
+        parts = [cache.slab.read(self._bring(table, own)) for own in ids.split(cache.rows_at_once)]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def write(self, table: int, ids: Tensor, rows: Rows) -> None:
+        cache = self._cache_of[table]
+        for start in range(0, len(ids), cache.rows_at_once):
+            span = slice(start, start + cache.rows_at_once)
+            slots = self._bring(table, ids[span])
+            cache.mark_changed()
+            cache.slab.write(slots, {name: values[span] for name, values in rows.items()})
+
+    def scan(self, table: int, rows_at_once: int) -> Iterator[tuple[Tensor, Rows]]:
+        return self._cache_of[table].scan(table, rows_at_once)
+
+    def remove(self, table: int, ids: Tensor) -> None:
+        self._cache_of[table].forget(table, ids.numpy())
+
+    def reset(self, table: int) -> None:
+        self._cache_of[table].forget(table, None)
+
+    def stats(self, table: int) -> TableStats:
+        cache, tallies = self._cache_of[table], self._tallies
+        size = cache_bytes(cache.layout, cache.capacity) // len(cache.tables)
+        return TableStats(
+            self.catalog.tables[table].rows or int(tallies.learnt[table]),
+            size + (self._in_memory.bytes_of(table) if self._in_memory else 0),
+            CacheStats(
+                cache.capacity,
+                int(tallies.lookups[table]),
+                int(tallies.misses[table]),
+                int(tallies.rows_read[table]) * cache.record_bytes,
+                int(tallies.rows_written[table]) * cache.record_bytes,
+            ),
+        )
+
+    def close(self) -> None:
+        self._traffic.stop()
+
+    def _open(self) -> None:
+        """Puts shelves behind the caches."""
+        self._in_memory = MemoryShelf(
+            {at: cache.record_bytes for at, cache in self._cache_of.items()}
+        )
+        for cache in self._caches:
+            self._shelve(cache, self._in_memory, 0, cache.record_bytes)
+
+    @staticmethod
+    def _shelve(cache: Cache, shelf: Shelf, start: int, stop: int) -> None:
+        if start < stop:
+            cache.shelves.append((shelf, slice(start, stop)))
+
+    def _find(self, host: Batch, is_lookup: bool) -> None:
+        for cache, routes in self._routes.items():
+            segments = segments_of([host], routes)
+            try:
+                fits = cache.bring(segments, is_lookup)
+            except OutOfRange as stray:
+                raise faults.bad_id(self.catalog, int(routes[stray.segment]), stray.id) from None
+            if not fits:
+                rows, _ = number_rows(segments)
+                names = [self.catalog.tables[table].name for table in cache.tables]
+                raise CapacityError(
+                    f"This batch has {rows:,} distinct rows of the tables {names}, and a cache of "
+                    f"{format_bytes(self._size)} holds {cache.capacity:,}. Use smaller batches, "
+                    f"or give at least cache={self._budget.bytes_to_hold(cache.layout, rows)}."
+                )
+            cache.hide_unlearnt()
+
+    def _passes(self, cache: Cache, hosts: Sequence[Batch], keep: bool) -> Iterator[list[Tensor]]:
+        """Takes the rows of accumulated batches a cacheful at a time."""
+        twins = [
+            Batch(host.routing, host.offsets, None, torch.empty_like(host.slots), host.ids)
+            for host in hosts
+        ]
+        segments = segments_of(twins, self._trained_routes[cache])
+        count, numbers = number_rows(segments)
+        for turn in range(-(-count // cache.capacity)):
+            for twin in twins:
+                twin.slots.fill_(ABSENT)
+            for segment, own in zip(segments, numbers, strict=True):
+                segment_array(segment, "slots")[own // cache.capacity == turn] = WANTED
+            cache.bring(segments, only_wanted=True)
+            if keep:
+                cache.mark_changed()
+            yield [twin.slots for twin in twins]
+
+    def _bring(self, table: int, ids: Tensor) -> Tensor:
+        ids = ids.to(CPU).contiguous()
+        slots = torch.empty(len(ids), dtype=torch.int32, device=CPU)
+        fits = self._cache_of[table].bring(segment_of(table, ids, slots), counted=False)
+        assert fits
+        return slots
+
+    def _refuse_what_cannot_fit(self, share: int) -> None:
+        catalog, names = self.catalog, [self.catalog.tables[table].name for table in self.tables]
+        if len(catalog.tables) > MAX_TABLES:
+            raise CapacityError(f"A module with a cache can have at most {MAX_TABLES:,} tables.")
+        if share == 0:
+            raise CapacityError(
+                f"A cache of {format_bytes(self._size)} cannot hold a row of each of the tables "
+                f"{names}. It needs room for all the distinct rows of a batch; try cache='1GB'."
+            )
+        if self._budget.bytes_at(share) > (available := device_memory(catalog.device)):
+            raise CapacityError(
+                f"The cache of the tables {names} is {format_bytes(self._size)}, and "
+                f"{catalog.device} has {format_bytes(available)}; give a smaller cache."
+            )

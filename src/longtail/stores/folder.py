@@ -1,0 +1,185 @@
+"""An SSD folder: its lock, and the manifest that says what it holds and whether it is whole."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from longtail.core.errors import StorageError
+from longtail.core.storage import SSD
+from longtail.core.table import Uniform
+from longtail.kernels import generator
+from longtail.kernels.catalog import Catalog
+
+VERSION = 1
+MANIFEST, LOCK, ROWS = "longtail-ssd.json", "longtail-ssd.lock", "rows"
+_DRAFT = MANIFEST + ".draft"
+# What a file system or a file manager puts in a folder that its owner sees as empty.
+_LITTER = ("lost+found", ".DS_Store")
+_LARGEST_MANIFEST = 64 << 20
+_START_OVER = "give SSD(..., fresh=True) to delete its rows"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a table has beside its rows."""
+
+    seed: int
+    init: Uniform
+    step: int
+    learnt: int
+
+
+def describe(catalog: Catalog, table: int) -> dict[str, Any]:
+    """All that must be the same for a table to use rows that another left."""
+    layout = catalog.signatures[table].layout
+    return {
+        "name": catalog.tables[table].name,
+        "rows": catalog.tables[table].rows,
+        "dim": layout.dim,
+        "block": catalog.blocks[table]._asdict(),
+        "fields": [
+            {
+                "name": field.name,
+                "dtype": str(field.dtype).removeprefix("torch."),
+                "per_row": field.per_row,
+            }
+            for field in layout.fields
+        ],
+    }
+
+
+class Folder:
+    """Holds the folder's lock from its creation until `release`.
+
+    `tables` are descriptions; a table's position among them is its prefix in the database.
+    `progress` is `None` if the folder starts empty.
+    """
+
+    def __init__(self, ssd: SSD, tables: list[dict[str, Any]]) -> None:
+        self.path, self._ssd, self._tables = ssd.path, ssd, tables
+        with self._explained():
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._refuse_foreign_files()
+            self._lock = (self.path / LOCK).open("ab")
+        try:
+            self._take_lock()
+            with self._explained():
+                self.progress = self._progress_left()
+        except BaseException:
+            self._lock.close()
+            raise
+
+    def mark_in_use(self) -> None:
+        """From here until `mark_closed`, the rows on disk are not to be trusted."""
+        self._write_manifest(None)
+        if self.progress is None and (self.path / ROWS).exists():
+            with self._explained():
+                shutil.rmtree(self.path / ROWS)
+
+    def mark_closed(self, progress: list[Progress]) -> None:
+        self._write_manifest(progress)
+
+    def release(self) -> None:
+        # Closing alone would leave the lock with any forked worker that is still alive.
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+        self._lock.close()
+
+    def _refuse_foreign_files(self) -> None:
+        names = {entry.name for entry in self.path.iterdir()} - {LOCK, _DRAFT, *_LITTER}
+        if names and MANIFEST not in names:
+            raise StorageError(
+                f"{self.path} holds files that are not longtail's rows, such as {min(names)!r}; "
+                "give SSD a new or empty folder."
+            )
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StorageError(
+                f"{self.path} is in use by another module or process; close() that one first, "
+                "or give this one another folder."
+            ) from None
+
+    def _progress_left(self) -> list[Progress] | None:
+        if self._ssd.fresh or not (self.path / MANIFEST).exists():
+            return None
+        with (self.path / MANIFEST).open("rb") as file:
+            text = file.read(_LARGEST_MANIFEST)
+        try:
+            return self._read(json.loads(text))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise StorageError(
+                f"{self.path / MANIFEST} is damaged; restore it, or {_START_OVER}."
+            ) from error
+
+    def _read(self, manifest: dict[str, Any]) -> list[Progress]:
+        if manifest["version"] > VERSION or manifest["generator"] > generator.VERSION:
+            raise StorageError(f"{self.path} was written by a newer longtail; upgrade.")
+        if manifest["progress"] is None:
+            raise StorageError(
+                f"{self.path} was not closed cleanly, so its rows may be from different steps. To "
+                f"go on, {_START_OVER}, and load a checkpoint."
+            )
+        if cause := self._difference(manifest):
+            raise StorageError(
+                f"{self.path} holds other tables than these: {cause}. Build them as before, use "
+                f"another folder, or {_START_OVER}."
+            )
+        return [
+            Progress(int(own["seed"]), Uniform(*own["init"]), int(own["step"]), int(own["learnt"]))
+            for own, _ in zip(manifest["progress"], self._tables, strict=True)
+        ]
+
+    def _difference(self, manifest: dict[str, Any]) -> str | None:
+        if manifest["offload_state"] != self._ssd.offload_state:
+            return f"it has offload_state={manifest['offload_state']}"
+        names = [table["name"] for table in manifest["tables"]]
+        if names != [table["name"] for table in self._tables]:
+            return f"they are {names}"
+        for stored, wanted in zip(manifest["tables"], self._tables, strict=True):
+            for key in wanted:
+                if stored[key] != wanted[key]:
+                    return f"{wanted['name']!r} has {key} {stored[key]}, not {wanted[key]}"
+        return None
+
+    def _write_manifest(self, progress: list[Progress] | None) -> None:
+        manifest = {
+            "version": VERSION,
+            "generator": generator.VERSION,
+            "offload_state": self._ssd.offload_state,
+            "tables": self._tables,
+            "progress": progress
+            and [
+                {**vars(own), "init": [float(own.init.low), float(own.init.high)]}
+                for own in progress
+            ],
+        }
+        with self._explained():
+            with (self.path / _DRAFT).open("w") as file:
+                json.dump(manifest, file, indent=1)
+                file.flush()
+                os.fsync(file.fileno())
+            (self.path / _DRAFT).replace(self.path / MANIFEST)
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            raise
+        except OSError as error:
+            raise StorageError(
+                f"{self.path} cannot hold the tables' rows: {error.strerror}. Give SSD a folder "
+                "that can be written, on a disk with free space."
+            ) from error

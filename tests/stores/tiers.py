@@ -1,0 +1,34 @@
+"""The same tables in memory and behind a cache."""
+
+import dataclasses
+
+import torch
+
+import longtail as lt
+from longtail.kernels.catalog import signature_of
+from longtail.stores.footprint import cache_bytes
+
+BF16 = torch.bfloat16
+NARROW_ADAM = lt.rules.PartialRowwiseAdam(0.01, momentum1_dtype=BF16, momentum2_dtype=BF16)
+TABLES = [
+    lt.Table("fixed", 10, rows=500, features={"a": "sum", "b": None}),
+    lt.Table("grows", 10, features={"c": "mean"}),
+]
+
+
+def cache_for(rows, table=TABLES[0], rule=NARROW_ADAM):
+    """The bytes of a cache that holds `rows` rows."""
+    return cache_bytes(signature_of(table, rule).layout, rows)
+
+
+def stored(tables, storage):
+    return [dataclasses.replace(table, storage=storage) for table in tables]
+
+
+def storage_of(kind, folder, cache):
+    if kind == "host":
+        return lt.HostMemory(cache=cache)
+    return lt.SSD(folder, cache=cache, offload_state=kind == "ssd")
+
+
+KINDS = ["ssd", "ssd without state", "host"]
