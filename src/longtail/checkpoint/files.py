@@ -1,11 +1,14 @@
 """Single files of a checkpoint: written with a checksum, synced, and verified before use."""
 
+import errno
 import itertools
 import json
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +33,9 @@ DTYPE_CODES = {
 }
 _BLOCK_BYTES = 1 << 20
 
+Sync = Callable[[int], None]
+"""Takes a file's descriptor, syncs it now or later, and closes it."""
+
 
 @dataclass(frozen=True)
 class File:
@@ -45,18 +51,44 @@ def damaged(path: Path, cause: str) -> StorageError:
     )
 
 
-def write(path: Path, blocks: Iterable[bytes | memoryview]) -> File:
+def _sync_now(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def syncing_behind() -> Iterator[Sync]:
+    """Lets the disk take one file while the next is prepared. All are synced by the end."""
+    waiting: list[Future[None]] = []
+
+    def sync_later(descriptor: int) -> None:
+        try:
+            waiting.append(thread.submit(_sync_now, descriptor))
+        except RuntimeError:  # An `atexit` handler may save, and can start no thread.
+            _sync_now(descriptor)
+        if len(waiting) > 1:
+            waiting.pop(0).result()
+
+    with ThreadPoolExecutor(1, "longtail-sync") as thread:
+        yield sync_later
+        for last in waiting:
+            last.result()
+
+
+def write(path: Path, blocks: Iterable[bytes | memoryview], finish: Sync = _sync_now) -> File:
     checksum = 0
     with path.open("xb") as file:
         for block in blocks:
             checksum = zlib.crc32(block, checksum)
             file.write(block)
         file.flush()
-        os.fsync(file.fileno())
+        finish(os.dup(file.fileno()))
         return File(path.name, file.tell(), checksum)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> File:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], finish: Sync = _sync_now) -> File:
     """Writes a safetensors file.
 
     The library's writer would copy every tensor, refuse those that share memory, hide the cause
@@ -75,7 +107,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> File:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     data = (raw_bytes(tensor).numpy().data for _, tensor in ordered)
-    return write(path, itertools.chain([len(text).to_bytes(8, "little"), text], data))
+    return write(path, itertools.chain([len(text).to_bytes(8, "little"), text], data), finish)
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
@@ -114,11 +146,12 @@ def sync(path: Path) -> None:
     windows = sys.platform == "win32"
     if windows and path.is_dir():
         return
-    descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        _sync_now(os.open(path, os.O_RDWR if windows else os.O_RDONLY))
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+            raise
 
 
 def _checksum(path: Path) -> int:

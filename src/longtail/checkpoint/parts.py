@@ -13,18 +13,20 @@ from longtail.checkpoint.files import File
 from longtail.checkpoint.manifest import ROCKSDB, SAFETENSORS, Chunk, Manifest, Part, SavedTable
 from longtail.core.errors import StorageError
 from longtail.core.layout import RowLayout
+from longtail.core.storage import SSD
 from longtail.embeddings.holdings import Holding
 
 CHUNK_BYTES = 32 << 20
 # Rows pass through RocksDB as Python objects, which cost more than a narrow row does.
-_SNAPSHOT_ROWS = 1 << 16
+_ROCKSDB_ROWS = 1 << 16
 _IDS = "ids"
 
 Rows = Mapping[str, Tensor]
 
 
-def _rows_at_once(layout: RowLayout) -> int:
-    return max(1, CHUNK_BYTES // (layout.row_bytes + 8))
+def _rows_at_once(layout: RowLayout, from_rocksdb: bool = False) -> int:
+    rows = max(1, CHUNK_BYTES // (layout.row_bytes + 8))
+    return min(rows, _ROCKSDB_ROWS) if from_rocksdb else rows
 
 
 class PartWriter:
@@ -41,14 +43,19 @@ class PartWriter:
         if holding.disk is not None:
             prefix = int(holding.disk_prefix)
             return Part(*block, ROCKSDB, database=self._snapshot(holding), prefix=prefix)
-        scanned = holding.scan(_rows_at_once(holding.layout))
-        chunks = [self._chunk(holding, ids.cpu(), rows) for ids, rows in scanned if len(ids)]
+        count = _rows_at_once(holding.layout, isinstance(holding.table.storage, SSD))
+        with files.syncing_behind() as sync:
+            chunks = [
+                self._chunk(holding, ids.cpu(), rows, sync)
+                for ids, rows in holding.scan(count)
+                if len(ids)
+            ]
         return Part(*block, SAFETENSORS, chunks)
 
-    def _chunk(self, holding: Holding, ids: Tensor, rows: Rows) -> Chunk:
+    def _chunk(self, holding: Holding, ids: Tensor, rows: Rows, sync: files.Sync) -> Chunk:
         is_run = holding.table.rows is not None and bool((ids.diff() == holding.parts).all())
         path = self._generation / f"rows-{self._rank}-{next(self._numbers)}.safetensors"
-        file = files.write_tensors(path, rows if is_run else {_IDS: ids, **rows})
+        file = files.write_tensors(path, rows if is_run else {_IDS: ids, **rows}, sync)
         return Chunk(file, len(ids), int(ids[0]) if is_run else None)
 
     def _snapshot(self, holding: Holding) -> str:
@@ -111,7 +118,7 @@ class PartReader:
         assert part.database is not None
         assert part.prefix is not None
         folder, layout = self._generation / part.database, table.layout(part)
-        count = min(_rows_at_once(layout), _SNAPSHOT_ROWS)
+        count = _rows_at_once(layout, from_rocksdb=True)
         try:
             for ids, rows in scan_snapshot(folder, part.prefix, layout, count):
                 yield ids if table.rows is None else ids * part.parts + part.part, rows

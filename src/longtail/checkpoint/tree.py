@@ -81,7 +81,7 @@ class _Encoder:
             return {"default_dict": [self._pairs(value, where), value.default_factory.__name__]}
         if kind is deque:
             return {"deque": [self._items(value, where), value.maxlen]}
-        if kind in (Tensor, nn.Parameter, nn.Buffer):
+        if kind in (Tensor, nn.Parameter):
             return self._tensor(value, where)
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._array(value, where)
