@@ -60,6 +60,7 @@ def train(pipe, folder, on_ssd):
     """Trains to the end, from the checkpoint if there is one, and announces each phase."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    tempfile.tempdir = folder and str(folder)  # A killed load leaves its scratch folder behind.
     # A kill leaves the live folder in no known state, so the rows come from the checkpoint.
     storage = lt.SSD(folder / "live", cache=CACHE, fresh=True) if on_ssd else None
     tables = [
@@ -146,9 +147,9 @@ class Trainer:
                 return value, steps[0]
         sys.exit("A trainer hung, or was killed by something else.")
 
-    def kill(self, rng, seconds):
-        """Kills it in a random phase. Returns that phase, and the last step known to be saved."""
-        passed, killed, last, saved = rng.randrange(6), False, None, 0
+    def kill(self, passed, rng, seconds):
+        """Kills it soon after `passed` phases. Returns the phase hit, and a step known as saved."""
+        killed, last, saved = False, None, 0
         for count, (phase, value) in enumerate(self.events()):
             if phase in ("train", "end"):
                 saved = value
@@ -177,8 +178,9 @@ def main():
         rng, on_ssd = random.Random(run), run % 2 == 1
         with tempfile.TemporaryDirectory(prefix="longtail-kills-") as name:
             folder, phases, saved = Path(name), [], 0
-            for _ in range(args.kills):
-                phase, step = Trainer(folder, on_ssd).kill(rng, seconds[on_ssd])
+            for kill in range(args.kills):
+                passed = rng.randrange(3 if kill else 9)  # Later kills often hit the load.
+                phase, step = Trainer(folder, on_ssd).kill(passed, rng, seconds[on_ssd])
                 phases.append(phase)
                 saved = max(saved, step)
             result, resumed = Trainer(folder, on_ssd).finish(seconds[on_ssd])

@@ -86,6 +86,13 @@ def test_tables_of_many_chunks_are_plain_safetensors(tmp_path, monkeypatch):
     helpers.assert_equal_now_and_later(loaded, saved)
 
 
+def test_a_save_works_while_the_interpreter_is_exiting(tmp_path, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    lt.save(tmp_path, {"tables": (saved := trained())})
+    lt.load(tmp_path, {"tables": (loaded := embeddings())})
+    assert_same_bits(rows(loaded), rows(saved))
+
+
 def test_frozen_tables_take_the_weights_and_trainable_ones_start_from_them(tmp_path):
     lt.save(tmp_path / "full", {"tables": (saved := trained())})
     lt.load(tmp_path / "full", {"tables": (frozen := embeddings(None, seed=1))})

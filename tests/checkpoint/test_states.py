@@ -102,6 +102,29 @@ def test_random_states_resume(round_trip):
     assert draw() == expected
 
 
+@pytest.mark.parametrize("kind", [lt.optim.ASGD, torch.optim.Adagrad, torch.optim.NAdam])
+def test_dense_optimizers_schedulers_and_scalers_resume(tmp_path, kind):
+    def train(start, stop, path):
+        torch.manual_seed(start)
+        model = nn.Linear(3, 1)
+        optimizer, scaler = kind(model.parameters()), torch.amp.GradScaler("cpu", growth_interval=2)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9, cycle_momentum=False)
+        objects = {"model": model, "dense": optimizer, "schedule": schedule, "scaler": scaler}
+        if start:
+            lt.load(path, objects)
+        for step in range(start, stop):
+            scaler.scale(model(torch.arange(3.0) - step).square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            schedule.step()
+        lt.save(path, objects)
+        return model.state_dict(), optimizer.state_dict()["state"], scaler.get_scale()
+
+    train(0, 3, tmp_path / "resumed")
+    assert_same_bits(train(3, 6, tmp_path / "resumed"), train(0, 6, tmp_path / "unbroken"))
+
+
 def test_a_module_is_told_the_versions_that_it_was_saved_with(tmp_path):
     versions, norm = [], nn.BatchNorm1d(2)
     norm.register_load_state_dict_pre_hook(lambda *args: versions.append(args[3]["version"]))
