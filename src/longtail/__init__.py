@@ -12,12 +12,14 @@ if TYPE_CHECKING:
         InputError,
         LongtailError,
         NonFiniteGradientError,
+        PeerError,
         StorageError,
     )
     from longtail.core.ids import Ids
     from longtail.core.storage import SSD, HostMemory
     from longtail.core.table import Table, Uniform
     from longtail.distributed.powersgd import PowerSGD
+    from longtail.distributed.sharded import ShardedEmbeddings
     from longtail.embeddings import Embedded, Embeddings, clip_grad_norm_
     from longtail.planner import Constraint, Plan, Shard, Topology, Workload, plan
 
@@ -33,9 +35,11 @@ __all__ = [
     "InputError",
     "LongtailError",
     "NonFiniteGradientError",
+    "PeerError",
     "Plan",
     "PowerSGD",
     "Shard",
+    "ShardedEmbeddings",
     "StorageError",
     "Table",
     "Topology",
@@ -59,10 +63,12 @@ _HOMES = {
         "InputError",
         "LongtailError",
         "NonFiniteGradientError",
+        "PeerError",
         "StorageError",
     ),
     "core.ids": ("Ids",),
     "core.storage": ("SSD", "HostMemory"),
+    "distributed.sharded": ("ShardedEmbeddings",),
     "distributed.powersgd": ("PowerSGD",),
     "planner": ("Constraint", "Plan", "Shard", "Topology", "Workload", "plan"),
     "core.table": ("Table", "Uniform"),

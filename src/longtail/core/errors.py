@@ -23,3 +23,7 @@ class NonFiniteGradientError(LongtailError, FloatingPointError):
 
 class StorageError(LongtailError, OSError):
     """A folder of rows or a checkpoint cannot be opened, read or written."""
+
+
+class PeerError(LongtailError, RuntimeError):
+    """Another rank failed, died, or is not doing what this one does."""

@@ -69,6 +69,8 @@ class Holding:
         return part_of(ids, self.parts, self.table.rows is None) == self.part
 
     def scan(self, rows_at_once: int) -> Iterator[tuple[Tensor, Rows]]:
+        if self.table.rows is not None and self.part >= self.table.rows:
+            return  # An empty part has one row all the same, which no id reaches.
         for ids, rows in self._store.scan(self._index, rows_at_once):
             yield ids if self.table.rows is None else ids * self.parts + self.part, rows
 

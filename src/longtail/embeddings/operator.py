@@ -120,7 +120,7 @@ class Operator:
     def pool(self, lookup: Lookup, dtype: torch.dtype, training: bool) -> Outputs:
         routing = lookup.batch.routing
         outputs = Outputs(
-            torch.empty(routing.batch_size, routing.pooled_width, dtype=dtype, device=self.device),
+            torch.empty(routing.pooled_rows, routing.pooled_width, dtype=dtype, device=self.device),
             torch.empty(routing.sequence_elements, dtype=dtype, device=self.device),
         )
         self.kernels.pool(lookup.batch, outputs, training)

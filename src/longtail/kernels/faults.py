@@ -1,6 +1,7 @@
 """The errors for bad input, worded once for every backend."""
 
 from longtail.core.errors import IdError, InputError, NonFiniteGradientError
+from longtail.core.table import Table
 from longtail.kernels.catalog import Catalog
 
 
@@ -13,7 +14,10 @@ def bad_offsets() -> InputError:
 
 def bad_id(catalog: Catalog, route: int, id_: int) -> IdError:
     routes = [(table, feature) for table in catalog.tables for feature in table.features]
-    table, feature = routes[route]
+    return id_out_of_range(*routes[route], id_)
+
+
+def id_out_of_range(table: Table, feature: str, id_: int) -> IdError:
     assert table.rows is not None
     return IdError(
         f"Feature {feature!r} has the id {id_}, but table {table.name!r} takes ids from 0 to "

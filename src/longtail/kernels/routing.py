@@ -38,7 +38,11 @@ class Outputs(NamedTuple):
 
 
 class Routing:
-    """The routes for batches of one shape."""
+    """The routes for batches of one shape.
+
+    With `senders`, the batch is that many batches of the same features, one after another. The
+    outputs then follow the batch's order and not the tables', so each sender's lie together.
+    """
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class Routing:
         batch_size: int,
         sequence_lengths: Sequence[int],
         device: torch.device,
+        senders: int | None = None,
     ) -> None:
         self.batch_size, self.sequence_lengths = batch_size, sequence_lengths
         self.routes = routes = np.zeros(len(positions), ROUTE)
@@ -60,8 +65,14 @@ class Routing:
 
         dims = np.array([table.dim for table in tables])[routes["table"]]
         elements = routes["length"] * dims
-        routes["output"][~is_sequence], self.pooled_width = _lay_out(dims[~is_sequence])
-        routes["output"][is_sequence], self.sequence_elements = _lay_out(elements[is_sequence])
+        order = np.arange(len(routes)) if senders is None else routes["position"].argsort()
+        pooled, sequences = order[~is_sequence[order]], order[is_sequence[order]]
+        columns, all_columns = _lay_out(dims[pooled])
+        self.pooled_rows = batch_size * (senders or 1)
+        self.pooled_width = width = all_columns // (senders or 1)
+        sender, column = np.divmod(columns, max(width, 1))
+        routes["output"][pooled] = sender * batch_size * width + column
+        routes["output"][sequences], self.sequence_elements = _lay_out(elements[sequences])
         padded = elements + -elements % _FLOATS_A_CACHE_LINE
         routes["packed"], self.packed_elements = _lay_out(padded * trains[routes["table"]])
 

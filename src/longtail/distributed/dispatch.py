@@ -1,0 +1,154 @@
+"""Sends a batch's ids to the shards that hold their rows."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.core.errors import PeerError
+from longtail.core.ids import Ids, as_ids
+from longtail.distributed.links import Links
+from longtail.distributed.wire import Wire
+from longtail.embeddings.router import positions_of
+from longtail.kernels import faults
+from longtail.kernels.cpu import buckets, threads
+from longtail.kernels.cpu.backend import checked_offsets
+from longtail.kernels.cpu.compiling import compiled
+from longtail.kernels.memory import CPU
+
+_COST_OF_AN_ID = 8
+_MOST_PREFETCHES = 4
+_PREFETCH = -1
+
+
+class Dispatch:
+    """One batch, checked and sorted out on the host, and then sent.
+
+    The host has to know the sizes of an all-to-all in any case, so it does the sorting too.
+    """
+
+    def __init__(self, links: Links, ids: Ids) -> None:
+        self._links, self.features, self.batch_size = links, ids.features, ids.batch_size
+        self.positions = positions_of([feature.name for feature in links.features], ids.features)
+        self.ids = ids.values.to(CPU, torch.int64, copy=True).contiguous()
+        self.offsets = checked_offsets(ids.offsets, len(self.ids))
+        self._records = links.records.copy()
+        self._records["position"] = self.positions
+        self._lengths = torch.zeros(len(links.all), self.batch_size, dtype=torch.int32, device=CPU)
+        self.counts = np.zeros(len(links.all), np.int64)
+        self.starts = self.counts
+        self.origins: Tensor | None = None
+        """For each id that is sent, its place in the batch. Only weights and sequences need it."""
+        if (bad := self._run(buckets.count_ids)) >= 0:
+            feature, own = links.features[bad], self.ids[self.span_of(bad)]
+            stray = own[(own < 0) | (own >= int(self._records["rows"][bad]))][0]
+            raise faults.id_out_of_range(feature.table, feature.name, int(stray))
+        self.starts = self.counts.cumsum() - self.counts
+        self._sent = torch.empty(int(self.counts.sum()), dtype=torch.int64, device=CPU)
+        if links.has_sequences or ids.weights is not None:
+            self.origins = torch.empty_like(self._sent)
+        self._run(buckets.deal_ids, self._sent)
+
+    def is_for(self, ids: Ids) -> bool:
+        return (
+            ids.features == self.features
+            and (ids.weights is None or self.origins is not None)
+            and torch.equal(ids.offsets.to(CPU, torch.int64), self.offsets)
+            and torch.equal(ids.values.to(CPU, torch.int64), self.ids)
+        )
+
+    def offsets_of(self, feature: int) -> Tensor:
+        first = self.positions[feature] * self.batch_size
+        return self.offsets[first : first + self.batch_size + 1]
+
+    def span_of(self, feature: int) -> slice:
+        first, offsets = self.positions[feature] * self.batch_size, self.offsets.numpy()
+        return slice(int(offsets[first]), int(offsets[first + self.batch_size]))
+
+    def send(self, wire: Wire, padded_size: int) -> None:
+        """Collective. Batches are padded with empty bags to the largest of any rank."""
+        links, lengths = self._links, self._lengths
+        own_count = len(links.to[wire.rank])
+        if padded_size > self.batch_size:
+            lengths = torch.nn.functional.pad(lengths, (0, padded_size - self.batch_size))
+        sizes_out = (np.diff(links.bounds) * padded_size).tolist()
+        lengths = wire.send(lengths, sizes_out, [own_count * padded_size] * wire.size).wait()
+        self.padded_size = padded_size
+        self.offsets_in = lengths.new_zeros(len(lengths) + 1, dtype=torch.int64)
+        torch.cumsum(lengths, 0, out=self.offsets_in[1:])
+        first_bags = torch.arange(wire.size * own_count + 1, device=wire.device) * padded_size
+        self.bounds_in = self.offsets_in[first_bags].cpu().numpy()
+        """Where the ids of each of this rank's links start, for one sender after another."""
+        counts_in = np.diff(self.bounds_in).reshape(wire.size, own_count)
+        self.ids_out, self.ids_in = self._by_rank(self.counts), counts_in.sum(axis=1).tolist()
+        own_widths = links.sequence_widths[links.bounds[wire.rank] : links.bounds[wire.rank + 1]]
+        self.sequences_asked = self._by_rank(self.counts * links.sequence_widths)
+        self.sequences_answered = (counts_in @ own_widths).tolist()
+        self.arrival = wire.send(self._sent, self.ids_out, self.ids_in)
+
+    def _by_rank(self, counts: np.ndarray) -> list[int]:
+        return np.diff(np.append(0, counts.cumsum())[self._links.bounds]).tolist()  # type: ignore[no-any-return]
+
+    def _run(self, worker: object, sent: Tensor | None = None) -> int:
+        """Returns a feature with an id out of range, or -1."""
+        cursors = self.starts[self._links.by_feature]
+        fields = (
+            *(0, len(self._records), self._records.ctypes.data, self._links.by_feature.ctypes.data),
+            *(self.batch_size, self.ids.data_ptr(), self.offsets.data_ptr()),
+            *(self._lengths.data_ptr(), self.counts.ctypes.data, -1, cursors.ctypes.data),
+            *(0 if tensor is None else tensor.data_ptr() for tensor in (sent, self.origins)),
+        )
+        job = np.array(fields, buckets.JOB)
+        count = threads.thread_count(len(self.ids) * _COST_OF_AN_ID)
+        threads.run(compiled(worker), job.ctypes.data, count)
+        return int(job["bad_feature"])
+
+
+class Dispatcher:
+    """Keeps the ranks in step, and remembers the batches that are already on their way."""
+
+    def __init__(self, links: Links, wire: Wire) -> None:
+        self._links, self._wire = links, wire
+        self._prefetched: list[Dispatch] = []
+
+    def prefetch(self, batch: object) -> Dispatch:
+        dispatch, _, _ = self._send(batch, _PREFETCH, [])
+        self._prefetched.append(dispatch)
+        if len(self._prefetched) > _MOST_PREFETCHES:
+            self._prefetched.pop(0).arrival.wait()
+        return dispatch
+
+    def send(self, batch: object, training: bool) -> tuple[Dispatch, bool, bool]:
+        """Also returns whether any rank has weights, and whether any needs their gradient."""
+        return self._send(batch, 2 * training + torch.is_grad_enabled(), self._prefetched)
+
+    def _send(
+        self, batch: object, mode: int, earlier: list[Dispatch]
+    ) -> tuple[Dispatch, bool, bool]:
+        error, numbers = None, [0] * 5
+        try:
+            ids = as_ids(batch)
+            match = next((at for at, own in enumerate(earlier) if own.is_for(ids)), -1)
+            dispatch = Dispatch(self._links, ids) if match < 0 else earlier[match]
+            learns = (
+                ids.weights is not None and ids.weights.requires_grad and torch.is_grad_enabled()
+            )
+            numbers = [mode, match, ids.batch_size, ids.weights is not None, learns]
+        except Exception as caught:
+            error = caught
+        reports = self._wire.agree(error, numbers)
+        modes, matches, sizes, weighted, learning = zip(*reports, strict=True)
+        if len(set(modes)) > 1:
+            raise PeerError(
+                "The ranks are not making the same call. All must call forward or prefetch "
+                "together, in the same mode (train or eval, with or without gradients); a rank "
+                "that has run out of data passes an empty batch."
+            )
+        if match >= 0 and len(set(matches)) == 1:
+            del earlier[match]
+        else:
+            # A prefetch is only a hint: it is used when every rank has come back with its batch.
+            dispatch = copy.copy(dispatch)
+            dispatch.send(self._wire, max(sizes))
+        return dispatch, any(weighted), any(learning)

@@ -1,0 +1,120 @@
+"""What travels between which ranks under a plan. Every rank works out the same."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from longtail.core.table import Pooling, Table
+from longtail.kernels.cpu.buckets import FEATURE
+from longtail.planner import Plan, Shard
+
+
+class Feature(NamedTuple):
+    name: str
+    pooling: Pooling
+    table: Table
+    column: int
+    """Where a pooled feature starts in the module's output."""
+
+
+class Link(NamedTuple):
+    """One feature's way to one shard."""
+
+    feature: int
+    shard: Shard
+
+
+class Strip(NamedTuple):
+    """Columns of a rank's pooled answer, and the columns of the output to which they belong."""
+
+    answer: slice
+    output: slice
+    adds: bool
+    """Whether an earlier strip has already written there."""
+
+
+class Links:
+    """Replicas are not linked: each rank asks its own. They answer after all the ranks."""
+
+    def __init__(self, tables: Sequence[Table], plan: Plan, rank: int) -> None:
+        self.features: list[Feature] = []
+        self.pooled_width = 0
+        numbers: dict[str, list[int]] = {table.name: [] for table in tables}
+        for table in tables:
+            for name, pooling in table.features.items():
+                numbers[table.name].append(len(self.features))
+                self.features.append(Feature(name, pooling, table, self.pooled_width))
+                self.pooled_width += 0 if pooling is None else table.dim
+
+        ordered = sorted(plan.shards, key=lambda s: (numbers[s.table][0], s.part, s.first_column))
+        self.shards: list[list[Shard]] = [[] for _ in range(plan.world_size)]
+        self.replicas: list[Shard] = []
+        for shard in ordered:
+            if shard.sharding != "replicated":
+                self.shards[shard.rank].append(shard)
+            elif shard.rank == rank:
+                self.replicas.append(shard)
+        self.to = [
+            [Link(feature, shard) for shard in own for feature in numbers[shard.table]]
+            for own in (*self.shards, self.replicas)
+        ]
+        """The links to each rank, in the order in which their ids travel, and then to replicas."""
+        self.widths = [
+            sum(shard.columns for feature, shard in own if self.features[feature].pooling)
+            for own in self.to
+        ]
+        self.strips = self._strips()
+        self.all = [link for own in self.to[:-1] for link in own]
+        self.bounds = np.cumsum([0, *map(len, self.to[:-1])])
+        """Where each rank's links start in `all`."""
+        self.sequence_widths = np.array(
+            [0 if self.features[at].pooling else shard.columns for at, shard in self.all], np.int64
+        )
+        self.has_sequences = bool(self.sequence_widths.any())
+        self.records, self.by_feature = self._for_buckets()
+        self.split_means = [
+            at
+            for at, feature in enumerate(self.features)
+            if feature.pooling == "mean" and self.records[at]["parts"] > 1
+        ]
+        """Their shards give sums, because none of them knows a whole bag's length."""
+
+    def _strips(self) -> list[list[Strip]]:
+        written, all_strips = set(), []
+        for own in self.to:
+            strips: list[Strip] = []
+            start = 0
+            for at, shard in own:
+                if self.features[at].pooling is None:
+                    continue
+                column = self.features[at].column + shard.first_column
+                strip = Strip(
+                    slice(start, start + shard.columns),
+                    slice(column, column + shard.columns),
+                    column in written,
+                )
+                written.add(column)
+                start += shard.columns
+                if strips and strips[-1].output.stop == column and strips[-1].adds == strip.adds:
+                    before = strips.pop()
+                    strip = Strip(
+                        slice(before.answer.start, start),
+                        slice(before.output.start, strip.output.stop),
+                        strip.adds,
+                    )
+                strips.append(strip)
+            all_strips.append(strips)
+        return all_strips
+
+    def _for_buckets(self) -> tuple[np.ndarray, np.ndarray]:
+        """A record for each feature, and the numbers of the links, feature by feature."""
+        records = np.zeros(len(self.features), FEATURE)
+        records["rows"] = [feature.table.rows or 0 for feature in self.features]
+        records["parts"] = 1
+        for at, shard in self.all:
+            records["parts"][at] = shard.parts
+        counts = np.bincount([link.feature for link in self.all], minlength=len(records))
+        records["blocks"], records["links"] = counts // records["parts"], counts.cumsum() - counts
+        keys = [(at, shard.part, shard.first_column) for at, shard in self.all]
+        return records, np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)

@@ -1,0 +1,180 @@
+"""`ShardedEmbeddings`: `Embeddings`' interface over a process group."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from longtail.core.errors import InputError
+from longtail.core.ids import Ids, as_ids
+from longtail.core.table import Table
+from longtail.distributed import row_access
+from longtail.distributed.engine import ShardedEngine, Trip
+from longtail.distributed.placement import plan_for
+from longtail.distributed.wire import Wire, wire_for
+from longtail.embeddings import declaration
+from longtail.embeddings.base import TableModule
+from longtail.embeddings.holdings import Holding
+from longtail.embeddings.output import Embedded
+from longtail.kernels.routing import Outputs
+from longtail.planner import Plan
+from longtail.rules.rule import Rule
+from longtail.stores.store import TableStats
+
+
+class ShardedEmbeddings(TableModule):
+    """Tables spread over the ranks of a process group. Gradients are averaged over the ranks.
+
+    Every rank builds it with the same arguments, and makes the same calls in the same order.
+    Their batches may differ in size, and may be empty.
+
+    Args:
+        plan: From `longtail.plan`. Without one, the module plans for the ranks that it finds.
+        exchange_dtype: How rows and their gradients travel. bfloat16 halves the traffic.
+        ssd: A folder for the shards that the plan puts on SSD, if their table names none.
+        process_group: The default is all ranks.
+    """
+
+    _engine: ShardedEngine
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        rule: Rule | None,
+        *,
+        plan: Plan | None = None,
+        seed: int = 0,
+        device: torch.device | str | int | None = None,
+        output_dtype: torch.dtype = torch.float32,
+        exchange_dtype: torch.dtype = torch.float32,
+        ssd: str | os.PathLike[str] | None = None,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        wire = wire_for(process_group, declaration.checked_device(device))
+        with wire.together():
+            checked = declaration.checked_tables(tables)
+            rules, seed = declaration.rules_of(checked, rule), declaration.checked_seed(seed)
+            output_dtype = declaration.checked_output_dtype(output_dtype)
+            if exchange_dtype not in (torch.float32, torch.bfloat16):
+                raise InputError(f"exchange_dtype is {exchange_dtype}; give float32 or bfloat16.")
+            if not isinstance(plan, Plan | None):
+                raise InputError(
+                    f"The plan is a {type(plan).__name__}; make one with longtail.plan."
+                )
+        _require_agreement(
+            wire,
+            # A folder's path may differ from host to host.
+            tables=[(dataclasses.replace(t, storage=None), type(t.storage)) for t in checked],
+            rules=rules,
+            seeds=seed,
+            plans=plan and plan.shards,
+            dtypes=exchange_dtype,
+        )
+        plan = plan_for(checked, rule, wire) if plan is None else plan
+        plan.check(checked, wire.size)
+        with wire.together():
+            engine = ShardedEngine(checked, rules, plan, seed, wire, exchange_dtype, ssd)
+        super().__init__(checked, engine, output_dtype)
+        self.plan = plan
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, ids: Ids) -> Embedded:
+        trip, arrived = self._engine.start(ids, self.training)
+        weights = as_ids(ids).weights
+        # Where only other ranks' weights learn, this makes backward come here all the same.
+        anchor = torch.empty(0, requires_grad=trip.weights_learn)
+        outputs = _Lookup.apply(self._marker, weights, anchor, self._engine, trip, arrived)  # type: ignore[no-untyped-call]
+        pooled, sequences = (output.to(self.output_dtype) for output in outputs)
+        return Embedded(self._shape, pooled, sequences, trip.assembly.sequence_lengths)
+
+    def prefetch(self, ids: Ids) -> None:
+        """Starts a later batch's ids on their way, and their rows loading. It is only a hint."""
+        self._engine.prefetch(ids)
+
+    def read_rows(self, table: str, ids: Any) -> dict[str, Tensor]:
+        """As `Embeddings.read_rows`. Each rank asks for ids of its own, or for none."""
+        with self._engine.wire.together():
+            checked = self._checked_ids(table, ids)
+        own = self._table_named(table)
+        return row_access.read(self._engine, own, checked)
+
+    def write_rows(self, table: str, ids: Any, weight: Any) -> None:
+        """As `Embeddings.write_rows`. If ranks give the same id, the lowest rank's row counts."""
+        with self._engine.wire.together():
+            checked = self._checked_write(table, ids, weight)
+        row_access.write(self._engine, self._table_named(table), *checked)
+
+    def prune(
+        self, table: str, *, min_uses: int | None = None, max_age: int | None = None
+    ) -> Tensor:
+        """As `Embeddings.prune`. Every rank gets all the ids that were removed."""
+        with self._engine.wire.together():
+            removed = self._prune_holdings(table, min_uses, max_age)
+        return torch.cat(self._engine.wire.share(removed)).unique()  # type: ignore[no-any-return]
+
+    def stats(self) -> dict[str, TableStats]:
+        """Each table's figures, summed over the ranks."""
+        self.check()
+        return row_access.stats(self._engine)
+
+    def _holdings(self) -> list[Holding]:
+        self.check()
+        return self._engine.holdings
+
+    def _save_to_state_dict(self, *_: Any) -> None:
+        self._refuse_state_dicts()
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        self._refuse_state_dicts()
+
+    def _refuse_state_dicts(self) -> None:
+        if not self._is_streamed:
+            raise InputError(
+                "Sharded tables have no state dict, because no rank holds them whole; "
+                "use longtail.save and longtail.load."
+            )
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        marker: Tensor,
+        weights: Tensor | None,
+        anchor: Tensor,
+        engine: ShardedEngine,
+        trip: Trip,
+        arrived: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        ctx.engine, ctx.trip = engine, trip
+        ctx.weights_device = None if weights is None else weights.device
+        return tuple(engine.finish(trip, weights, arrived))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, pooled: Tensor, sequences: Tensor) -> tuple[Tensor | None, ...]:
+        grads = Outputs(pooled, sequences.contiguous())
+        marker_grad, weight_grad = ctx.engine.backward(ctx.trip, grads, ctx.needs_input_grad[0])
+        weight_grad = weight_grad.to(ctx.weights_device) if ctx.needs_input_grad[1] else None
+        return marker_grad, weight_grad, None, None, None, None
+
+
+def _require_agreement(wire: Wire, **settings: object) -> None:
+    digests = [
+        int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+        for value in settings.values()
+    ]
+    first, *others = wire.gather(digests)
+    for rank, own in enumerate(others, start=1):
+        for name, expected, found in zip(settings, first, own, strict=True):
+            if expected != found:
+                raise InputError(
+                    f"Ranks 0 and {rank} were given different {name}; build ShardedEmbeddings "
+                    "with the same arguments on every rank."
+                )
