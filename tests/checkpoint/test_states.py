@@ -16,8 +16,6 @@ import longtail as lt
 from tests.checkpoint.helpers import Box, contents, generation
 from tests.reference import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-
 
 @pytest.fixture
 def round_trip(tmp_path):

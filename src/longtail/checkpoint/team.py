@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 
-from longtail.core.errors import InputError, LongtailError, StorageError
+from longtail.core.errors import InputError, LongtailError, PeerError, StorageError
 
 _Result = TypeVar("_Result")
 
@@ -67,7 +67,13 @@ class Team:
     def _all_gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self._group)
+            try:
+                dist.all_gather_object(values, value, self._group)
+            except RuntimeError as error:
+                raise PeerError(
+                    f"Lost touch with another rank: it died, or did not call {self._action} in "
+                    f"time. Start all ranks again from the last checkpoint. ({error})"
+                ) from error
         return values
 
     def _explained(self, error: OSError) -> StorageError:
@@ -84,4 +90,4 @@ def _portable(error: Exception, rank: int) -> LongtailError:
     """What the other ranks raise. It keeps the class, so that all ranks take the same handler."""
     if isinstance(error, LongtailError):
         return type(error)(f"On rank {rank}: {error}")
-    return LongtailError(f"On rank {rank}: {type(error).__name__}: {error}")
+    return PeerError(f"Rank {rank} failed with {type(error).__name__}: {error}")

@@ -177,9 +177,8 @@ class _Decoder:
             case "tensor":
                 return self._tensor(**body)
             case "sparse":
-                return torch.sparse_coo_tensor(
-                    *self.value(body), device="cpu", check_invariants=True
-                )
+                with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+                    return torch.sparse_coo_tensor(*self.value(body), device="cpu")
             case "numpy":
                 return self._array(**body)
             case "float":
