@@ -1,6 +1,7 @@
 """Reads the lists, arrays and tensors in which users hold a feature's ids."""
 
 from itertools import chain
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,22 @@ def flatten_bags(bags: Any, what: str) -> tuple[Any, Tensor]:
             f"{what} are of type {type(bags).__name__}; "
             "give a list, a list of lists, an array or a tensor."
         )
+    return _flatten_list(list(bags), what)
+
+
+def _flatten_list(bags: list[Any], what: str) -> tuple[Any, Tensor]:
     kinds = set(map(type, bags))
-    if all(np.issubdtype(kind, np.number) for kind in kinds):
-        return list(bags), torch.ones(len(bags), dtype=torch.int64)
+    if all(issubclass(kind, Number) for kind in kinds):
+        return bags, torch.ones(len(bags), dtype=torch.int64)
     if kinds == {Tensor} and all(bag.ndim <= 1 for bag in bags):
-        return torch.hstack(list(bags)), torch.tensor([bag.numel() for bag in bags])
-    if not all(issubclass(kind, list | tuple | range | np.ndarray) for kind in kinds):
+        # An empty tensor is float32 unless told otherwise, and would make the others so.
+        filled = [bag for bag in bags if bag.numel()]
+        return torch.hstack(filled) if filled else [], torch.tensor([bag.numel() for bag in bags])
+    if any(issubclass(kind, Tensor | np.ndarray) for kind in kinds):
+        # numpy turns a mix of signed and unsigned integers into floats; Python's stay exact.
+        bags = [bag.tolist() if isinstance(bag, Tensor | np.ndarray) else bag for bag in bags]
+        return _flatten_list(bags, what)
+    if not all(issubclass(kind, list | tuple | range) for kind in kinds):
         found = ", ".join(sorted(kind.__name__ for kind in kinds))
         raise InputError(
             f"{what} hold {found}; give one number for each sample, or one list for each sample."

@@ -6,7 +6,9 @@ from numbers import Real
 
 from longtail.core.errors import InputError
 
-_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([KMGTP])i?)?B?\s*", re.I)
+_SIZE = re.compile(
+    r"\s*(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([KMGTP])i?)?(?:B|bytes?)?\s*", re.I
+)
 
 
 def parse_bytes(size: float | str) -> int:

@@ -90,10 +90,10 @@ class Table:
         require(isinstance(name, str) and name != "", "name", name, "some text")
         require(_is_count(dim) and dim <= MAX_DIM, "dim", dim, f"an integer from 1 to {MAX_DIM:,}")
         require(
-            rows is None or _is_count(rows),
+            rows is None or (_is_count(rows) and rows < 2**63),
             "rows",
             rows,
-            "a positive integer, or leave it out for a table that grows",
+            "a positive int64, or leave it out for a table that grows",
         )
         features = {name: "sum"} if features is None else features
         require(

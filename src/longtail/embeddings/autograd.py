@@ -73,7 +73,7 @@ def _resolve(
     return engine, engine.operator.resolve(routing, values, offsets, weights)
 
 
-@torch.library.custom_op("longtail::pool", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("longtail::pool", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def compiled_pool(
     marker: Tensor,
     weights: Tensor | None,
@@ -102,7 +102,7 @@ def _(marker: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op(
-    "longtail::take_gradient", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+    "longtail::take_gradient", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _take_gradient(
     pooled: Tensor,

@@ -98,7 +98,7 @@ class TableModule(nn.Module, ABC):
             raise InputError(
                 f"The weights for table {name!r} have shape {tuple(weight.shape)}; give {shape}."
             )
-        if len(checked.unique()) < len(checked):
+        if len(torch.unique(checked)) < len(checked):
             raise InputError(f"An id occurs twice in a write to table {name!r}; give each once.")
         return checked, weight.detach()
 

@@ -135,7 +135,7 @@ class Embeddings(TableModule):
         for feature, dim in shape.sequences.items():
             first_bag = ids.features.index(feature) * size
             length: Any = (ids.offsets[first_bag + size] - ids.offsets[first_bag]).item()
-            torch._check(length >= 0)
+            torch._check(length >= 0)  # type: ignore[no-untyped-call]
             lengths.append(length)
             elements += length * dim
         pooled, sequences = compiled_pool(

@@ -123,7 +123,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 loss = closure()
         engine, pending = self._engine, self._engine.pending
         if gradients := pending.waiting(warn=True):

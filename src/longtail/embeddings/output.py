@@ -45,7 +45,7 @@ class Embedded(Mapping[str, Tensor]):
         if feature not in self._parts and feature in self._shape.pooled:
             # One split for all: a slice each would make backward build a full-size gradient for
             # each. It is shared, so it must keep its graph even if first asked for under no_grad.
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 parts = self.pooled.split_with_sizes(list(self._shape.pooled.values()), dim=1)
             self._parts.update(zip(self._shape.pooled, parts, strict=True))
         return self._parts[feature]

@@ -9,6 +9,7 @@ overflow. Whatever scales it, as `GradScaler.unscale_` and clipping do, scales t
 
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,17 @@ Waiting = list[tuple[Any, Tensor]]
 """For each lookup, what its engine knows of the batch, and its gradient."""
 
 
+def _weak_hook(method: Callable[[], None]) -> Callable[[Tensor], None]:
+    """Weak, so that dropping a module frees its memory without a garbage collection."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(_: Tensor) -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-untyped-call, no-any-return]
+
+
 class PendingGradients:
     def __init__(self, device: torch.device, trainable: bool) -> None:
         self.marker = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device), trainable)
@@ -38,14 +50,11 @@ class PendingGradients:
         self._marker_as_left: tuple[Tensor | None, int] = None, 0
         self._probe_version = 0
         self._unstepped, self._warned_of_pile_up = 0, False
-        # Weak, so that dropping a module frees its memory without a garbage collection.
-        me = weakref.ref(self)
-        trainable = self.marker.requires_grad
-        self.marker.requires_grad_(True)
-        self.marker.register_hook(lambda _: (alive := me()) and alive._before_accumulation())  # type: ignore[no-untyped-call]
-        self.marker.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
-            lambda _: (alive := me()) and alive._after_accumulation()
-        )
+        marker: Any = self.marker
+        trainable = marker.requires_grad
+        marker.requires_grad_(True)
+        marker.register_hook(_weak_hook(self._before_accumulation))
+        marker.register_post_accumulate_grad_hook(_weak_hook(self._after_accumulation))
         self.marker.requires_grad_(trainable)
 
     def __getstate__(self) -> dict[str, Tensor]:

@@ -98,7 +98,7 @@ def _check(operator: Operator, index: int, entries: Mapping[str, Tensor], has_id
     for name in ("ids", "generator"):
         if name in entries and entries[name].dtype != torch.int64:
             raise refuse(f"its {name} became {entries[name].dtype}; keep that entry as int64")
-    if has_ids and len(entries["ids"].unique()) < rows:
+    if has_ids and len(torch.unique(entries["ids"])) < rows:
         raise refuse("an id occurs twice; keep one row for each")
     if "generator" in entries and int(entries["generator"][0]) != generator.VERSION:
         raise refuse("it comes from a newer longtail; upgrade")

@@ -85,8 +85,8 @@ class GrowingStore(Store):
         gaps, movers = freed[freed < left], stays.nonzero()[:, 0] + left
         self._epoch += 1
         for plane in (*slab.planes.values(), slab.ids):
-            for to, source in zip(gaps.split(_ROWS_MOVED), movers.split(_ROWS_MOVED), strict=True):
-                plane[to] = plane[source]
+            for at in range(0, len(gaps), _ROWS_MOVED):
+                plane[gaps[at : at + _ROWS_MOVED]] = plane[movers[at : at + _ROWS_MOVED]]
             plane[left:count] = 0
         self._indexes.rebuild(table, slab.ids[:left].to(CPU))
 

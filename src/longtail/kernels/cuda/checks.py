@@ -22,7 +22,15 @@ NO_ID = tl.constexpr(2**63 - 1)
 
 
 @triton.jit(do_not_specialize=["count", "id_count"])
-def copy_offsets(offsets, copy, count, id_count, fault, alarm, BLOCK: tl.constexpr):
+def copy_offsets(
+    offsets: tl.tensor,
+    copy: tl.tensor,
+    count: tl.tensor,
+    id_count: tl.tensor,
+    fault: tl.tensor,
+    alarm: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """`copy` starts as zeros."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = at < count
@@ -37,8 +45,16 @@ def copy_offsets(offsets, copy, count, id_count, fault, alarm, BLOCK: tl.constex
 
 @triton.jit(do_not_specialize=["batch_size"])
 def ids_as_slots(
-    ids, slots, offsets, routes, entries, batch_size, fault, alarm, BLOCK: tl.constexpr
-):
+    ids: tl.tensor,
+    slots: tl.tensor,
+    offsets: tl.tensor,
+    routes: tl.tensor,
+    entries: tl.tensor,
+    batch_size: tl.tensor,
+    fault: tl.tensor,
+    alarm: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     index = tl.program_id(1)
     route = routes + index * ROUTE_SIZE
     rows = tl.load(entries + tl.load(route + TABLE) * ENTRY_SIZE + ROWS)

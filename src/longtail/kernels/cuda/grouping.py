@@ -27,17 +27,17 @@ FINE, COARSE = tl.constexpr(32), tl.constexpr(1024)
 
 @triton.jit(do_not_specialize=["batch_size", "shift", "packed_start"])
 def list_occurrences(
-    keys,
-    sources,
-    routes,
-    entries,
-    offsets,
-    slots,
-    batch_size,
-    shift,
-    packed_start,
+    keys: tl.tensor,
+    sources: tl.tensor,
+    routes: tl.tensor,
+    entries: tl.tensor,
+    offsets: tl.tensor,
+    slots: tl.tensor,
+    batch_size: tl.tensor,
+    shift: tl.tensor,
+    packed_start: tl.tensor,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """Writes each id's key, and where its gradient lies, in units of `gcd(dim, 16)` floats."""
     route = routes + tl.program_id(1) * ROUTE_SIZE
     table = tl.load(route + TABLE)
@@ -67,7 +67,7 @@ def list_occurrences(
 
 
 @triton.jit
-def _run_heads(keys, count, BLOCK: tl.constexpr):
+def _run_heads(keys: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     key = tl.load(keys + at, mask=at < count, other=-1)
     before = tl.load(keys + at - 1, mask=(at > 0) & (at < count), other=-1)
@@ -75,28 +75,28 @@ def _run_heads(keys, count, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
-def count_runs(keys, count, counts, BLOCK: tl.constexpr):
+def count_runs(keys: tl.tensor, count: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
     _, key, before = _run_heads(keys, count, BLOCK)
     tl.store(counts + tl.program_id(0), tl.sum((key != before).to(tl.int32)))
 
 
 @triton.jit(do_not_specialize=["count", "shift"])
 def list_runs(
-    keys,
-    count,
-    shift,
-    order,
-    runs_through_block,
-    sources,
-    weights,
-    sorted_sources,
-    sorted_weights,
-    run_starts,
-    run_slots,
-    window_runs,
-    table_runs,
+    keys: tl.tensor,
+    count: tl.tensor,
+    shift: tl.tensor,
+    order: tl.tensor,
+    runs_through_block: tl.tensor,
+    sources: tl.tensor,
+    weights: tl.tensor,
+    sorted_sources: tl.tensor,
+    sorted_weights: tl.tensor,
+    run_starts: tl.tensor,
+    run_slots: tl.tensor,
+    window_runs: tl.tensor,
+    table_runs: tl.tensor,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """The last key is past every table's, so it ends the last run and the last table.
 
     `window_runs` gets the run of every `FINE`th occurrence, and `table_runs` the first run of each
@@ -120,16 +120,16 @@ def list_runs(
 
 @triton.jit
 def add_gradients(
-    total,
-    packed,
-    sources,
-    weights,
-    starts,
-    counts,
-    columns,
+    total: tl.tensor,
+    packed: tl.tensor,
+    sources: tl.tensor,
+    weights: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    columns: tl.tensor,
     DIM: tl.constexpr,
     UNROLL: tl.constexpr,
-):
+) -> tl.tensor:
     """Adds the gradients of `counts` occurrences from each of `starts`."""
     UNIT: tl.constexpr = min(DIM & -DIM, 16)
     most, done = tl.max(counts), 0
@@ -147,7 +147,15 @@ def add_gradients(
 
 
 @triton.jit
-def add_chunks(total, sums, first, counts, columns, DIM: tl.constexpr, UNROLL: tl.constexpr):
+def add_chunks(
+    total: tl.tensor,
+    sums: tl.tensor,
+    first: tl.tensor,
+    counts: tl.tensor,
+    columns: tl.tensor,
+    DIM: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
     """Adds `counts` rows of `sums` from each of `first`."""
     most, done = tl.max(counts), 0
     while done < most:
@@ -162,21 +170,21 @@ def add_chunks(total, sums, first, counts, columns, DIM: tl.constexpr, UNROLL: t
 
 @triton.jit
 def sum_chunks(
-    members,
-    table_runs,
-    run_starts,
-    window_runs,
-    packed,
-    sources,
-    weights,
-    fine,
-    sums,
+    members: tl.tensor,
+    table_runs: tl.tensor,
+    run_starts: tl.tensor,
+    window_runs: tl.tensor,
+    packed: tl.tensor,
+    sources: tl.tensor,
+    weights: tl.tensor,
+    fine: tl.tensor,
+    sums: tl.tensor,
     CHUNK: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     UNROLL: tl.constexpr,
-):
+) -> None:
     """Sums each whole chunk of a run into the row of `sums` for the window in which it starts.
 
     Whole chunks do not overlap, so at most one starts in a window of `CHUNK` occurrences, and it
@@ -209,19 +217,19 @@ def sum_chunks(
 
 @triton.jit
 def run_gradients(
-    runs,
-    live,
-    run_starts,
-    packed,
-    sources,
-    weights,
-    fine,
-    coarse,
+    runs: tl.tensor,
+    live: tl.tensor,
+    run_starts: tl.tensor,
+    packed: tl.tensor,
+    sources: tl.tensor,
+    weights: tl.tensor,
+    fine: tl.tensor,
+    coarse: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     UNROLL: tl.constexpr,
-):
+) -> tl.tensor:
     """The summed gradient of each of a tile of runs."""
     columns = tl.arange(0, WIDTH)[None, :]
     starts = tl.load(run_starts + runs, mask=live, other=0)

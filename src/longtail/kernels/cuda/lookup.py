@@ -30,27 +30,38 @@ from longtail.kernels.cuda.rows import first_rows, load_rows, plane_at, to_neare
 
 
 @triton.jit
-def _tile(routes, members, TILE: tl.constexpr):
+def _tile(routes: tl.tensor, members: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     route = routes + tl.load(members + tl.program_id(1)) * ROUTE_SIZE
     bags = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     return route, bags, bags < tl.load(route + LENGTH)
 
 
 @triton.jit
-def _output_starts(route, bags, stride, ALIGN: tl.constexpr):
+def _output_starts(
+    route: tl.tensor, bags: tl.tensor, stride: tl.tensor, ALIGN: tl.constexpr
+) -> tl.tensor:
     return (tl.load(route + OUTPUT) // ALIGN + bags[:, None] * (stride // ALIGN)) * ALIGN
 
 
 @triton.jit
-def _bag_factors(route, lengths):
+def _bag_factors(route: tl.tensor, lengths: tl.tensor) -> tl.tensor:
     divisors = tl.where(tl.load(route + POOLING) == MEAN, tl.maximum(lengths, 1), 1)
     return tl.div_rn(1.0, divisors.to(tl.float32))[:, None]
 
 
 @triton.jit
 def _rows_of(
-    entry, plane, slots, ids, at, live, columns, training, DIM: tl.constexpr, KIND: tl.constexpr
-):
+    entry: tl.tensor,
+    plane: tl.tensor,
+    slots: tl.tensor,
+    ids: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    training: tl.tensor,
+    DIM: tl.constexpr,
+    KIND: tl.constexpr,
+) -> tl.tensor:
     """The rows of the ids at `at`. `ids` is `None` where no row can be absent."""
     slot = tl.load(slots + at, mask=live, other=-1)
     pointers = plane + (slot[:, None].to(tl.int64) * DIM + columns)
@@ -66,17 +77,17 @@ def _rows_of(
 
 @triton.jit(do_not_specialize=["batch_size", "stride", "training"])
 def pool(
-    output,
-    stride,
-    routes,
-    members,
-    offsets,
-    batch_size,
-    weights,
-    entries,
-    slots,
-    ids,
-    training,
+    output: tl.tensor,
+    stride: tl.tensor,
+    routes: tl.tensor,
+    members: tl.tensor,
+    offsets: tl.tensor,
+    batch_size: tl.tensor,
+    weights: tl.tensor,
+    entries: tl.tensor,
+    slots: tl.tensor,
+    ids: tl.tensor,
+    training: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -85,7 +96,7 @@ def pool(
     OUTPUT_KIND: tl.constexpr,
     KIND: tl.constexpr,
     UNROLL: tl.constexpr,
-):
+) -> None:
     route, bags, live = _tile(routes, members, TILE)
     entry = entries + tl.load(route + TABLE) * ENTRY_SIZE
     plane, columns = plane_at(entry + PLANES, KIND), tl.arange(0, WIDTH)[None, :]
@@ -108,17 +119,17 @@ def pool(
 
 @triton.jit(do_not_specialize=["batch_size", "stride", "training"])
 def weight_gradient(
-    grads,
-    stride,
-    routes,
-    members,
-    offsets,
-    batch_size,
-    result,
-    entries,
-    slots,
-    ids,
-    training,
+    grads: tl.tensor,
+    stride: tl.tensor,
+    routes: tl.tensor,
+    members: tl.tensor,
+    offsets: tl.tensor,
+    batch_size: tl.tensor,
+    result: tl.tensor,
+    entries: tl.tensor,
+    slots: tl.tensor,
+    ids: tl.tensor,
+    training: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -126,7 +137,7 @@ def weight_gradient(
     IS_SEQUENCE: tl.constexpr,
     OUTPUT_KIND: tl.constexpr,
     KIND: tl.constexpr,
-):
+) -> None:
     route, bags, live = _tile(routes, members, TILE)
     entry = entries + tl.load(route + TABLE) * ENTRY_SIZE
     plane, columns = plane_at(entry + PLANES, KIND), tl.arange(0, WIDTH)[None, :]
@@ -145,22 +156,22 @@ def weight_gradient(
 
 @triton.jit(do_not_specialize=["batch_size", "stride"])
 def pack(
-    grads,
-    stride,
-    routes,
-    members,
-    offsets,
-    batch_size,
-    weights,
-    packed,
-    health,
+    grads: tl.tensor,
+    stride: tl.tensor,
+    routes: tl.tensor,
+    members: tl.tensor,
+    offsets: tl.tensor,
+    batch_size: tl.tensor,
+    weights: tl.tensor,
+    packed: tl.tensor,
+    health: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     ALIGN: tl.constexpr,
     IS_SEQUENCE: tl.constexpr,
     OUTPUT_KIND: tl.constexpr,
-):
+) -> None:
     route, bags, live = _tile(routes, members, TILE)
     columns = tl.arange(0, WIDTH)[None, :]
     starts, lengths = bag_bounds(offsets, route, batch_size, bags, live, IS_SEQUENCE)
@@ -189,14 +200,14 @@ def pack(
 
 @triton.jit
 def create_rows(
-    new_rows,
-    ids,
-    entries,
+    new_rows: tl.tensor,
+    ids: tl.tensor,
+    entries: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     KIND: tl.constexpr,
-):
+) -> None:
     run = new_rows + tl.program_id(1) * NEW_ROWS_SIZE
     entry = entries + tl.load(run + NEW_TABLE) * ENTRY_SIZE
     plane, columns = plane_at(entry + PLANES, KIND), tl.arange(0, WIDTH)[None, :]

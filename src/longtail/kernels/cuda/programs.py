@@ -56,29 +56,29 @@ def encode(signature: Signature, stage: int | None = None) -> str:
 
 
 @triton.constexpr_function
-def count_of(program, what):
+def count_of(program: str, what: str) -> int:
     return len(program.split("|")[what == "fields"].split(";"))
 
 
 @triton.constexpr_function
-def _part(program, what, at, part):
+def _part(program: str, what: str, at: int, part: str) -> str | float:
     record = " " + program.split("|")[what == "fields"].split(";")[at]
     text = record.split(" " + part + "=")[1].split(" ")[0]
     return text if part == "op" else int(text) if text.lstrip("-").isdigit() else float(text)
 
 
 @triton.constexpr_function
-def instruction(program, at, part):
+def instruction(program: str, at: int, part: str) -> str | float:
     return _part(program, "instructions", at, part)
 
 
 @triton.constexpr_function
-def field(program, at, part):
+def field(program: str, at: int, part: str) -> str | float:
     return _part(program, "fields", at, part)
 
 
 @triton.jit
-def _arithmetic(PROGRAM: tl.constexpr, AT: tl.constexpr, values):
+def _arithmetic(PROGRAM: tl.constexpr, AT: tl.constexpr, values: tl.tuple) -> tl.tensor:
     OP: tl.constexpr = instruction(PROGRAM, AT, "op")
     a, b = values[instruction(PROGRAM, AT, "a")], values[instruction(PROGRAM, AT, "b")]
     # In float32 the plain division and root are approximations; in float64 they are exact.
@@ -103,7 +103,14 @@ def _arithmetic(PROGRAM: tl.constexpr, AT: tl.constexpr, values):
 
 
 @triton.jit(do_not_specialize=["settings_a_table"])
-def table_values(members, settings, settings_a_table, steps, shared, PROGRAM: tl.constexpr):
+def table_values(
+    members: tl.tensor,
+    settings: tl.tensor,
+    settings_a_table: tl.tensor,
+    steps: tl.tensor,
+    shared: tl.tensor,
+    PROGRAM: tl.constexpr,
+) -> None:
     """Computes in float64 what all of a table's rows share. Each instruction has a place."""
     table = tl.load(members + tl.program_id(0))
     shared += tl.program_id(0) * count_of(PROGRAM, "instructions")
@@ -126,7 +133,16 @@ def table_values(members, settings, settings_a_table, steps, shared, PROGRAM: tl
 
 
 @triton.jit
-def evaluate(PROGRAM: tl.constexpr, shared, fields, grad, in_row, sums, sums_stride, live):
+def evaluate(
+    PROGRAM: tl.constexpr,
+    shared: tl.tensor,
+    fields: tl.tuple,
+    grad: tl.tensor,
+    in_row: tl.tensor,
+    sums: tl.tensor,
+    sums_stride: tl.tensor,
+    live: tl.tensor,
+) -> tl.tuple:
     """The value of every instruction, for a tile of rows. `sums` points at their shared sums."""
     values = ()
     for at in tl.static_range(count_of(PROGRAM, "instructions")):

@@ -34,7 +34,9 @@ BAD_OFFSETS, BAD_ID, NON_FINITE, CHANGED_LENGTH = (tl.constexpr(code) for code i
 
 
 @triton.jit
-def report(fault, alarm, code, route, id_):
+def report(
+    fault: tl.tensor, alarm: tl.tensor, code: tl.tensor, route: tl.tensor, id_: tl.tensor
+) -> None:
     """Keeps the first fault's details on the device, and raises `alarm`, which the host can see."""
     nothing = tl.zeros((), tl.int64)
     if tl.atomic_cas(fault, nothing, nothing + code) == 0:
@@ -44,13 +46,20 @@ def report(fault, alarm, code, route, id_):
 
 
 @triton.jit
-def is_sound(offsets):
+def is_sound(offsets: tl.tensor) -> tl.tensor:
     """A batch that failed a check has a negative first offset, and no kernel touches its rows."""
     return tl.load(offsets) == 0
 
 
 @triton.jit
-def bag_bounds(offsets, route, batch_size, bags, live, IS_SEQUENCE: tl.constexpr):
+def bag_bounds(
+    offsets: tl.tensor,
+    route: tl.tensor,
+    batch_size: tl.tensor,
+    bags: tl.tensor,
+    live: tl.tensor,
+    IS_SEQUENCE: tl.constexpr,
+) -> tl.tuple:
     """Where the ids of some rows of output start, and how many there are."""
     own = offsets + tl.load(route + POSITION) * batch_size
     live = live & is_sound(offsets)
@@ -64,7 +73,7 @@ def bag_bounds(offsets, route, batch_size, bags, live, IS_SEQUENCE: tl.constexpr
 
 
 @triton.jit
-def id_bounds(offsets, route, batch_size):
+def id_bounds(offsets: tl.tensor, route: tl.tensor, batch_size: tl.tensor) -> tl.tuple:
     """Where all of a feature's ids start and stop."""
     own = offsets + tl.load(route + POSITION) * batch_size
     start = tl.load(own)

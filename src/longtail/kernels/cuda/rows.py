@@ -24,7 +24,7 @@ SMALLEST_NORMAL_HALF = tl.constexpr(2.0**-14)
 
 
 @triton.jit
-def typed(address, KIND: tl.constexpr):
+def typed(address: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """A pointer to stored values, from an address or from another pointer."""
     if KIND == FLOAT32:
         pointer = address.to(tl.pointer_type(tl.float32))
@@ -36,7 +36,7 @@ def typed(address, KIND: tl.constexpr):
 
 
 @triton.jit
-def plane_at(place, KIND: tl.constexpr):
+def plane_at(place: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The plane whose address is kept at `place`. Saying it is aligned allows wide loads."""
     if KIND == FLOAT32:
         pointer = tl.multiple_of(tl.load(place).to(tl.pointer_type(tl.float32)), 16)
@@ -48,7 +48,7 @@ def plane_at(place, KIND: tl.constexpr):
 
 
 @triton.jit
-def widen(stored, KIND: tl.constexpr):
+def widen(stored: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == BFLOAT16:
         value = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -57,18 +57,18 @@ def widen(stored, KIND: tl.constexpr):
 
 
 @triton.jit
-def load_rows(pointers, mask, KIND: tl.constexpr):
+def load_rows(pointers: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     return widen(tl.load(pointers, mask=mask, other=0), KIND)
 
 
 @triton.jit
-def _to_bfloat16(value, noise):
+def _to_bfloat16(value: tl.tensor, noise: tl.tensor) -> tl.tensor:
     rounded = (value.to(tl.int32, bitcast=True) + noise) >> 16
     return tl.where(value != value, 0x7FC0, rounded).to(tl.int16)
 
 
 @triton.jit
-def to_nearest(value, KIND: tl.constexpr):
+def to_nearest(value: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == BFLOAT16:
         stored = _to_bfloat16(value, (value.to(tl.int32, bitcast=True) >> 16 & 1) + 0x7FFF)
     elif KIND == FLOAT16:
@@ -79,7 +79,7 @@ def to_nearest(value, KIND: tl.constexpr):
 
 
 @triton.jit
-def at_random(value, noise, KIND: tl.constexpr):
+def at_random(value: tl.tensor, noise: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """Rounds a value to a narrow kind, up or down as 16 random bits decide."""
     if KIND == BFLOAT16:
         stored = _to_bfloat16(value, noise)
@@ -96,45 +96,49 @@ def at_random(value, noise, KIND: tl.constexpr):
 
 
 @triton.jit
-def _fold64(x, SHIFT: tl.constexpr):
+def _fold64(x: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     return x ^ (x.to(tl.uint64) >> SHIFT).to(tl.int64)
 
 
 @triton.jit
-def _fold32(x, SHIFT: tl.constexpr):
+def _fold32(x: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     return x ^ (x.to(tl.uint32) >> SHIFT).to(tl.int32)
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     return _fold64(_fold64(_fold64(x, 30) * ROW_MIX_1, 27) * ROW_MIX_2, 31)
 
 
 @triton.jit
-def row_keys(entry, ids):
+def row_keys(entry: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return _mix(tl.load(entry + KEY) + ids.to(tl.int64) * tl.load(entry + ID_FACTOR))
 
 
 @triton.jit
-def random_bits(keys, columns):
+def random_bits(keys: tl.tensor, columns: tl.tensor) -> tl.tensor:
     x = keys.to(tl.int32) + columns * GOLDEN_32
     x = _fold32(x, 16) * COLUMN_MIX_1 ^ (keys >> 32).to(tl.int32)
     return _fold32(_fold32(x, 15) * COLUMN_MIX_2, 15)
 
 
 @triton.jit
-def rounding_noise(keys, step, columns, NTH_NARROW: tl.constexpr):
+def rounding_noise(
+    keys: tl.tensor, step: tl.tensor, columns: tl.tensor, NTH_NARROW: tl.constexpr
+) -> tl.tensor:
     bits = random_bits(_mix(keys + (step * DRAWS_A_STEP + NTH_NARROW // 2) * GOLDEN_64), columns)
     return bits >> 16 * (NTH_NARROW % 2) & 0xFFFF
 
 
 @triton.jit
-def table_columns(entry, columns):
+def table_columns(entry: tl.tensor, columns: tl.tensor) -> tl.tensor:
     return columns + tl.load(entry + FIRST_COLUMN).to(tl.int32)
 
 
 @triton.jit
-def first_rows(entry, ids, columns, KIND: tl.constexpr):
+def first_rows(
+    entry: tl.tensor, ids: tl.tensor, columns: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
     """The rows that `ids` would be created with, as they would be stored."""
     draw = random_bits(row_keys(entry, ids), table_columns(entry, columns)) >> 8 & 0xFFFFFF
     low = tl.load(entry + INIT_LOW).to(tl.float64, bitcast=True)

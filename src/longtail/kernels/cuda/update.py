@@ -20,7 +20,17 @@ EXPONENT = tl.constexpr(0x7F800000)
 
 
 @triton.jit(do_not_specialize=["table_count", "raises"])
-def count_step(entries, steps, table_count, scale, raises, go, fault, alarm, BLOCK: tl.constexpr):
+def count_step(
+    entries: tl.tensor,
+    steps: tl.tensor,
+    table_count: tl.tensor,
+    scale: tl.tensor,
+    raises: tl.tensor,
+    go: tl.tensor,
+    fault: tl.tensor,
+    alarm: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Decides whether the step goes ahead. None does while a fault waits to be raised."""
     finite = tl.load(scale).to(tl.int32, bitcast=True) & EXPONENT != EXPONENT
     goes = finite & (tl.load(fault) == 0)
@@ -36,8 +46,14 @@ def count_step(entries, steps, table_count, scale, raises, go, fault, alarm, BLO
 
 @triton.jit
 def _field_pointers(
-    entry, slots, live, columns, DIM: tl.constexpr, PROGRAM: tl.constexpr, AT: tl.constexpr
-):
+    entry: tl.tensor,
+    slots: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    DIM: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    AT: tl.constexpr,
+) -> tl.tuple:
     plane = plane_at(entry + PLANES + AT, field(PROGRAM, AT, "kind"))
     if field(PROGRAM, AT, "per_row"):
         pointers, mask = plane + slots, live
@@ -48,30 +64,30 @@ def _field_pointers(
 
 @triton.jit(do_not_specialize=["sums_stride"])
 def update(
-    members,
-    table_runs,
-    run_starts,
-    packed,
-    sources,
-    weights,
-    fine,
-    coarse,
-    run_slots,
-    entries,
-    shared,
-    steps,
-    scale,
-    go,
-    order,
-    sums,
-    sums_stride,
+    members: tl.tensor,
+    table_runs: tl.tensor,
+    run_starts: tl.tensor,
+    packed: tl.tensor,
+    sources: tl.tensor,
+    weights: tl.tensor,
+    fine: tl.tensor,
+    coarse: tl.tensor,
+    run_slots: tl.tensor,
+    entries: tl.tensor,
+    shared: tl.tensor,
+    steps: tl.tensor,
+    scale: tl.tensor,
+    go: tl.tensor,
+    order: tl.tensor,
+    sums: tl.tensor,
+    sums_stride: tl.tensor,
     STORES: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     UNROLL: tl.constexpr,
     PROGRAM: tl.constexpr,
-):
+) -> None:
     table = tl.load(members + tl.program_id(1))
     entry, columns = entries + table * ENTRY_SIZE, tl.arange(0, WIDTH)[None, :]
     shared += tl.program_id(1) * count_of(PROGRAM, "instructions")
@@ -106,8 +122,15 @@ def update(
 
 @triton.jit
 def _store_fields(
-    entry, slots, live, columns, values, step, DIM: tl.constexpr, PROGRAM: tl.constexpr
-):
+    entry: tl.tensor,
+    slots: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    values: tl.tuple,
+    step: tl.tensor,
+    DIM: tl.constexpr,
+    PROGRAM: tl.constexpr,
+) -> None:
     slot_ids = tl.load(entry + IDS)
     ids = tl.load(
         slot_ids.to(tl.pointer_type(tl.int64)) + slots, mask=live & (slot_ids != 0), other=0
@@ -134,20 +157,20 @@ def _store_fields(
 
 @triton.jit
 def measure(
-    members,
-    table_runs,
-    run_starts,
-    packed,
-    sources,
-    weights,
-    fine,
-    coarse,
-    squares,
+    members: tl.tensor,
+    table_runs: tl.tensor,
+    run_starts: tl.tensor,
+    packed: tl.tensor,
+    sources: tl.tensor,
+    weights: tl.tensor,
+    fine: tl.tensor,
+    coarse: tl.tensor,
+    squares: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     UNROLL: tl.constexpr,
-):
+) -> None:
     """Writes the squared norm of each run's gradient."""
     own = table_runs + 2 * tl.load(members + tl.program_id(1))
     first, stop = tl.load(own) + tl.program_id(0) * TILE, tl.load(own + 1)

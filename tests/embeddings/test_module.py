@@ -1,0 +1,169 @@
+import gc
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import longtail as lt
+from tests.reference import assert_same_bits, train
+
+SGD = lt.rules.SGD(0.1)
+TABLES = [lt.Table("a", 10, rows=30), lt.Table("b", 10)]
+
+
+def test_pooled_follows_the_order_of_declaration():
+    tables = [lt.Table("t", 10, features={"z": "sum", "s": None, "y": "mean"}), lt.Table("x", 1)]
+    out = lt.Embeddings(tables, None)(
+        lt.Ids.from_dict({"x": [1], "y": [2], "s": [[3, 4]], "z": [5]})
+    )
+    assert [(name, *part.shape) for name, part in out.items()] == [
+        ("z", 1, 10),
+        ("s", 2, 10),
+        ("y", 1, 10),
+        ("x", 1, 1),
+    ]
+    assert_same_bits(out.pooled, torch.cat([out["z"], out["y"], out["x"]], dim=1))
+    assert not out.pooled.requires_grad
+
+
+@pytest.mark.parametrize("table", ["a", "b"])
+def test_write_rows_sets_weights_and_zeroes_state(real_device, table):
+    embeddings = lt.Embeddings(TABLES, lt.rules.Adam(0.1), device=real_device)
+    embeddings(lt.Ids.from_dict({"a": [[1, 2]], "b": [[1, 2]]})).pooled.sum().backward()
+    embeddings.optimizer.step()
+    embeddings.write_rows(table, [2, 29], [[0.5] * 10, [2] * 10])
+    rows = embeddings.read_rows(table, [29, 2, 1, 7])
+    assert rows["weight"][:2, 0].tolist() == [2, 0.5]
+    assert rows["momentum2"].count_nonzero(1).tolist() == [0, 0, 10, 0]
+    assert embeddings.stats()["b"].rows == 2 + (table == "b")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda e: e.read_rows("c", [1]), "no table 'c'"),
+        (lambda e: e.read_rows("a", [30]), "has no id 30"),
+        (lambda e: e.read_rows("a", [[1]]), "not a flat list"),
+        (lambda e: e.write_rows("b", [1, 1], torch.ones(2, 10)), "occurs twice"),
+        (lambda e: e.write_rows("b", [1], torch.ones(10)), r"give \(1, 10\)"),
+        (lambda e: e({"a": [1], "b": [1]}), r"Ids\.from_dict"),
+        (lambda e: e.double(), "not torch.float64"),
+        (lambda e: e.to("meta"), "cannot be kept on 'meta'"),
+        (lambda e: e.share_memory(), "shared memory"),
+        (lambda e: e.close() or e.stats(), "were closed"),
+        (lambda e: lt.clip_grad_norm_(e.parameters(), 1), "give the model itself"),
+        (lambda e: lt.Embeddings([], SGD), "one or more"),
+        (lambda e: lt.Embeddings(TABLES * 2, SGD), "table 'a' is declared twice"),
+        (
+            lambda e: lt.Embeddings([*TABLES, lt.Table("c", 1, features={"a": None})], SGD),
+            "feature 'a'",
+        ),
+        (lambda e: lt.Embeddings(TABLES, "adam"), "give one such as"),
+        (lambda e: lt.Embeddings(TABLES, SGD, device="cuda:99"), "There is no GPU"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(lt.InputError, match=message):
+        call(lt.Embeddings(TABLES, SGD))
+
+
+def test_half_changes_the_output_and_keeps_the_rows(real_device):
+    model = nn.Sequential(lt.Embeddings(TABLES, SGD, device=real_device))
+    before, ids = model[0].read_rows("a", [1])["weight"], lt.Ids.from_dict({"a": [1], "b": [1]})
+    out = model.half()(ids)["a"]
+    assert_same_bits(out, before.half())
+    out.sum().backward()
+    model[0].optimizer.step()
+    torch.testing.assert_close(model.float()(ids)["a"], before - 0.1)
+
+
+def test_modules_move_in_with_their_weights():
+    modules = nn.ModuleDict(
+        {
+            "bag": nn.EmbeddingBag(9, 10, mode="mean"),
+            "tokens": nn.Embedding(9, 10),
+            "frozen": nn.EmbeddingBag(9, 10, mode="sum").requires_grad_(False),
+        }
+    )
+    embeddings = lt.Embeddings.from_modules(modules, SGD, features={"frozen": {"other": "sum"}})
+    ids = torch.tensor([[1, 2], [8, 8]])
+    twin = torch.optim.SGD(modules.parameters(), 0.1)
+    for _ in range(2):
+        out = embeddings(lt.Ids.from_dict({"bag": ids, "tokens": ids, "other": ids}))
+        expected = [module(ids).view(-1, 10) for module in modules.values()]
+        torch.testing.assert_close(list(out.values()), expected)
+        sum(part.sin().sum() for part in (*out.values(), *expected)).backward()
+        for optimizer in (embeddings.optimizer, twin):
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_modules_that_tables_cannot_imitate_say_so():
+    for module in (
+        nn.EmbeddingBag(9, 10, mode="max"),
+        nn.Embedding(9, 10, max_norm=1),
+        nn.Linear(1, 1),
+    ):
+        with pytest.raises(lt.InputError, match="'m' cannot become a table"):
+            lt.Embeddings.from_modules({"m": module}, SGD)
+    with pytest.warns(UserWarning, match="padding_id=0"):
+        lt.Embeddings.from_modules({"m": nn.Embedding(9, 10, padding_idx=0)}, SGD)
+
+
+class Jagged:
+    """The methods of a KeyedJaggedTensor that longtail calls."""
+
+    def __init__(self, keys, values, offsets, weights):
+        self.keys, self.values = lambda: keys, lambda: values
+        self.offsets, self.weights_or_none = lambda: offsets, lambda: weights
+
+
+@pytest.mark.parametrize("real", [False, True], ids=["look-alike", "TorchRec"])
+def test_a_keyed_jagged_tensor_is_accepted(real):
+    kind = pytest.importorskip("torchrec").KeyedJaggedTensor if real else Jagged
+    ids = lt.Ids.from_dict({"b": [[5, 6], []], "a": [1, 2]}, {"b": [[0.5, 2], []]})
+    jagged = kind(
+        keys=["b", "a"], values=ids.values, offsets=ids.offsets.int(), weights=ids.weights
+    )
+    embeddings = lt.Embeddings(TABLES, SGD)
+    assert_same_bits(embeddings(jagged).pooled, embeddings(ids).pooled)
+
+
+def test_a_dropped_module_is_freed_at_once():
+    embeddings = lt.Embeddings(TABLES, SGD)
+    train(embeddings, 1)
+    embeddings(lt.Ids.from_dict({"a": [1], "b": [1]})).pooled.sum().backward()
+    operator = weakref.ref(embeddings._engine.operator)
+    gc.disable()
+    try:
+        del embeddings
+        assert operator() is None
+    finally:
+        gc.enable()
+
+
+GROWTH = """
+import re, sys, torch, longtail as lt
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+embeddings = lt.Embeddings([lt.Table("t", 300)], None)
+ones = torch.ones(1000, 300)
+embeddings.write_rows("t", range(1000), ones)
+before = peak()
+for start in range(0, 260_000, 1000):  # The last growth comes at 255,000 rows.
+    embeddings.write_rows("t", torch.arange(start, start + 1000), ones)
+assert embeddings.read_rows("t", range(0, 260_000, 100))["weight"].min() == 1
+assert not {"rocksdict", "typer", "pyarrow"} & set(sys.modules)
+print((peak() - before) / embeddings.stats()["t"].bytes)
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's peak memory")
+def test_growth_never_holds_two_copies():
+    result = subprocess.run([sys.executable, "-c", GROWTH], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert 0.5 < float(result.stdout) < 1.5
