@@ -112,10 +112,10 @@ def test_a_batch_larger_than_the_cache_is_told_the_size_needed(tmp_path):
         other = lt.Table("other", 10, dtype=BF16, storage=lt.SSD(tmp_path, cache=cache))
         return lt.Embeddings([lt.Table("t", 10, storage=other.storage), other], NARROW_ADAM)
 
-    ids = lt.Ids.from_dict({"t": [range(50), range(50)], "other": [1, 1]})
+    ids = lt.Ids.from_dict({"t": [range(50), range(50)], "other": [range(60), range(1)]})
     with build("4KB") as embeddings:
         embeddings.prefetch(ids)
-        with pytest.raises(lt.CapacityError, match="50 distinct rows") as error:
+        with pytest.raises(lt.CapacityError, match="60 distinct rows") as error:
             embeddings(ids)
         embeddings(lt.Ids.from_dict({"t": [1], "other": [1]}))
     needed = int(str(error.value).rsplit("cache=", 1)[1].rstrip("."))
@@ -163,6 +163,30 @@ def test_rows_that_were_frequent_long_ago_make_way():
     assert embeddings.stats()["t"].cache.misses == before
 
 
+def test_a_new_popular_set_soon_replaces_the_old_one():
+    embeddings, rng = one_table(lt.HostMemory(cache=cache_for(1000))), np.random.default_rng(0)
+    for first in (0, 1000):
+        for _ in range(300):
+            embeddings(lt.Ids.from_dict({"t": first + rng.integers(0, 900, 50)}))
+    before = embeddings.stats()["t"].cache.misses
+    embeddings(lt.Ids.from_dict({"t": range(1000, 1900)}))
+    assert embeddings.stats()["t"].cache.misses - before < 90
+
+
+@pytest.mark.parametrize("depth", [1, 4])
+def test_prefetched_rows_wait_in_a_cache_full_of_more_frequent_ones(depth):
+    embeddings = one_table(lt.HostMemory(cache=cache_for(200)))
+    for _ in range(5):
+        step(embeddings, range(1000, 1200))
+    batches = [range(start, start + 10) for start in range(0, 400, 10)]
+    for at in range(-depth, len(batches)):
+        if at + depth < len(batches):
+            embeddings.prefetch(lt.Ids.from_dict({"t": batches[at + depth]}))
+        if at >= 0:
+            step(embeddings, batches[at])
+    assert embeddings.stats()["t"].cache.misses == 200 + 400
+
+
 def test_a_prefetched_batch_needs_no_further_read():
     embeddings, ids = one_table(lt.HostMemory(cache="1MB")), lt.Ids.from_dict({"t": range(100)})
     embeddings.prefetch(ids)
@@ -193,6 +217,15 @@ def test_pruning_by_uses_and_by_age(real_device, tmp_path, kind):
         again = embeddings.read_rows("t", [7, 8])
         assert again["uses"].tolist() == [1, 1]
         assert again["momentum1"].float().mean().item() == pytest.approx(0.1, rel=0.01)
+
+
+def test_pruning_leaves_the_other_rows_in_the_cache():
+    embeddings = one_table(lt.HostMemory(cache="1MB"), track_usage=True)
+    step(embeddings, range(100))
+    step(embeddings, range(50))
+    assert embeddings.prune("t", min_uses=2).tolist() == list(range(50, 100))
+    step(embeddings, range(50))
+    assert embeddings.stats()["t"].cache.misses == 100
 
 
 def test_pruning_says_what_it_needs():

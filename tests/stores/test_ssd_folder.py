@@ -1,7 +1,7 @@
 import gc
 import json
-import subprocess
-import sys
+import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -11,12 +11,7 @@ import torch
 import longtail as lt
 from longtail.stores.rocks import Database
 from tests.reference import all_rows, assert_same_bits, first_row, train
-from tests.stores.tiers import BF16, NARROW_ADAM, TABLES, cache_for, stored
-
-
-def build(folder, rule=NARROW_ADAM, tables=TABLES, seed=0, **options):
-    options.setdefault("cache", cache_for(40))
-    return lt.Embeddings(stored(tables, lt.SSD(folder, **options)), rule, seed=seed)
+from tests.stores.tiers import BF16, NARROW_ADAM, TABLES, build, cache_for, run_script
 
 
 def raw_items(folder):
@@ -28,17 +23,6 @@ def raw_items(folder):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def run_script(folder, body):
-    head = (
-        "import os, sys, torch, longtail as lt\n"
-        "table = lt.Table('t', 10, storage=lt.SSD(sys.argv[1], cache='64KB'))\n"
-        "embeddings = lt.Embeddings([table], None)\n"
-        "embeddings.write_rows('t', range(2000), torch.ones(2000, 10))\n"
-    )
-    command = [sys.executable, "-c", head + body, folder]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
 @pytest.mark.parametrize("offload_state", [True, False])
@@ -137,6 +121,63 @@ def test_an_error_in_the_background_reaches_the_trainer(tmp_path, monkeypatch):
                 train(embeddings, 50, batch_size=3, pool_size=400)
     with pytest.raises(lt.StorageError, match="not closed cleanly"):
         build(tmp_path)
+
+
+def test_closing_reports_a_background_error_that_nothing_else_has(tmp_path, monkeypatch):
+    may_fail = threading.Event()
+
+    def fail(*_):
+        may_fail.wait()
+        raise OSError("the disk went away")
+
+    embeddings = build(tmp_path, tables=TABLES[1:], cache=cache_for(1))
+    embeddings.write_rows("grows", [1], torch.ones(1, 10))
+    monkeypatch.setattr(Database, "put", fail)
+    embeddings.read_rows("grows", [2])  # Pushes the written row out.
+    may_fail.set()
+    with pytest.raises(lt.StorageError, match="the disk went away"):
+        embeddings.close()
+    with pytest.raises(lt.StorageError, match="not closed cleanly"):
+        build(tmp_path)
+
+
+@pytest.mark.parametrize("offload_state", [True, False])
+def test_a_crash_spoils_a_folder_only_after_a_change(tmp_path, offload_state):
+    def after_a_crash(name):
+        return build(shutil.copytree(live, tmp_path / name), offload_state=offload_state)
+
+    live = tmp_path / "live"
+    with build(live, offload_state=offload_state) as embeddings:
+        train(embeddings, 5, batch_size=3)
+        rows = all_rows(embeddings)
+    with build(live, offload_state=offload_state) as embeddings:
+        embeddings(lt.Ids.from_dict({"a": [0], "b": [7], "c": [0]}))
+        with after_a_crash("read") as survivor:
+            assert_same_bits(all_rows(survivor), rows)
+        train(embeddings, 1, batch_size=3)  # It has changed the cache alone.
+        with pytest.raises(lt.StorageError, match="not closed cleanly"):
+            after_a_crash("trained")
+
+
+def test_rows_that_are_missing_or_from_another_time_are_refused(tmp_path):
+    live = tmp_path / "live"
+    for name in ("earlier", "later"):
+        with build(live) as embeddings:
+            train(embeddings, 2, batch_size=3)
+        shutil.copytree(live / "rows", tmp_path / name)
+    shutil.rmtree(live / "rows")
+    with pytest.raises(lt.StorageError, match=r"are missing.*fresh=True"):
+        build(live)
+    (tmp_path / "earlier").rename(live / "rows")
+    threads = threading.active_count()
+    with pytest.raises(lt.StorageError, match="not those that its manifest") as kept:
+        build(live)
+    assert threading.active_count() <= threads
+    shutil.rmtree(live / "rows")
+    (tmp_path / "later").rename(live / "rows")
+    with build(live) as embeddings:  # The traceback that is kept holds no lock.
+        assert kept.tb is not None
+        assert embeddings.stats()["grows"].rows > 0
 
 
 @pytest.mark.parametrize("fresh", [False, True])

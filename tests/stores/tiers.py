@@ -1,6 +1,8 @@
 """The same tables in memory and behind a cache."""
 
 import dataclasses
+import subprocess
+import sys
 
 import torch
 
@@ -29,6 +31,22 @@ def storage_of(kind, folder, cache):
     if kind == "host":
         return lt.HostMemory(cache=cache)
     return lt.SSD(folder, cache=cache, offload_state=kind == "ssd")
+
+
+def build(folder, rule=NARROW_ADAM, tables=TABLES, seed=0, **options):
+    options.setdefault("cache", cache_for(40))
+    return lt.Embeddings(stored(tables, lt.SSD(folder, **options)), rule, seed=seed)
+
+
+def run_script(folder, body):
+    head = (
+        "import os, sys, torch, longtail as lt\n"
+        "table = lt.Table('t', 10, storage=lt.SSD(sys.argv[1], cache='64KB'))\n"
+        "embeddings = lt.Embeddings([table], None)\n"
+        "embeddings.write_rows('t', range(2000), torch.ones(2000, 10))\n"
+    )
+    command = [sys.executable, "-c", head + body, folder]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
 KINDS = ["ssd", "ssd without state", "host"]

@@ -15,8 +15,9 @@ from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu import cache as books
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.creation import first_values
-from longtail.kernels.memory import Buffer
+from longtail.kernels.memory import CPU, Buffer
 from longtail.stores.footprint import CELL_BYTES, index_bits
+from longtail.stores.id_index import segment_of
 from longtail.stores.records import from_records, to_records
 from longtail.stores.shelf import Shelf
 from longtail.stores.slab import Slab
@@ -24,6 +25,7 @@ from longtail.stores.traffic import Traffic
 
 _MOST_LOADS_WAITING = 4
 _BYTES_AT_ONCE = 16 << 20
+_NOTES_AT_ONCE = 1 << 18
 
 
 class Tallies:
@@ -115,7 +117,7 @@ class Cache:
 
         With `only_wanted`, the ids whose slot is `WANTED` must fit, and the others are passed over.
         """
-        hits, absent = self._probe(segments, is_lookup, only_wanted)
+        hits, absent = self._probe(segments, is_lookup=is_lookup, only_wanted=only_wanted)
         if hits + absent + self._rows_loading() > self.capacity:
             self._install(len(self._loads))
             if (
@@ -136,7 +138,7 @@ class Cache:
     def prefetch(self, segments: np.ndarray) -> None:
         """Starts loading the rows, unless that would push out those of the batch in use."""
         self._install(len(self._loads) + 1 - _MOST_LOADS_WAITING)
-        hits, absent = self._probe(segments, is_lookup=False, only_wanted=False)
+        hits, absent = self._probe(segments, is_early=True)
         room = self.capacity - self._rows_loading()
         if absent and (
             hits + absent + self._rows_in_use <= room
@@ -155,15 +157,13 @@ class Cache:
     def flush(self) -> None:
         """Brings the shelves up to date, and leaves the background thread idle."""
         self._install(len(self._loads))
-        dirty = np.flatnonzero(self._notes[: int(self._books["used"])] & books.DIRTY)
-        for start in range(0, len(dirty), self.rows_at_once):
-            slots = dirty[start : start + self.rows_at_once]
+        for slots in self._dirty_slots():
             moves = np.empty(len(slots), books.MOVE)
             moves["slot"], moves["id"] = slots, self._ids[slots]
             moves["table"] = self._notes[slots] >> books.TABLE_SHIFT & books.MAX_TABLES
             self._traffic.write(self._departure(moves))
             self._notes[slots] &= ~books.DIRTY
-            self._traffic.wait()
+            self._traffic.wait(writes_left=1)
         self._traffic.wait(writes_left=0)
 
     def scan(self, table: int, rows_at_once: int) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
@@ -176,19 +176,46 @@ class Cache:
                 shelf.get(np.full(len(ids), table), ids, records[:, rest])
             yield torch.from_numpy(ids), from_records(self.layout, records)
 
-    def forget(self, table: int, ids: np.ndarray | None) -> None:
-        """Removes some learnt rows of a table from the cache and the shelves, or all of them."""
+    def remove(self, table: int, ids: np.ndarray) -> None:
+        """Forgets some learnt rows of a table. The other rows stay in the cache."""
+        self.flush()
+        with self._traffic.all_or_nothing():
+            for shelf, _ in self.shelves:
+                shelf.remove(table, ids)
+            self._tallies.learnt[table] -= len(ids)
+            for start in range(0, len(ids), self.rows_at_once):
+                self._reload(table, ids[start : start + self.rows_at_once])
+
+    def clear(self, table: int) -> None:
+        """Forgets all of a table's rows, and empties the cache."""
         self.flush()
         with self._traffic.all_or_nothing():
             if self._books["used"]:
                 self._cells.fill(0)
                 self._set(used=0, hand=self.capacity)
-            for shelf, _ in self.shelves:
-                if ids is not None:
-                    shelf.remove(table, ids)
-                elif self._tallies.learnt[table]:
+            if self._tallies.learnt[table]:
+                for shelf, _ in self.shelves:
                     shelf.clear(table)
-            self._tallies.learnt[table] -= self._tallies.learnt[table] if ids is None else len(ids)
+            self._tallies.learnt[table] = 0
+
+    def _dirty_slots(self) -> Iterator[np.ndarray]:
+        notes = self._notes[: int(self._books["used"])]
+        for first in range(0, len(notes), _NOTES_AT_ONCE):
+            dirty = first + np.flatnonzero(notes[first : first + _NOTES_AT_ONCE] & books.DIRTY)
+            for start in range(0, len(dirty), self.rows_at_once):
+                yield dirty[start : start + self.rows_at_once]
+
+    def _reload(self, table: int, ids: np.ndarray) -> None:
+        """Fetches again those of the rows that are here, as if they had never been used."""
+        slots = torch.empty(len(ids), dtype=torch.int32, device=CPU)
+        segment = segment_of(table, torch.from_numpy(ids), slots)
+        self._probe(segment)
+        moves = np.empty(len(ids), books.MOVE)
+        moves["slot"], moves["table"], moves["id"] = slots.numpy(), table, ids
+        if len(moves := moves[moves["slot"] >= 0]):
+            self._notes[moves["slot"]] = table << books.TABLE_SHIFT | books.LOADING
+            self._loads.append(_Load(moves, self._traffic.read(lambda: self._fetch(moves))))
+            self._install(1)
 
     def _set(self, **values: int) -> None:
         for name, value in values.items():
@@ -197,13 +224,19 @@ class Cache:
     def _rows_loading(self) -> int:
         return sum(len(load.arrivals) for load in self._loads)
 
-    def _probe(self, segments: np.ndarray, is_lookup: bool, only_wanted: bool) -> tuple[int, int]:
+    def _probe(
+        self,
+        segments: np.ndarray,
+        is_lookup: bool = False,
+        is_early: bool = False,
+        only_wanted: bool = False,
+    ) -> tuple[int, int]:
         """Returns the number of distinct rows that are here, and of ids that are not."""
         self._traffic.wait()
         self._segments = segments  # The books hold its address.
         self._set(segments=segments.ctypes.data, segment_count=len(segments))
         now = int(self._books["now"]) + 1 & books.TICKS
-        self._set(now=now, counts_use=is_lookup, only_wanted=only_wanted)
+        self._set(now=now, counts_use=is_lookup, is_early=is_early, only_wanted=only_wanted)
         compiled(books.probe).ctypes(self._address)
         if self._books["bad_segment"] >= 0:
             raise OutOfRange(int(self._books["bad_segment"]), int(self._books["bad_id"]))
@@ -256,11 +289,12 @@ class Cache:
 
     def _install(self, count: int) -> None:
         """Waits for the oldest loads, and puts their rows in their slots."""
+        self._traffic.check()
         for _ in range(count):
             arrivals, result = self._loads[0]
-            result.exception()
+            fetched = result.result()
             self._traffic.check()
-            arrived, found = result.result()
+            arrived, found = fetched
             with self._traffic.all_or_nothing():
                 slots = torch.from_numpy(arrivals["slot"].copy())
                 self.slab.write(slots, from_records(self.layout, arrived()))

@@ -1,13 +1,15 @@
 """Tables behind a cache of a set size. This file keeps them in host memory; ssd.py, on disk."""
 
 import bisect
-from collections import defaultdict
+import contextlib
+import threading
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from longtail.core.errors import CapacityError
+from longtail.core.errors import CapacityError, IdError
 from longtail.core.layout import RowLayout
 from longtail.core.sizes import format_bytes
 from longtail.kernels import faults
@@ -19,11 +21,13 @@ from longtail.stores.cache import Cache, OutOfRange, Tallies, number_rows, segme
 from longtail.stores.footprint import cache_bytes
 from longtail.stores.id_index import segment_of, segments_of
 from longtail.stores.shelf import MemoryShelf, Shelf
+from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows
 from longtail.stores.store import CacheStats, Lookup, Store, TableStats
 from longtail.stores.traffic import Traffic
 
 _MOST_SLOTS = MAX_SLOTS // 2
+_MOST_HINTS = 4
 
 
 class Budget:
@@ -67,21 +71,33 @@ class CachedStore(Store):
         self._refuse_what_cannot_fit(share)
         self._tallies, self._traffic = Tallies(catalog), Traffic(catalog.device)
         self._in_memory: MemoryShelf | None = None
-        self._caches = [
-            Cache(catalog, own, self._budget.capacity(layout, share), self._traffic, self._tallies)
-            for layout, own in self._budget.groups.items()
-        ]
-        self._cache_of = {table: cache for cache in self._caches for table in cache.tables}
+        self._user = threading.get_ident()
+        self._hints: deque[Batch] = deque(maxlen=_MOST_HINTS)
+        try:
+            self._caches = [
+                Cache(
+                    catalog, own, self._budget.capacity(layout, share), self._traffic, self._tallies
+                )
+                for layout, own in self._budget.groups.items()
+            ]
+            self._cache_of = {table: cache for cache in self._caches for table in cache.tables}
+            self._open()
+        except BaseException:
+            self._traffic.stop()
+            raise
         self._routes = {cache: catalog.routes_of(cache.tables) for cache in self._caches}
         self._trained_routes = {
             cache: catalog.routes_of(trained)
             for cache in self._caches
             if (trained := [table for table in cache.tables if catalog.trains(table)])
         }
-        self._open()
         catalog.publish()
 
     def find(self, lookup: Lookup, ids: Tensor) -> None:
+        self._user = threading.get_ident()
+        for _ in range(len(self._hints)):
+            with contextlib.suppress(IdError):  # That batch's own lookup will say so.
+                self.prefetch(self._hints.popleft())
         self._find(lookup.host, is_lookup=True)
 
     def refresh(self, lookup: Lookup) -> bool:
@@ -89,6 +105,11 @@ class CachedStore(Store):
         return True
 
     def prefetch(self, host: Batch) -> None:
+        self._traffic.check()
+        if threading.get_ident() != self._user:
+            # It could take slots from under a running kernel, so it waits for the next lookup.
+            self._hints.append(host)
+            return
         for cache, routes in self._routes.items():
             try:
                 cache.prefetch(segments_of([host], routes))
@@ -98,6 +119,8 @@ class CachedStore(Store):
     def admit(self, lookups: Sequence[Lookup], keep: bool) -> Iterable[list[Tensor]]:
         hosts, too_small = [lookup.host for lookup in lookups], []
         for cache, routes in self._trained_routes.items():
+            if keep:
+                self._before_change()
             segments = segments_of(hosts, routes)
             if not cache.bring(segments):
                 too_small.append(cache)
@@ -109,11 +132,13 @@ class CachedStore(Store):
 
     def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
         cache = self._cache_of[table]
-        parts = [cache.slab.read(self._bring(table, own)) for own in ids.split(cache.rows_at_once)]
+        chunks = torch.split(ids, cache.rows_at_once)
+        parts = [cache.slab.read(self._bring(table, own)) for own in chunks]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def write(self, table: int, ids: Tensor, rows: Rows) -> None:
         cache = self._cache_of[table]
+        self._before_change()
         for start in range(0, len(ids), cache.rows_at_once):
             span = slice(start, start + cache.rows_at_once)
             slots = self._bring(table, ids[span])
@@ -124,10 +149,12 @@ class CachedStore(Store):
         return self._cache_of[table].scan(table, rows_at_once)
 
     def remove(self, table: int, ids: Tensor) -> None:
-        self._cache_of[table].forget(table, ids.numpy())
+        self._before_change()
+        self._cache_of[table].remove(table, ids.numpy())
 
     def reset(self, table: int) -> None:
-        self._cache_of[table].forget(table, None)
+        self._before_change()
+        self._cache_of[table].clear(table)
 
     def stats(self, table: int) -> TableStats:
         cache, tallies = self._cache_of[table], self._tallies
@@ -145,7 +172,20 @@ class CachedStore(Store):
         )
 
     def close(self) -> None:
+        if self._traffic.is_forked:
+            return
+        if self._traffic.is_current_thread:
+            # The garbage collector has struck in the background thread, which closing waits for.
+            threading.Thread(target=self.close, daemon=False).start()
+            return
+        with signals_deferred():
+            self._close()
+
+    def _close(self) -> None:
         self._traffic.stop()
+
+    def _before_change(self) -> None:
+        """Called before any row, step count or origin changes."""
 
     def _open(self) -> None:
         """Puts shelves behind the caches."""
@@ -168,14 +208,22 @@ class CachedStore(Store):
             except OutOfRange as stray:
                 raise faults.bad_id(self.catalog, int(routes[stray.segment]), stray.id) from None
             if not fits:
-                rows, _ = number_rows(segments)
-                names = [self.catalog.tables[table].name for table in cache.tables]
-                raise CapacityError(
-                    f"This batch has {rows:,} distinct rows of the tables {names}, and a cache of "
-                    f"{format_bytes(self._size)} holds {cache.capacity:,}. Use smaller batches, "
-                    f"or give at least cache={self._budget.bytes_to_hold(cache.layout, rows)}."
-                )
+                raise self._too_small(host)
             cache.hide_unlearnt()
+
+    def _too_small(self, host: Batch) -> CapacityError:
+        counts = {
+            cache: number_rows(segments_of([host], routes))[0]
+            for cache, routes in self._routes.items()
+        }
+        sizes = {own: self._budget.bytes_to_hold(own.layout, rows) for own, rows in counts.items()}
+        cache = max(sizes, key=sizes.__getitem__)
+        names = [self.catalog.tables[table].name for table in cache.tables]
+        return CapacityError(
+            f"This batch has {counts[cache]:,} distinct rows of the tables {names}, and a cache "
+            f"of {format_bytes(self._size)} holds {cache.capacity:,}. Use smaller batches, or "
+            f"give at least cache={sizes[cache]}."
+        )
 
     def _passes(self, cache: Cache, hosts: Sequence[Batch], keep: bool) -> Iterator[list[Tensor]]:
         """Takes the rows of accumulated batches a cacheful at a time."""

@@ -5,9 +5,10 @@ import fcntl
 import json
 import os
 import shutil
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from longtail.core.errors import StorageError
 from longtail.core.storage import SSD
@@ -23,6 +24,17 @@ _LITTER = ("lost+found", ".DS_Store")
 _LARGEST_MANIFEST = 64 << 20
 _START_OVER = "give SSD(..., fresh=True) to delete its rows"
 
+_locks: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
+
+
+def _close_inherited_locks() -> None:
+    """A worker that outlives a killed trainer would keep its folder locked."""
+    for lock in _locks:
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -32,6 +44,9 @@ class Progress:
     init: Uniform
     step: int
     learnt: int
+
+    def as_json(self) -> dict[str, Any]:
+        return {**vars(self), "init": [float(self.init.low), float(self.init.high)]}
 
 
 def describe(catalog: Catalog, table: int) -> dict[str, Any]:
@@ -62,13 +77,15 @@ class Folder:
 
     def __init__(self, ssd: SSD, tables: list[dict[str, Any]]) -> None:
         self.path, self._ssd, self._tables = ssd.path, ssd, tables
+        self.is_in_use, self._sequence = False, 0
         with self._explained():
             self.path.mkdir(parents=True, exist_ok=True)
             self._refuse_foreign_files()
-            self._lock = (self.path / LOCK).open("ab")
+            self._lock = (self.path / LOCK).open("ab", buffering=0)
+        _locks.add(self._lock)
         try:
-            self._take_lock()
             with self._explained():
+                self._take_lock()
                 self.progress = self._progress_left()
         except BaseException:
             self._lock.close()
@@ -76,16 +93,25 @@ class Folder:
 
     def mark_in_use(self) -> None:
         """From here until `mark_closed`, the rows on disk are not to be trusted."""
-        self._write_manifest(None)
+        self._write_manifest(None, None)
+        self.is_in_use = True
         if self.progress is None and (self.path / ROWS).exists():
             with self._explained():
                 shutil.rmtree(self.path / ROWS)
 
-    def mark_closed(self, progress: list[Progress]) -> None:
-        self._write_manifest(progress)
+    def mark_closed(self, progress: list[Progress], sequence: int) -> None:
+        """`sequence` is the database's count of writes, which ties the manifest to its files."""
+        self._write_manifest(progress, sequence)
+
+    def check_sequence(self, sequence: int) -> None:
+        if sequence != self._sequence:
+            raise StorageError(
+                f"The rows in {self.path} are not those that its manifest was written for. Copy "
+                f"the whole folder again, while it is closed, or {_START_OVER}."
+            )
 
     def release(self) -> None:
-        # Closing alone would leave the lock with any forked worker that is still alive.
+        # Closing alone would leave the lock with a child that is between fork and exec.
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         self._lock.close()
 
@@ -113,7 +139,7 @@ class Folder:
             text = file.read(_LARGEST_MANIFEST)
         try:
             return self._read(json.loads(text))
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise StorageError(
                 f"{self.path / MANIFEST} is damaged; restore it, or {_START_OVER}."
             ) from error
@@ -131,6 +157,12 @@ class Folder:
                 f"{self.path} holds other tables than these: {cause}. Build them as before, use "
                 f"another folder, or {_START_OVER}."
             )
+        if not (self.path / ROWS / "CURRENT").exists():
+            raise StorageError(
+                f"The rows that belong in {self.path / ROWS} are missing; restore them, or "
+                f"{_START_OVER}."
+            )
+        self._sequence = int(manifest["sequence"])
         return [
             Progress(int(own["seed"]), Uniform(*own["init"]), int(own["step"]), int(own["learnt"]))
             for own, _ in zip(manifest["progress"], self._tables, strict=True)
@@ -148,17 +180,14 @@ class Folder:
                     return f"{wanted['name']!r} has {key} {stored[key]}, not {wanted[key]}"
         return None
 
-    def _write_manifest(self, progress: list[Progress] | None) -> None:
+    def _write_manifest(self, progress: list[Progress] | None, sequence: int | None) -> None:
         manifest = {
             "version": VERSION,
             "generator": generator.VERSION,
             "offload_state": self._ssd.offload_state,
             "tables": self._tables,
-            "progress": progress
-            and [
-                {**vars(own), "init": [float(own.init.low), float(own.init.high)]}
-                for own in progress
-            ],
+            "sequence": sequence,
+            "progress": None if progress is None else [own.as_json() for own in progress],
         }
         with self._explained():
             with (self.path / _DRAFT).open("w") as file:
@@ -180,6 +209,6 @@ class Folder:
             raise
         except OSError as error:
             raise StorageError(
-                f"{self.path} cannot hold the tables' rows: {error.strerror}. Give SSD a folder "
-                "that can be written, on a disk with free space."
+                f"{self.path} cannot hold the tables' rows: {error.strerror or error}. Give SSD a "
+                "folder that can be written and locked, on a disk with free space."
             ) from error

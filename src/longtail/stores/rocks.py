@@ -6,9 +6,12 @@ keys sort as ids do. A value is one record.
 
 import collections
 import contextlib
+import ctypes
+import os
 import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,22 @@ _SIGN = np.uint64(1 << 63)
 _ROWS_A_WRITE = 512
 _ROWS_A_READ = 4096
 _MB = 1 << 20
+_REMEDIES = {
+    "No space left": "Free some space, or use a larger disk.",
+    "Too many open files": "Raise the limit on open files, with `ulimit -n`.",
+    "Corruption": "The folder's files are damaged or incomplete.",
+}
+
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+
+
+def _disown_inherited_databases() -> None:
+    """Freeing a database flushes it. A forked child would write into its parent's, or hang."""
+    for database in _databases:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(database))
+
+
+os.register_at_fork(after_in_child=_disown_inherited_databases)
 
 
 def _options(create: bool) -> Any:
@@ -44,10 +63,15 @@ def _options(create: bool) -> Any:
     options.set_max_write_buffer_number(3)
     # Larger files keep a large table within the usual limit on open files.
     options.set_target_file_size_base(256 * _MB)
+    # Compaction competes with training for cores. These halve its work, for some more disk.
     options.set_max_bytes_for_level_base(1024 * _MB)
+    options.set_max_bytes_for_level_multiplier(5)
+    options.set_level_zero_file_num_compaction_trigger(12)
+    options.set_level_zero_slowdown_writes_trigger(28)
     options.set_memtable_prefix_bloom_ratio(0.02)
     options.set_memtable_whole_key_filtering(True)
     options.set_keep_log_file_num(2)
+    options.set_max_log_file_size(8 * _MB)
     return options
 
 
@@ -58,13 +82,14 @@ def _explained(folder: Path) -> Iterator[None]:
     except Exception as error:
         if type(error) is not Exception:  # That bare type is how rocksdict reports everything.
             raise
+        remedies = (remedy for cause, remedy in _REMEDIES.items() if cause in str(error))
         raise StorageError(
-            f"RocksDB failed in {folder}: {error}. If the disk is full, free some space. "
-            "Saved checkpoints are not affected by this; go on from one."
+            f"RocksDB failed in {folder}: {error}. {next(remedies, 'Check the disk.')} "
+            "If rows were lost, go on from a checkpoint, with SSD(..., fresh=True)."
         ) from error
 
 
-def _keys(prefixes: np.ndarray | int, ids: np.ndarray) -> list[bytes]:
+def _keys(prefixes: np.ndarray | int, ids: np.ndarray) -> list[Any]:
     keys = np.empty(len(ids), _KEY)
     keys["prefix"], keys["id"] = prefixes, ids.view(np.uint64) ^ _SIGN
     return keys.view(f"V{_KEY.itemsize}").tolist()  # type: ignore[no-any-return]
@@ -85,8 +110,14 @@ class Database:
             # On reopening, the table options count only if they are given for the family too.
             self._db = rocksdict.Rdict(str(folder), options, column_families={"default": options})
         # The live folder is never trusted after a crash, so a log would be wasted.
-        self._unlogged = rocksdict.WriteOptions()
+        self._unlogged: Any = rocksdict.WriteOptions()
         self._unlogged.disable_wal = True
+        _databases.add(self)
+
+    @property
+    def sequence(self) -> int:
+        """The number of writes that the database has ever taken."""
+        return self._db.latest_sequence_number()
 
     def get(self, prefixes: np.ndarray, ids: np.ndarray, records: np.ndarray) -> np.ndarray:
         found, order = np.zeros(len(ids), bool), np.lexsort((ids, prefixes))
@@ -129,7 +160,8 @@ class Database:
             cursor.seek(start)
         try:
             while True:
-                keys, values = [], []
+                keys: list[bytes] = []
+                values: list[bytes] = []
                 with _explained(self._folder):
                     while len(keys) < rows_at_once and cursor.valid():
                         if not (key := cursor.key()).startswith(start):
@@ -160,9 +192,9 @@ class Database:
         finally:
             del checkpoint  # It would hold the database's lock after `close`.
 
-    def close(self, quietly: bool = False) -> None:
-        """`quietly` is for a database that has failed already, and would only say so again."""
-        with contextlib.suppress(*[StorageError] * quietly), _explained(self._folder):
+    def close(self) -> None:
+        """Whatever had to be kept was flushed before, so a failure here would add nothing."""
+        with contextlib.suppress(StorageError), _explained(self._folder):
             self._db.close()
 
     def _write(self, batch: Any) -> None:

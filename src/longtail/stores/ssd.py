@@ -1,6 +1,6 @@
 """Cached tables whose rows are in a RocksDB folder."""
 
-import os
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -23,25 +23,29 @@ class SsdStore(CachedStore):
             cache.flush()
         self._database.snapshot(folder)
 
-    def close(self) -> None:
-        """Leaves the folder whole, unless rows were lost earlier."""
-        if self._owner != os.getpid():  # Closed already, or in a forked child.
-            return
-        self._owner = 0
-        try:
-            if is_whole := self._traffic.failure is None:
-                for cache in self._caches:
-                    cache.flush()
-                if self._in_memory is not None:
-                    self._copy_state(self._in_memory, self._parked_state)
-                self._database.flush()
-                self._folder.mark_closed([self._progress(table) for table in self.prefixes])
-        finally:
-            super().close()
-            try:
-                self._database.close(quietly=not is_whole)
-            finally:
-                self._folder.release()
+    def _close(self) -> None:
+        """Leaves the folder whole, unless rows were lost."""
+        with self._resources:
+            self._resources.callback(super()._close)
+            if not self._traffic.failure_is_known and self._folder.is_in_use:
+                self._write_everything()
+
+    def _write_everything(self) -> None:
+        for cache in self._caches:
+            cache.flush()
+        if self._in_memory is not None:
+            for table in self.tables if self._folder.progress is not None else ():
+                self._parked_state.clear(table)
+            self._copy_state(self._in_memory, self._parked_state)
+        self._database.flush()
+        progress = [self._progress(table) for table in self.prefixes]
+        self._folder.mark_closed(progress, self._database.sequence)
+
+    def _before_change(self) -> None:
+        # Not on opening: a process that only reads may be killed, and the folder stays whole.
+        if not self._folder.is_in_use:
+            self._traffic.check()
+            self._folder.mark_in_use()
 
     def _open(self) -> None:
         catalog = self.catalog
@@ -52,18 +56,16 @@ class SsdStore(CachedStore):
         ordered = sorted(self.tables, key=lambda at: (catalog.tables[at].name, catalog.blocks[at]))
         self.prefixes = {table: prefix for prefix, table in enumerate(ordered)}
         self._folder = Folder(ssd, [describe(catalog, table) for table in ordered])
-        try:
-            is_new = self._folder.progress is None
-            if is_new:
+        with contextlib.ExitStack() as resources:
+            resources.callback(self._folder.release)
+            if is_new := self._folder.progress is None:
                 self._folder.mark_in_use()
             self._database = Database(ssd.path / ROWS, create=is_new)
+            resources.callback(self._database.close)
             self._arrange_shelves()
             if not is_new:
                 self._resume()
-        except BaseException:
-            self._folder.release()
-            raise
-        self._owner = os.getpid()
+            self._resources = resources.pop_all()
 
     def _arrange_shelves(self) -> None:
         offsets = {table: cache.layout.record_offsets for table, cache in self._cache_of.items()}
@@ -80,15 +82,12 @@ class SsdStore(CachedStore):
                 self._shelve(cache, self._in_memory, on_disk[cache.tables[0]], cache.record_bytes)
 
     def _resume(self) -> None:
+        self._folder.check_sequence(self._database.sequence)
         for table, progress in zip(self.prefixes, self._folder.progress or [], strict=True):
             self.catalog.set_origin(table, progress.seed, progress.init)
             self.catalog.steps[table], self._tallies.learnt[table] = progress.step, progress.learnt
         if self._in_memory is not None:
             self._copy_state(self._parked_state, self._in_memory)
-        # Only now, so that a folder which fails to open stays as it was.
-        self._folder.mark_in_use()
-        for table in self.tables if self._in_memory is not None else ():
-            self._parked_state.clear(table)
 
     def _copy_state(self, source: Shelf, target: Shelf) -> None:
         for table in self.tables:

@@ -1,16 +1,20 @@
 """Moves records between a cache and what lies behind it, while training goes on."""
 
 import contextlib
+import os
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from longtail.core.errors import StorageError
+from longtail.core.errors import InputError, StorageError
 from longtail.kernels.memory import CPU
+from longtail.stores.signals import signals_deferred
 
 Result = TypeVar("Result")
 
@@ -23,48 +27,69 @@ class Traffic:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="longtail-cache")
+        self._process = os.getpid()
         self._writes: deque[Future[None]] = deque()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self.failure: BaseException | None = None
         """Once set, rows have been lost, and nothing more is read or written."""
+        self.failure_is_known = False
+        # An executor would not do: a module is also closed by the garbage collector, which may
+        # run inside the executor's lock, and at exit, when executors have already stopped.
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._jobs = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="longtail-cache", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def read(self, work: Callable[[], Result]) -> Future[Result]:
-        try:
-            return self._thread.submit(self._guarded, work)
-        except RuntimeError:  # The interpreter is exiting, and has already ended the thread.
-            done: Future[Result] = Future()
-            done.set_result(self._guarded(work))
-            return done
+        done: Future[Result] = Future()
+        self._jobs.put((work, done))
+        return done
 
     def write(self, work: Callable[[], None]) -> None:
         self._writes.append(self.read(work))
 
     def wait(self, writes_left: int = _MOST_WRITES_WAITING) -> None:
         """Waits for earlier writes, and raises if anything has failed."""
+        self.check()
         while len(self._writes) > writes_left:
-            self._writes[0].exception()
+            self._writes[0].result()
             self._writes.popleft()
         self.check()
 
     def check(self) -> None:
+        if self.is_forked:
+            raise InputError(
+                "Tables behind a cache cannot be used in a forked process, such as a DataLoader's "
+                "worker. Call the module, and prefetch, in the process that built it."
+            )
         if self.failure is not None:
+            self.failure_is_known = True
             raise StorageError(
                 f"The cache has lost rows, after this: {str(self.failure) or repr(self.failure)}\n"
-                "Build the module again, with SSD(..., fresh=True), and load a checkpoint."
+                "Build the module again, with fresh=True for an SSD, and load a checkpoint."
             ) from self.failure
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """Surrounds a change that leaves the cache wrong if it stops halfway."""
-        try:
-            yield
-        except BaseException as error:
-            self.failure = self.failure or error
-            raise
+        with signals_deferred():
+            try:
+                yield
+            except BaseException as error:
+                self.failure, self.failure_is_known = self.failure or error, True
+                raise
 
     def stop(self) -> None:
-        self._thread.shutdown()
+        self._jobs.put(None)
+        self._thread.join()
 
     def to_host(self, records: Tensor) -> Callable[[], Tensor]:
         """Starts a copy. The result waits for it, and is meant for the background thread."""
@@ -94,7 +119,11 @@ class Traffic:
 
         return arrived
 
-    def _guarded(self, work: Callable[[], Result]) -> Result:
-        self.check()
-        with self.all_or_nothing():
-            return work()
+    def _serve(self) -> None:
+        for work, done in iter(self._jobs.get, None):
+            try:
+                result = work() if self.failure is None else None
+            except BaseException as error:
+                self.failure, result = self.failure or error, None
+            done.set_result(result)  # Whoever waits for it calls `check` next.
+            del work, done, result

@@ -4,6 +4,8 @@ Several tables share the slots. A cell of the index is an id, and `table << 32 |
 
 The policy is least frequently used, with ageing. A hand sweeps the slots and takes those whose
 count of uses is among the lowest sixteenth, so a scan of cold rows replaces only other cold rows.
+Counts age mainly as new rows prove useful. That tells a change of popularity, which should clear
+the old rows out, from a scan, which should not.
 """
 
 from typing import Any
@@ -16,7 +18,7 @@ BOOKS = int64_record(
     *("cells", "bits", "salt", "ids", "notes", "capacity", "used", "now"),
     *("hand", "threshold", "spared_ticks", "since_ageing", "histogram"),
     *("limits", "learnt", "lookups"),  # an int64 for each table
-    *("segments", "segment_count", "counts_use", "only_wanted"),
+    *("segments", "segment_count", "counts_use", "is_early", "only_wanted"),
     *("hits", "absent", "bad_segment", "bad_id"),  # results of `probe`
     *("arrivals", "arrival_count", "departures", "departure_count"),  # results of `allocate`
 )
@@ -25,7 +27,7 @@ books_at, move_at = record_reader(BOOKS), record_reader(MOVE)
 
 # A slot's note: the tick of its last use, its table, its flags, and its count of uses.
 TICK_SHIFT, TABLE_SHIFT, TICKS = 32, 16, 0x7FFFFFFF
-DIRTY, UNLEARNT, LOADING = 1 << 8, 1 << 9, 1 << 10
+DIRTY, UNLEARNT, LOADING, AWAITED = 1 << 8, 1 << 9, 1 << 10, 1 << 11
 MOST_USES = 0xFF
 MAX_TABLES = 0x7FFF
 
@@ -35,8 +37,11 @@ _MISSING = -4
 
 # A prefetch, a lookup and a step take a tick each. Rows this recent are given up last.
 RECENT_TICKS = 4
-# Counts are halved each time the cache has taken in this many times its capacity.
-_TURNOVERS_AN_AGE = 8
+# A prefetched row stays recent this many times longer, until its lookup comes.
+_PATIENCE = 4
+# Counts are halved each time `since_ageing` reaches this many times the capacity. An arrival
+# adds one to it, and a row's second use adds far more. benchmarks/cache_policy.py chose both.
+_TURNOVERS_AN_AGE, _WORTH_OF_A_SECOND_USE = 16, 64
 _AHEAD = 16
 
 
@@ -72,8 +77,11 @@ def _unlist(books: Any, table: int, id_: int) -> None:
 
 
 @helper
-def _age(books: Any, note: int) -> Any:
-    return books.now - (note >> TICK_SHIFT) & TICKS
+def _may_leave(books: Any, note: int) -> Any:
+    spared = books.spared_ticks
+    if spared > 1 and note & AWAITED:
+        spared *= _PATIENCE
+    return books.now - (note >> TICK_SHIFT) & TICKS >= spared and not note & LOADING
 
 
 def probe(address: int) -> None:
@@ -81,6 +89,8 @@ def probe(address: int) -> None:
     books = books_at(address, 0)
     cells, notes, now = int64s(books.cells), int64s(books.notes), books.now
     books.hits, books.absent, books.bad_segment = 0, 0, -1
+    counts_use, second_uses = books.counts_use, 0
+    kept, stamp = 0xFFFFFFFF ^ AWAITED * counts_use, now << TICK_SHIFT | AWAITED * books.is_early
     for which in range(books.segment_count):
         segment = segment_at(books.segments, which)
         table, count, last = segment.table, segment.count, segment.count - 1
@@ -100,11 +110,13 @@ def probe(address: int) -> None:
             if slots[at] >= 0:
                 note = notes[slots[at]]
                 is_first = note >> TICK_SHIFT != now
-                use = is_first & (note & MOST_USES < MOST_USES) & books.counts_use
-                notes[slots[at]] = now << TICK_SHIFT | (note & 0xFFFFFFFF) + use
+                use = is_first & (note & MOST_USES < MOST_USES) & counts_use
+                notes[slots[at]] = stamp | (note & kept) + use
+                second_uses += use & (note & MOST_USES == 1)
                 hits += is_first
         books.hits, books.absent = books.hits + hits, books.absent + absent
-        int64s(books.lookups)[table] += hits * books.counts_use
+        int64s(books.lookups)[table] += hits * counts_use
+    books.since_ageing += _WORTH_OF_A_SECOND_USE * second_uses
 
 
 @helper
@@ -113,19 +125,20 @@ def _start_sweep(books: Any) -> None:
     ages = books.since_ageing >= _TURNOVERS_AN_AGE * books.capacity
     for uses in range(MOST_USES + 1):
         histogram[uses] = 0
+    books.hand, books.threshold = 0, 0
     for slot in range(books.capacity):
         note = notes[slot]
         if ages:
             note = notes[slot] = note - ((note & MOST_USES) >> 1)
-        histogram[note & MOST_USES] += _age(books, note) >= RECENT_TICKS and not note & LOADING
+        histogram[note & MOST_USES] += _may_leave(books, note)
     if ages:
         books.since_ageing = 0
-    threshold, below = 0, histogram[0]
-    while threshold < MOST_USES and below * 16 < books.capacity:
-        threshold += 1
-        below += histogram[threshold]
-    books.hand, books.threshold = 0, threshold
-    books.spared_ticks = RECENT_TICKS if below else 1
+    below = histogram[0]
+    while books.threshold < MOST_USES and below * 16 < books.capacity:
+        books.threshold += 1
+        below += histogram[books.threshold]
+    if below == 0:  # Every row is recent. Sweep again, sparing only the batch in hand.
+        books.hand, books.spared_ticks = books.capacity, 1
 
 
 @helper
@@ -136,12 +149,11 @@ def _take_slot(books: Any) -> Any:
         return books.used - 1
     notes = int64s(books.notes)
     while True:
-        if books.hand >= books.capacity:
+        while books.hand >= books.capacity:
             _start_sweep(books)
         slot, note = books.hand, notes[books.hand]
         books.hand += 1
-        is_cold = note & MOST_USES <= books.threshold and _age(books, note) >= books.spared_ticks
-        if is_cold and not note & LOADING:
+        if note & MOST_USES <= books.threshold and _may_leave(books, note):
             table, id_ = note >> TABLE_SHIFT & MAX_TABLES, int64s(books.ids)[slot]
             _unlist(books, table, id_)
             if note & DIRTY:
@@ -160,6 +172,9 @@ def allocate(address: int) -> None:
         segment = segment_at(books.segments, which)
         table, ids, slots = segment.table, int64s(segment.ids), int32s(segment.slots)
         for at in range(segment.count):
+            ahead = min(at + _AHEAD, segment.count - 1)
+            if slots[ahead] == _MISSING:
+                prefetch(books.cells + 16 * _home(books, table, ids[ahead]))
             if slots[at] != _MISSING:
                 continue
             slot = (cells[2 * _cell_of(books, table, ids[at]) + 1] & 0xFFFFFFFF) - 1
@@ -169,7 +184,7 @@ def allocate(address: int) -> None:
                 cells[2 * cell], cells[2 * cell + 1] = ids[at], table << 32 | slot + 1
                 int64s(books.ids)[slot] = ids[at]
                 note = books.now << TICK_SHIFT | table << TABLE_SHIFT | LOADING
-                int64s(books.notes)[slot] = note | books.counts_use
+                int64s(books.notes)[slot] = note | books.counts_use | AWAITED * books.is_early
                 int64s(books.lookups)[table] += books.counts_use
                 move = move_at(books.arrivals, books.arrival_count)
                 move.slot, move.table, move.id = slot, table, ids[at]
