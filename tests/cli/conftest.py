@@ -1,8 +1,13 @@
 import json
+import os
+import signal
+import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from longtail.cli import main
@@ -25,6 +30,57 @@ def longtail(capsys, monkeypatch):
         return SimpleNamespace(out=out, err=err, json=parsed)
 
     return run
+
+
+@pytest.fixture
+def start():
+    """Starts the command, or another `program`, as a process that ends with the test."""
+    processes = []
+
+    def run(*arguments, program="longtail", **environment):
+        # A shell ignores SIGINT in background jobs, and the child would inherit that.
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        process = subprocess.Popen(
+            [sys.executable, "-m", program, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | environment,
+        )
+        signal.signal(signal.SIGINT, previous)
+        processes.append(process)
+        return process
+
+    yield run
+    for process in processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def outcome():
+    """What a run learnt and measured, apart from times and traffic."""
+
+    def of(run):
+        lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+        (weights,) = run.glob("weights-*")
+        return {
+            "weights": {path.name: path.read_bytes() for path in weights.iterdir()},
+            "report": json.loads((run / "run.json").read_text())["training"],
+            "losses": [(line["train_loss"], line["log_loss"]) for line in lines],
+        }
+
+    return of
+
+
+@pytest.fixture(scope="package")
+def long_tail(tmp_path_factory):
+    """A log with a column of 6,000 ids, and lists. The command that trains on it lacks --out."""
+    path, (log, _) = tmp_path_factory.mktemp("tail") / "log.parquet", click_log(4000, seed=3)
+    rng = np.random.default_rng(0)
+    tags = [rng.integers(-4000, 4000, rng.integers(7)).tolist() for _ in range(len(log))]
+    pyarrow.parquet.write_table(log.append_column("tags", pyarrow.array(tags)), path)
+    return ["train", path, "--label", "click", "--epochs", 2, "--batch-size", 128]
 
 
 @pytest.fixture(scope="package")

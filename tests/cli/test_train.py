@@ -1,6 +1,3 @@
-import json
-import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -86,6 +83,16 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(longtail, clicks
         ("--label click --cuda-graph", "--cuda-graph needs a GPU"),
         ("--label click --cuda-graph --device cuda", "Add --buckets"),
         (f"--label click --device cuda:{torch.cuda.device_count()}", "Use --device cpu"),
+        ("--label click --buckets 1000000000000", "on disk with --ssd DIR"),
+        ("--label click --buckets 1000000000000000 --memory 1MB", "The saved tables would take"),
+        ("--label click --memory lots", "--memory must be a size such as 8GB"),
+        ("--label click --memory 100", "too small a cache"),
+        ("--label click --memory 1MB --cuda-graph", "Leave out --ssd, --memory and --nproc"),
+        ("--label click --resume --overwrite", "only one of --resume and --overwrite"),
+        ("--label click --checkpoint-every -1", "0 or more seconds"),
+        ("--label click --nproc 0", "--nproc must be from 1"),
+        ("--label click --compress powersgd", "Add --nproc"),
+        ("--label click --compress zip", "--compress must be one of powersgd"),
         ("", "needs --label"),
     ],
 )
@@ -94,29 +101,6 @@ def test_a_mistake_gets_a_message_and_leaves_nothing(longtail, clicks, tmp_path,
     assert message in done.err.splitlines()[-1]
     assert not done.out
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and locks")
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
-def test_a_stopped_run_keeps_its_best_epoch(longtail, clicks, tmp_path, stop):
-    flags = ["train", clicks.train, "--label", "click", "--out", tmp_path]
-    command = [sys.executable, "-m", "longtail", *flags, "--epochs", "9999", "--patience", "9999"]
-    # A shell ignores SIGINT in background jobs, and the child would inherit that.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        signal.signal(signal.SIGINT, previous)
-        try:
-            assert any(line.startswith("Epoch 3: training") for line in process.stderr)
-            assert "Another longtail" in longtail(*flags, "--overwrite", code=1).err
-            process.send_signal(getattr(signal, stop))
-            said = process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
-    if stop == "SIGINT":
-        assert process.returncode == 130
-        assert said.splitlines()[-1].startswith("Interrupted")
-    assert longtail("evaluate", tmp_path, clicks.test, "--json").json["auc"] > 0.6
-    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[1])["epoch"] == 2
 
 
 def test_users_text_stays_text_on_the_terminal(longtail, tmp_path):

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 from longtail.data.ahead import ahead
-from longtail.data.batches import batches
+from longtail.data.batches import batches, shared_batches
+from longtail.data.distinct import DistinctCount
 from longtail.data.scaling import binned, standardized, with_scaling
 from longtail.data.schema import Column, Schema
 from longtail.data.spool import Spool
@@ -85,3 +86,26 @@ def test_working_ahead_passes_errors_on_and_ends_its_thread():
     with closing(ahead(range(10**9), 2)) as items:
         assert [next(items), next(items)] == [0, 1]
     assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize(("size", "ranks"), [(4, 1), (4, 2), (7, 3), (2, 3), (11, 2), (100, 4)])
+@pytest.mark.parametrize("skipped", [0, 1, 3])
+def test_ranks_share_each_batch_and_get_as_many(size, ranks, skipped):
+    rows = pa.record_batch({"f0": np.arange(23), "label": np.zeros(23, np.float32)})
+    windows, schema = [rows[:9], rows[9:10], rows[10:]], Schema((Column("user", "id"),), None)
+    by_rank = [
+        shared_batches(windows, schema, size, None, rank=rank, ranks=ranks, skipped=skipped)
+        for rank in range(ranks)
+    ]
+    steps = list(zip(*by_rank, strict=True))
+    joined = [sorted(id_ for part in step for id_ in part.ids.values.tolist()) for step in steps]
+    assert joined == [list(range(at, min(at + size, 23))) for at in range(skipped * size, 23, size)]
+    assert all(np.ptp([len(part) for part in step]) <= 1 for step in steps)
+
+
+@pytest.mark.parametrize(("count", "error"), [(0, 0), (16_383, 0), (300_000, 0.03)])
+def test_distinct_ids_are_counted_exactly_or_closely(count, error):
+    counter, ids = DistinctCount(), np.arange(count) * 2**32 - 7
+    for part in np.array_split(np.concatenate([ids, ids[::3]]), 9):
+        counter.add(part)
+    assert counter.estimate() == pytest.approx(count, rel=error)

@@ -10,7 +10,7 @@ from longtail.training.config import MODELS, RULES, Config
 
 
 def test_every_setting_is_a_flag_and_every_rule_and_model_a_choice():
-    flags = set(inspect.signature(train).parameters) - {"config", "json", "overwrite"}
+    flags = set(inspect.signature(train).parameters) - {"config", "json", "overwrite", "resume"}
     assert flags == {field.name for field in fields(Config)}
     assert (set(RULES), set(MODELS)) == (set(rules.BY_NAME), set(models.BY_NAME))
 

@@ -79,8 +79,8 @@ def test_early_stopping_keeps_the_best_epoch(config, log, tmp_path):
 def test_asgd_saves_the_average_of_its_later_steps(config, tmp_path, monkeypatch):
     biases, step = [], Learner.step
 
-    def watched(learner, batch):
-        loss = step(learner, batch)
+    def watched(learner, *batches):
+        loss = step(learner, *batches)
         biases.append(learner.model.output.bias.item())
         return loss
 

@@ -15,9 +15,7 @@ def main() -> None:
     except LongtailError as error:
         say(f"Error: {error}")
     except MemoryError:
-        say(
-            "Error: out of memory. Lower --dim or --batch-size, or bound the tables with --buckets."
-        )
+        say("Error: out of memory. Lower --dim or --batch-size, or bound the tables with --memory.")
     except OSError as error:
         where = (
             f": {os.fsdecode(error.filename)}" if isinstance(error.filename, str | bytes) else ""

@@ -1,6 +1,8 @@
 """The subcommands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import csv
+import shlex
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -12,6 +14,7 @@ from typer import Argument, Option
 from longtail.cli import flags, plan
 from longtail.cli.terminal import report, say, showing_progress
 from longtail.training.config import Config
+from longtail.training.stopping import Interrupted
 
 app = typer.Typer(
     help="Train recommendation models with very large embedding tables.",
@@ -37,6 +40,10 @@ def _config(arguments: Mapping[str, Any]) -> Config:
     if "hidden" in given:
         given["hidden"] = [int(w) if w.isdecimal() else w for w in _names([given["hidden"]])]
     path = arguments.get("config")
+    if arguments.get("resume") and "out" in given and not (path or "files" in given):
+        from longtail.training.resuming import saved_config
+
+        return saved_config(given["out"], **given)
     return Config.load(path, **given) if path else Config(**given)
 
 
@@ -64,6 +71,7 @@ def train(
     files: flags.OptionalFiles = None,
     out: Annotated[str | None, Option(metavar="RUN", help="The folder to write.")] = None,
     overwrite: flags.Overwrite = False,
+    resume: flags.Resume = False,
     config: flags.ConfigFile = None,
     json: flags.Json = False,
     plot: flags.Plot = None,
@@ -96,6 +104,11 @@ def train(
     seed: flags.Seed = None,
     device: flags.Device = None,
     cuda_graph: flags.CudaGraph = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    memory: flags.Memory = None,
+    ssd: flags.Ssd = None,
+    nproc: flags.Nproc = None,
+    compress: flags.Compress = None,
     separator: flags.Separator = None,
     header: flags.Header = None,
     encoding: flags.Encoding = None,
@@ -108,12 +121,19 @@ def train(
     try:
         with showing_progress() as progress:
             from longtail.training.loop import train
+            from longtail.training.team import is_leader
 
-            result = train(settings, overwrite=overwrite, progress=progress)
-    except KeyboardInterrupt:
-        say(f"Interrupted. If an epoch had ended, the best one is in {settings.out}.")
-        raise typer.Exit(130) from None
-    report(result, json)
+            result = train(settings, overwrite=overwrite, resume=resume, progress=progress)
+    except KeyboardInterrupt as error:
+        stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT, False)
+        if stop.saved:
+            command = shlex.join(["longtail", "train", "--resume", "--out", str(settings.out)])
+            say(f"Interrupted, and saved. To go on: {command}")
+        else:
+            say("Interrupted. Add --resume to go on from the last checkpoint, if there is one.")
+        raise typer.Exit(128 + stop.number) from None
+    if is_leader():
+        report(result, json)
 
 
 @app.command()

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from longtail.training.config import DENSE_OPTIMIZERS, MODELS, RULES, Config
+from longtail.training.config import DEFAULT_CACHE, DENSE_OPTIMIZERS, MODELS, RULES, Config
 
 
 def _flag(panel: str, name: str, metavar: str, text: str, default: object = None) -> Any:
@@ -32,6 +32,9 @@ Run = Annotated[Path, Argument(metavar="RUN", help="A run or an export.", show_d
 Json = Annotated[bool, Option("--json", metavar="", help="Print the result as JSON.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", metavar="", help="Replace a run that --out already holds.")
+]
+Resume = Annotated[
+    bool, Option("--resume", metavar="", help="Go on from the checkpoint that --out holds.")
 ]
 ConfigFile = Annotated[
     Path | None, Option("--config", metavar="FILE", help="Settings in TOML. Flags override them.")
@@ -103,4 +106,27 @@ Device = Annotated[Text, _flag("Training", "device", "NAME", "cpu, cuda or cuda:
 CudaGraph = Annotated[
     Switch,
     _flag("Training", "cuda-graph", "", "Replay steps from a CUDA graph; needs --buckets."),
+]
+CheckpointEvery = Annotated[
+    Number,
+    _flag("Training", "checkpoint-every", "SECONDS", "Checkpoint this often within an epoch.", 600),
+]
+
+_SCALE = "Large tables and many processes"
+Memory = Annotated[
+    Text,
+    _flag(_SCALE, "memory", "SIZE", "The tables' memory, such as 8GB. The rest goes on disk."),
+]
+Ssd = Annotated[
+    Text,
+    _flag(
+        _SCALE,
+        "ssd",
+        "DIR",
+        f"Keep the tables here, behind a cache of --memory or {DEFAULT_CACHE}.",
+    ),
+]
+Nproc = Annotated[Integer, _flag(_SCALE, "nproc", "N", "Split the work over N processes.", 1)]
+Compress = Annotated[
+    Text, _flag(_SCALE, "compress", "NAME", "powersgd shrinks the dense gradients between them.")
 ]

@@ -11,13 +11,17 @@ import rich.progress
 from rich.cells import cell_len
 from rich.console import Console
 
+from longtail.core.sizes import format_bytes
 from longtail.training.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10.0
+_FORMATS = {"seconds": ".1f", "compression": ".1f", "missing": ".1%", "hit_rate": ".1%"}
 _TITLES = {
     "best_auc": "best possible AUC",
     "best_log_loss": "best possible log-loss",
     "out": "wrote",
+    "ssd_bytes_read": "read from SSD",
+    "ssd_bytes_written": "written to SSD",
 }
 
 
@@ -60,8 +64,10 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
 
 
 def _cell(key: str, value: object) -> str:
+    if key.startswith("ssd_bytes") and isinstance(value, int):
+        return format_bytes(value)
     if isinstance(value, float):
-        return format(value, {"seconds": ".1f", "missing": ".1%"}.get(key, ".4f"))
+        return format(value, _FORMATS.get(key, ".4f"))
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 

@@ -28,12 +28,59 @@ class Batch:
         return Batch(self.ids.to(device), self.numbers.to(device), labels)
 
 
-def bucket(ids: NDArray[np.int64], buckets: int) -> NDArray[np.int64]:
-    """The row of each id in a fixed table, by SplitMix64's finalizer. Saved runs rely on it."""
+def scrambled(ids: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """SplitMix64's finalizer. Saved runs rely on it."""
     mixed = ids.view(np.uint64)
     mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
-    return ((mixed ^ (mixed >> 31)) % np.uint64(buckets)).view(np.int64)
+    return mixed ^ (mixed >> 31)
+
+
+def bucket(ids: NDArray[np.int64], buckets: int) -> NDArray[np.int64]:
+    """The row of each id in a fixed table."""
+    return (scrambled(ids) % np.uint64(buckets)).view(np.int64)
+
+
+def shared_batches(
+    windows: Iterable[pa.RecordBatch],
+    schema: Schema,
+    size: int,
+    buckets: int | None,
+    *,
+    rank: int,
+    ranks: int,
+    skipped: int,
+) -> Iterator[Batch]:
+    """One rank's rows of each of `batches`, after the first `skipped` of those.
+
+    Every rank gets as many batches as the others, so one may be empty.
+    """
+    rows = 0
+
+    def own() -> Iterator[pa.RecordBatch]:
+        nonlocal rows
+        for window in windows:
+            first, rows = max(rows, skipped * size), rows + len(window)
+            if first < rows:
+                window = window[len(window) - (rows - first) :]
+                if ranks > 1:
+                    window = window.filter(np.arange(first, rows) % size % ranks == rank)
+                yield window
+
+    own_size, made = len(range(rank, size, ranks)), skipped
+    for batch in batches(
+        (window for window in own() if len(window)), schema, own_size or 1, buckets
+    ):
+        made += 1
+        yield batch
+    names, none = (
+        tuple(feature.name for feature in schema.features),
+        torch.zeros(1, dtype=torch.int64),
+    )
+    weighted = any(feature.part == "weighted" for feature in schema.features)
+    for _ in range(made, -(-rows // size)):
+        ids = Ids(names, none[:0], none, torch.empty(0) if weighted else None)
+        yield Batch(ids, torch.empty(0, len(schema.numbers)), torch.empty(0))
 
 
 def batches(
@@ -99,6 +146,7 @@ def _cut(rows: pa.RecordBatch, schema: Schema, size: int, buckets: int | None) -
             np.cumsum([np.diff(offsets[start : end + 1]) for _, offsets in bags], out=bounds[1:])
         yield Batch(
             Ids(feature_names, torch.from_numpy(values), torch.from_numpy(bounds), factors),
-            torch.from_numpy(dense[start:end]),
+            # A copy is aligned alike wherever an epoch is resumed, and so is rounded alike.
+            torch.from_numpy(dense[start:end]).clone(),
             None if labels is None else torch.from_numpy(labels[start:end]),
         )

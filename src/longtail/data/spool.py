@@ -5,10 +5,13 @@ taken evenly from all the chunks, and shuffles that. So each window is a fair sa
 input, even of one that is sorted.
 """
 
+import os
 import tempfile
+import zlib
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,20 +24,43 @@ _PIECES = 256  # in a full chunk, and so in a window
 class Spool:
     """Takes rows until `finish`, and then gives them any number of times.
 
-    With no `rng` it keeps their order. The file has no name, so not even a kill leaves it behind.
+    With no `rng` it keeps their order. The file has no name, so not even a kill leaves it behind,
+    unless it is given one so that other processes can read it: see `outline`.
     """
 
     def __init__(
-        self, folder: Path, rng: np.random.Generator | None, window_bytes: int = WINDOW_BYTES
+        self,
+        folder: Path,
+        rng: np.random.Generator | None,
+        window_bytes: int = WINDOW_BYTES,
+        name: str | None = None,
     ) -> None:
         self.rows = 0
+        self.checksum = 0
+        """Of the rows' values, in their stored order."""
         self._rng, self._window_bytes = rng, window_bytes
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._path = None if name is None else folder / name
+        self._file = (
+            self._path.open("w+b") if self._path else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        )
         self._schema: pa.Schema = None
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0
         self._bounds = array("q", [0])  # of the pieces in the file
         self._chunks: list[int] = []  # how many pieces each has
+
+    def outline(self) -> dict[str, Any]:
+        """What `reading` needs in order to open this finished spool by its name."""
+        assert self._path is not None
+        os.fsync(self._file.fileno())  # or another host may not see all of it
+        own = ("rows", "checksum", "_schema", "_bounds", "_chunks")
+        return {"name": self._path.name, **{key: getattr(self, key) for key in own}}
+
+    @classmethod
+    def reading(cls, folder: Path, name: str, **outline: Any) -> "Spool":
+        spool = cls.__new__(cls)
+        vars(spool).update(outline, _path=None, _file=(folder / name).open("rb"))
+        return spool
 
     def add(self, rows: pa.RecordBatch) -> None:
         self._schema = rows.schema
@@ -54,6 +80,9 @@ class Spool:
         if not self._pending:
             return
         chunk = _mixed(self._pending, self._rng)
+        for column in chunk.columns:
+            for values in values_of(column):
+                self.checksum = zlib.crc32(values.data, self.checksum)
         pieces = -(-_PIECES * self._pending_bytes // self._window_bytes)
         starts = range(0, len(chunk), -(-len(chunk) // pieces))
         for start in starts:
@@ -74,12 +103,23 @@ class Spool:
                 yield _mixed([self._piece(index) for index in window], rng)
 
     def close(self) -> None:
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
         self._file.close()
 
     def _piece(self, index: int) -> pa.RecordBatch:
         self._file.seek(self._bounds[index])
         data = self._file.read(self._bounds[index + 1] - self._bounds[index])
         return pa.ipc.read_record_batch(pa.py_buffer(data), self._schema)
+
+
+def values_of(column: pa.Array) -> list[np.ndarray]:
+    """An encoded column's ids or numbers; then any weights, and the lengths of any lists."""
+    if pa.types.is_large_list(column.type):
+        return [*values_of(column.flatten()), pc.list_value_length(column).to_numpy()]
+    if pa.types.is_struct(column.type):
+        return [column.field(name).to_numpy() for name in ("id", "weight")]
+    return [column.to_numpy()]
 
 
 def _mixed(parts: list[pa.RecordBatch], rng: np.random.Generator | None) -> pa.RecordBatch:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from longtail.core.errors import InputError
+from longtail.core.sizes import parse_bytes
 from longtail.data.options import Reading, as_path
 from longtail.data.schema import Label, Role
 
@@ -29,6 +30,7 @@ RULES = {
 }
 DENSE_OPTIMIZERS = {"adam": 1e-3, "asgd": 0.1}
 MODELS = ("deepfm", "dlrm", "dcnv2")
+DEFAULT_CACHE = "1GB"
 
 _CHOICES = {"model": MODELS, "rule": tuple(RULES), "dense_optimizer": tuple(DENSE_OPTIMIZERS)}
 _ROLES: dict[str, Role] = {
@@ -38,8 +40,8 @@ _ROLES: dict[str, Role] = {
     "times": "time",
     "ignore": "ignored",
 }
-_MAX_WIDTH = 16_384
-_PATHS = ("files", "valid", "out", "tensorboard")
+_MAX_WIDTH, _MAX_RANKS = 16_384, 256
+_PATHS = ("files", "valid", "out", "ssd", "tensorboard")
 _NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
@@ -82,6 +84,12 @@ class Config(Reading):
     seed: int = 0
     device: str = "cpu"
     cuda_graph: bool = False
+    checkpoint_every: float = 600.0  # seconds
+
+    memory: str | None = None
+    ssd: str | None = None
+    nproc: int | None = None
+    compress: Literal["powersgd"] | None = None
 
     plot: bool = False
     tensorboard: str | None = None
@@ -101,6 +109,10 @@ class Config(Reading):
         self._require("weight_decay", (self.weight_decay or 0) >= 0, "0 or more")
         self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2^63 - 1")
         self._require("valid_fraction", 0 <= (self.valid_fraction or 0) < 1, "from 0 to below 1")
+        self._require("checkpoint_every", self.checkpoint_every >= 0, "0 or more seconds")
+        ranks_fit = self.nproc is None or 1 <= self.nproc <= _MAX_RANKS
+        self._require("nproc", ranks_fit, f"from 1 to {_MAX_RANKS}")
+        self._require("memory", self.memory is None or _is_size(self.memory), "a size such as 8GB")
         device = re.fullmatch(r"cpu|cuda(:\d{1,2})?", self.device)
         self._require("device", device is not None, "cpu, cuda, or a GPU such as cuda:1")
         if [self.threshold, self.positive].count(None) + (self.task == "binary") < 2:
@@ -150,15 +162,24 @@ class Config(Reading):
             settings[name] = _typed(name, value, kinds[name])
         return cls(**_rebased(settings, path.parent) | overrides)
 
-    def to_toml(self) -> str:
+    def portable(self) -> dict[str, Any]:
         """The settings with absolute paths and no `out`, so that they repeat a run anywhere."""
-        settings = _rebased(vars(replace(self, out=None)), Path.cwd())
+        return _rebased(vars(replace(self, out=None)), Path.cwd())
+
+    def to_toml(self) -> str:
         lines = [
             f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
-            for name, value in settings.items()
+            for name, value in self.portable().items()
             if value not in (None, ())
         ]
         return "".join(lines).replace("\x7f", "\\u007f")
+
+
+def _is_size(text: str) -> bool:
+    try:
+        return parse_bytes(text) > 0
+    except InputError:
+        return False
 
 
 def _rebased(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -172,7 +193,7 @@ def _rebased(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 def _typed(name: str, value: Any, kind: Any) -> Any:
     """`value` as a plain value of the annotated type."""
-    if get_origin(kind) is UnionType:
+    if get_origin(kind) in (UnionType, Union):
         kind = next(option for option in get_args(kind) if option is not NoneType)
         return None if value is None else _typed(name, value, kind)
     if get_origin(kind) is Sequence:
@@ -182,7 +203,7 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
         if value not in get_args(kind):
             raise _wrong(name, value, f"one of {', '.join(get_args(kind))}")
         return value
-    if name == "positive" and isinstance(value, Real):
+    if name in ("positive", "memory") and isinstance(value, Real):
         return str(value)
     if kind is str and isinstance(value, os.PathLike):
         return os.fspath(value)

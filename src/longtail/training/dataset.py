@@ -1,9 +1,10 @@
 """Reads the input once, into a spool of training rows and one of validation rows."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +21,10 @@ from longtail.data.schema import Label, Schema
 from longtail.data.spool import Spool
 from longtail.training.config import Config
 from longtail.training.progress import Progress
+from longtail.training.team import Team
 
 VALID_FRACTION = 0.1
+_SPOOLS = {"train": ".train-rows", "valid": ".valid-rows"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,36 @@ class Dataset:
 
 
 @contextmanager
-def read_dataset(config: Config, folder: Path, progress: Progress) -> Iterator[Dataset]:
+def shared_dataset(
+    config: Config, folder: Path, progress: Progress, team: Team
+) -> Iterator[Dataset]:
+    """Rank 0 reads the input, and the others open its spools."""
+    with ExitStack() as stack:
+        read: list[Dataset] = []
+
+        def describe() -> dict[str, Any]:
+            read.append(stack.enter_context(read_dataset(config, folder, progress, team.size > 1)))
+            named = _SPOOLS if team.size > 1 else ()
+            return vars(read[0]) | {name: getattr(read[0], name).outline() for name in named}
+
+        parts = team.lead(describe)
+        if not read:
+            with suppress(FileNotFoundError):
+                for name in _SPOOLS:
+                    parts[name] = stack.enter_context(closing(Spool.reading(folder, **parts[name])))
+                read.append(Dataset(**parts))
+        if not all(found := team.gather(bool(read))):
+            raise InputError(
+                f"{folder} is not the same folder on ranks 0 and {found.index(False)}. Give --out "
+                "a folder on a file system that all the hosts share."
+            )
+        yield read[0]
+
+
+@contextmanager
+def read_dataset(
+    config: Config, folder: Path, progress: Progress, shared: bool = False
+) -> Iterator[Dataset]:
     """The spools live in `folder`, since a system's temporary folder is often small or in RAM."""
     files, valid_files = find_files(config.files), find_files(config.valid)
     schema = _choose_schema(files, config, progress)
@@ -47,8 +79,11 @@ def read_dataset(config: Config, folder: Path, progress: Progress) -> Iterator[D
     fraction = VALID_FRACTION if config.valid_fraction is None else config.valid_fraction
 
     with ExitStack() as stack:
-        train = stack.enter_context(closing(Spool(folder, shuffle_rng)))
-        valid = stack.enter_context(closing(Spool(folder, None)))
+        for name in _SPOOLS.values():
+            (folder / name).unlink(missing_ok=True)  # left by ranks that were killed
+        named = _SPOOLS if shared else {}
+        train = stack.enter_context(closing(Spool(folder, shuffle_rng, name=named.get("train"))))
+        valid = stack.enter_context(closing(Spool(folder, None, name=named.get("valid"))))
         parts = stack.enter_context(closing(_read(encoder, files, "Reading", progress)))
         if valid_files:
             split = ((rows, np.zeros(len(rows), np.bool_)) for rows in parts)

@@ -10,11 +10,12 @@ import numpy as np
 from longtail.core.errors import InputError
 from longtail.data.options import as_path
 from longtail.training.predictor import Predictor
-from longtail.training.run import DENSE, Arrays, claim, map_weights, open_run, weight_bytes
+from longtail.training.run import DENSE, claim, map_weights, open_run, weight_bytes
+from longtail.training.weights import WeightFile
 
 DTYPES = ("float32", "float16", "int8")
 
-_ROWS_AT_ONCE = 1 << 16
+_VALUES_AT_ONCE = 1 << 20
 
 
 def export(
@@ -29,31 +30,36 @@ def export(
     if target.exists() and target.samefile(source):
         raise InputError(f"Exporting into {source} would replace the run. Give another --out.")
 
-    def files() -> Iterator[tuple[str, Arrays]]:
-        yield DENSE, map_weights(weights, DENSE)
+    def files() -> Iterator[WeightFile]:
+        yield WeightFile.of(DENSE, map_weights(weights, DENSE))
         for feature in stored.schema.features:
-            yield feature.name, _converted(map_weights(weights, feature.name), dtype)
+            yield _converted(feature.name, map_weights(weights, feature.name), dtype)
 
     with claim(target, overwrite) as writer:
         writer.commit(replace(stored, dtype=dtype), files(), {})
     return {"out": str(out), "dtype": dtype, "bytes": weight_bytes(open_run(target)[1])}
 
 
-def _converted(arrays: dict[str, np.ndarray], dtype: str) -> Arrays:
-    stored = arrays["weight"]
-    if stored.dtype == dtype:
-        return arrays
-    factors = arrays.pop("scale", None)
-    weight = arrays["weight"] = np.empty(stored.shape, dtype)
+def _converted(name: str, arrays: dict[str, np.ndarray], dtype: str) -> WeightFile:
+    if arrays["weight"].dtype == dtype:
+        return WeightFile.of(name, arrays)
+    stored, factors = arrays.pop("weight"), arrays.pop("scale", None)
+    shapes = WeightFile.of(name, arrays).shapes | {"weight": (np.dtype(dtype), stored.shape)}
     if dtype == "int8":
-        arrays["scale"] = np.empty((len(stored), 1), np.float32)
-    for start in range(0, len(stored), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        rows = stored[part].astype(np.float32) * (1 if factors is None else factors[part])
-        if dtype == "int8":
-            scale = arrays["scale"][part] = np.abs(rows).max(axis=1, keepdims=True) / 127
-            rows = np.rint(rows / np.where(scale > 0, scale, 1)).clip(-127, 127)
-        elif np.abs(rows).max() > np.finfo(dtype).max:
-            raise InputError(f"The weights are too large for {dtype}. Use int8 or float32.")
-        weight[part] = rows
-    return arrays
+        shapes["scale"] = np.dtype(np.float32), (len(stored), 1)
+
+    def pieces() -> Iterator[tuple[str, np.ndarray]]:
+        yield from arrays.items()
+        starts = range(0, len(stored), _VALUES_AT_ONCE // stored.shape[1])
+        for start in starts:
+            part = slice(start, start + starts.step)
+            rows = stored[part].astype(np.float32) * (1 if factors is None else factors[part])
+            if dtype == "int8":
+                scale = np.abs(rows).max(axis=1, keepdims=True) / 127
+                yield "scale", scale
+                rows = np.rint(rows / np.where(scale > 0, scale, 1)).clip(-127, 127)
+            elif np.abs(rows).max() > np.finfo(dtype).max:
+                raise InputError(f"The weights are too large for {dtype}. Use int8 or float32.")
+            yield "weight", rows.astype(dtype)
+
+    return WeightFile(name, shapes, pieces())

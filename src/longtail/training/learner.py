@@ -1,25 +1,33 @@
 """The tables, the dense model and their optimizers, built from a config."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import fields
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
-from longtail import rules
-from longtail.core.errors import InputError
+from longtail import models, rules
+from longtail.core.errors import InputError, StorageError
 from longtail.core.ids import Ids
 from longtail.core.table import Table, Uniform
 from longtail.data.batches import Batch
-from longtail.data.schema import Feature, Schema
+from longtail.data.schema import Feature
+from longtail.distributed.powersgd import PowerSGD
+from longtail.distributed.sharded import ShardedEmbeddings
 from longtail.embeddings import Embeddings
 from longtail.optim import ASGD
 from longtail.training.config import DENSE_OPTIMIZERS, RULES, Config
+from longtail.training.gathering import Gatherer
+from longtail.training.placement import Placement
 from longtail.training.predictor import build_model
-from longtail.training.run import DENSE, Arrays, Design
+from longtail.training.run import DENSE, Run
+from longtail.training.team import Team, launched_ranks, local_rank
+from longtail.training.weights import Shapes, WeightFile
 
 _FIRST_VALUES = Uniform(-0.017, 0.017)  # a deviation of 0.01
 _LINEAR, _LINEAR_LR = "_linear", 0.1
@@ -28,8 +36,17 @@ _LINEAR, _LINEAR_LR = "_linear", 0.1
 _ROWS_PER_LOSS = 1024
 
 
-def find_device(config: Config) -> torch.device:
+def find_device(config: Config, ranks: int = 1) -> torch.device:
+    """Each of a host's ranks takes a GPU of its own."""
     device = torch.device(config.device)
+    if device.type == "cuda" and ranks > 1 and torch.cuda.device_count():
+        index = ranks - 1 if launched_ranks() is None else local_rank()
+        if device.index is not None or index >= torch.cuda.device_count():
+            raise InputError(
+                "Each rank takes a GPU of its own. Give --device cuda with no number, and at most "
+                f"{torch.cuda.device_count()} ranks on this host."
+            )
+        device = torch.device("cuda", local_rank())
     if config.cuda_graph and device.type != "cuda":
         raise InputError("--cuda-graph needs a GPU. Add --device cuda, or leave it out.")
     if config.cuda_graph and not config.buckets:
@@ -62,27 +79,51 @@ def make_rule(config: Config, features: int = 1, rows: int = 1) -> rules.Rule:
     return kind(config.lr or lr * _damping(features), weight_decay=decay, **dtypes)
 
 
+def make_tables(run: Run) -> dict[Table, Feature]:
+    """A table for each feature, then any for their linear terms."""
+    features, design = run.schema.features, run.design
+
+    def table(feature: Feature, dim: int, suffix: str = "", **settings: Any) -> Table:
+        name, rows = feature.name + suffix, feature.rows or design.buckets
+        return Table(name, dim, rows=rows, features={name: feature.pooling}, **settings)
+
+    tables = {table(feature, design.dim, init=_FIRST_VALUES): feature for feature in features}
+    if models.BY_NAME[design.name].has_linear_terms:
+        # Inside the row, the decay that vectors need would shrink the linear terms too.
+        rule = rules.RowwiseAdagrad(_LINEAR_LR * _damping(len(features)))
+        tables |= {table(f, 1, _LINEAR, init=Uniform(0, 0), rule=rule): f for f in features}
+    return tables
+
+
 class Learner:
+    """On several ranks, building it and most of its methods are collective."""
+
     def __init__(
-        self, config: Config, schema: Schema, design: Design, rows: int, batch_size: int
+        self,
+        config: Config,
+        run: Run,
+        rule: rules.Rule,
+        placement: Placement,
+        team: Team,
+        rows: int,
+        batch_size: int,
     ) -> None:
-        assert schema.label is not None
-        self.device = find_device(config)
-        self._design, self._features = design, schema.features
-        self._binary = schema.label.task == "binary"
+        self.device = find_device(config, team.size)
+        self._design, self._features, self._ranks = run.design, run.schema.features, team.size
+        self._binary = config.task == "binary"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
-            self.model = build_model(schema, design).to(self.device)
-        tables = [
-            self._table(feature, design.dim, init=_FIRST_VALUES) for feature in self._features
-        ]
-        if self.model.has_linear_terms:
-            # Inside the row, the decay that vectors need would shrink the linear terms too.
-            linear_rule = rules.RowwiseAdagrad(_LINEAR_LR * _damping(len(tables)))
-            linear = {"init": Uniform(0, 0), "rule": linear_rule}
-            tables += [self._table(feature, 1, _LINEAR, **linear) for feature in self._features]
-        rule = make_rule(config, len(self._features), rows)
-        self.embeddings = Embeddings(tables, rule, seed=config.seed, device=self.device)
+            self.model = build_model(run.schema, run.design).to(self.device)
+        tables = placement.applied(list(make_tables(run)))
+        self._of_ids = {t.name for t, feature in make_tables(run).items() if feature.rows is None}
+        self._prefetches = bool(placement.on_ssd) or team.size > 1
+        self.embeddings: Embeddings | ShardedEmbeddings
+        if placement.plan is None:
+            self.embeddings = Embeddings(tables, rule, seed=config.seed, device=self.device)
+        else:
+            self.embeddings = ShardedEmbeddings(
+                tables, rule, plan=placement.plan, seed=config.seed, device=self.device
+            )
 
         lr = config.dense_lr or DENSE_OPTIMIZERS[config.dense_optimizer]
         parameters, capturable = self.model.parameters(), config.cuda_graph
@@ -95,32 +136,43 @@ class Learner:
         else:
             self.dense = torch.optim.Adam(parameters, lr, fused=True, capturable=capturable)
 
-    def _table(self, feature: Feature, dim: int, suffix: str = "", **settings: Any) -> Table:
-        name = feature.name + suffix
-        return Table(
-            name,
-            dim,
-            rows=feature.rows or self._design.buckets,
-            features={name: feature.pooling},
-            **settings,
-        )
+        self.objects: dict[str, Any] = {
+            "model": self.model,
+            "embeddings": self.embeddings,
+            "dense": self.dense,
+        }
+        """What a checkpoint holds."""
+        self._network: torch.nn.Module = self.model
+        self._powersgd: PowerSGD | None = None
+        if config.compress:
+            self._network = DistributedDataParallel(self.model)
+            self._powersgd = PowerSGD(seed=config.seed).attach(self._network)
+            self.objects["powersgd"] = self._powersgd
 
-    def _forward(self, batch: Batch) -> torch.Tensor:
+    def prepared(self, batch: Batch) -> Batch:
+        """The batch with ids for the linear terms too. Any thread may call this."""
+        if not self.model.has_linear_terms:
+            return batch
         ids = batch.ids
-        if self.model.has_linear_terms:
-            ids = Ids(
-                (*ids.features, *(name + _LINEAR for name in ids.features)),
-                torch.cat([ids.values, ids.values]),
-                torch.cat([ids.offsets[:-1], ids.offsets + len(ids.values)]),
-                None if ids.weights is None else torch.cat([ids.weights, ids.weights]),
-            )
-        outputs: torch.Tensor = self.model(self.embeddings(ids).pooled, batch.numbers)
-        return outputs
+        doubled = Ids(
+            (*ids.features, *(name + _LINEAR for name in ids.features)),
+            torch.cat([ids.values, ids.values]),
+            torch.cat([ids.offsets[:-1], ids.offsets + len(ids.values)]),
+            None if ids.weights is None else torch.cat([ids.weights, ids.weights]),
+        )
+        return replace(batch, ids=doubled)
 
-    def step(self, batch: Batch) -> torch.Tensor:
-        """Trains on a batch that is on the device, and returns the sum of its losses."""
+    def _look_up(self, batch: Batch, upcoming: Batch | None) -> torch.Tensor:
+        pooled: torch.Tensor = self.embeddings(batch.ids).pooled
+        if upcoming is not None and self._prefetches:
+            self.embeddings.prefetch(upcoming.ids)
+        return pooled
+
+    def step(self, batch: Batch, upcoming: Batch | None = None) -> torch.Tensor:
+        """Trains on a prepared batch that is on the device, and returns the sum of its losses."""
         assert batch.labels is not None
-        outputs, design = self._forward(batch), self._design
+        outputs = self._network(self._look_up(batch, upcoming), batch.numbers)
+        design = self._design
         if self._binary:
             logits = outputs + design.offset
             loss = functional.binary_cross_entropy_with_logits(
@@ -129,12 +181,25 @@ class Learner:
         else:
             targets = (batch.labels - design.offset) / design.scale
             loss = functional.mse_loss(outputs, targets, reduction="sum")
-        torch.autograd.backward(loss / _ROWS_PER_LOSS)
+        # Gradients are averaged over ranks, so this makes theirs the sum over the whole batch.
+        torch.autograd.backward(loss / (_ROWS_PER_LOSS / self._ranks))
+        if self._ranks > 1 and self._powersgd is None:
+            self._average_dense_gradients()
         self.embeddings.optimizer.step()
         self.dense.step()
         self.embeddings.optimizer.zero_grad()
         self.dense.zero_grad()
         return loss.detach()
+
+    def _average_dense_gradients(self) -> None:
+        """DDP would rearrange its buckets after a first step, so a resumed run's sums would round
+        differently."""
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(flat)
+        parts = torch.split(flat / self._ranks, [gradient.numel() for gradient in gradients])
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient.copy_(part.view_as(gradient))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -145,21 +210,49 @@ class Learner:
         self.embeddings.train()
 
     @torch.no_grad()
-    def outputs(self, batch: Batch) -> np.ndarray:
+    def outputs(self, batch: Batch, upcoming: Batch | None) -> np.ndarray:
         """Logits, or predicted labels."""
-        return self._design.unscaled(self._forward(batch.to(self.device)).cpu().numpy())
+        outputs = self.model(self._look_up(batch, upcoming), batch.numbers)
+        return self._design.unscaled(outputs.cpu().numpy())
 
-    def weights(self) -> Iterator[tuple[str, Arrays]]:
-        """The run's weight files, each as its name and its arrays."""
-        yield DENSE, {name: value.cpu().numpy() for name, value in self.model.state_dict().items()}
-        state = self.embeddings.state_dict()
+    def bytes_in_memory(self) -> int:
+        """Of this rank's tables of ids that are not on SSD."""
+        return sum(
+            holding.stats().bytes
+            for holding in self.embeddings._holdings()
+            if holding.table.storage is None and holding.table.name in self._of_ids
+        )
+
+    def compression(self) -> dict[str, float]:
+        """The dense gradients' bytes over those that were sent for them."""
+        if self._powersgd is None:
+            return {}
+        stats = self._powersgd.stats()
+        return {"compression": stats["total_bytes_before"] / stats["total_bytes_after"]}
+
+    def weights(self, gatherer: Gatherer) -> Iterator[WeightFile]:
+        dense = {name: value.cpu().numpy() for name, value in self.model.state_dict().items()}
+        yield WeightFile.of(DENSE, dense)
         for feature in self._features:
-            # Growing tables list their rows by id, so a feature's two tables line up.
-            stem = f"tables.{feature.name}"
-            keys = {
-                "ids": f"{stem}.ids",
-                "weight": f"{stem}.weight",
-                "linear": f"{stem}{_LINEAR}.weight",
-            }
-            found = {name: state[key].cpu().numpy() for name, key in keys.items() if key in state}
-            yield feature.name, found
+            fixed = feature.rows or self._design.buckets
+            rows = fixed or gatherer.learnt(feature.name)
+            shapes: Shapes = {"weight": (np.dtype(np.float32), (rows, self._design.dim))}
+            if not fixed:
+                shapes["ids"] = np.dtype(np.int64), (rows,)
+            if self.model.has_linear_terms:
+                shapes["linear"] = np.dtype(np.float32), (rows, 1)
+            yield WeightFile(feature.name, shapes, _pieces(gatherer, feature.name, shapes))
+
+    def close(self) -> None:
+        with suppress(StorageError):  # the live rows are about to be removed
+            self.embeddings.close()
+
+
+def _pieces(gatherer: Gatherer, table: str, shapes: Shapes) -> Iterator[tuple[str, np.ndarray]]:
+    """A feature's two tables learn the same ids, so in that order their rows line up."""
+    for ids, weights in gatherer.rows(table):
+        yield "weight", weights
+        if "ids" in shapes:
+            yield "ids", ids
+    if "linear" in shapes:
+        yield from (("linear", weights) for _, weights in gatherer.rows(table + _LINEAR))

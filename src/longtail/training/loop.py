@@ -1,180 +1,178 @@
-"""The training loop: epochs, validation, early stopping, and saving the best."""
+"""A run from start to end: its ranks, its folder, its data and the place of its tables."""
 
-import json
+import errno
 import math
+import os
+import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from longtail.core.errors import CapacityError, InputError, NonFiniteGradientError
-from longtail.data.ahead import ahead
-from longtail.data.batches import Batch, batches
+from longtail.checkpoint import load
+from longtail.core.errors import CapacityError, InputError
 from longtail.data.options import as_path
-from longtail.data.spool import Spool
 from longtail.training import charts
 from longtail.training.config import Config
-from longtail.training.dataset import Dataset, read_dataset
-from longtail.training.graph import GraphedStep, check_shapes
-from longtail.training.learner import Learner, find_device, make_rule
-from longtail.training.metrics import BinaryMetrics, RegressionMetrics, describe, metrics_for
+from longtail.training.dataset import Dataset, shared_dataset
+from longtail.training.graph import check_shapes
+from longtail.training.launch import launch
+from longtail.training.learner import Learner, find_device, make_rule, make_tables
+from longtail.training.placement import Placement, Placer, check_room, explained, scratch_folder
 from longtail.training.progress import Progress
-from longtail.training.run import CONFIG, METRICS, PLOT, Design, Run, RunWriter, claim
-
-_EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 30, 3
-_EVALUATION_BATCH = 4096
+from longtail.training.resuming import FIXED_SETTINGS, Position, identity_of, saved_position
+from longtail.training.run import CHECKPOINT, Design, Run, RunWriter, claim
+from longtail.training.stopping import Stop, catching_signals
+from longtail.training.team import Team, is_leader, joined, launched_ranks
+from longtail.training.trainer import Job, Outgrown, Trainer
 
 
 def train(
-    config: Config, *, overwrite: bool = False, progress: Progress | None = None
+    config: Config,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+    progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Trains as `config` says, writes the run folder, and returns what `--json` prints.
 
-    The folder holds the best model so far from the first epoch on.
+    The folder holds the best model so far from the first epoch on. At Ctrl-C or SIGTERM it saves
+    a checkpoint and raises `KeyboardInterrupt`. Under torchrun, call it on every rank.
     """
-    for name, usage in (("files", "FILE"), ("label", "--label COLUMN"), ("out", "--out RUN")):
-        if not getattr(config, name):
-            raise InputError(f"Training needs {usage}, or `{name}` in a config.")
-    assert config.out is not None
-    find_device(config)
-    make_rule(config)
-    charts.prepare(config)
-    progress = progress or Progress()
+    ranks = launched_ranks() or config.nproc or 1
+    _check(config, ranks, overwrite and resume)
+    device = find_device(config, ranks)
+    progress = progress if progress and is_leader() else Progress()
     started = time.perf_counter()
-    with (
-        claim(as_path(config.out), overwrite) as writer,
-        read_dataset(config, writer.folder, progress) as dataset,
-    ):
-        try:
-            report = _Trainer(config, dataset, progress).fit(writer)
-        except (CapacityError, torch.OutOfMemoryError) as error:
-            # Their own remedies are for programs.
-            cause = str(error).partition(". ")[0].rstrip(".")
-            remedy = "lower --buckets" if config.buckets else "bound the tables with --buckets"
-            raise CapacityError(f"{cause}. Lower --dim or --batch-size, or {remedy}.") from error
+    with catching_signals() as stop:
+        if ranks > 1 and launched_ranks() is None:
+            report = launch(config, overwrite, resume, progress, stop)
+        else:
+            with joined(device) as team:
+                report = _run(config, overwrite, resume, progress, stop, team)
     return {"run": config.out, **report, "seconds": time.perf_counter() - started}
 
 
-class _Trainer:
-    def __init__(self, config: Config, dataset: Dataset, progress: Progress) -> None:
-        self._config, self._data, self._progress = config, dataset, progress
-        self._log: list[dict[str, Any]] = []
-        self._best = metrics_for(config.task)
-        rows = dataset.train.rows
-        self._batch_size = config.batch_size or _batch_size(rows)
+def _check(config: Config, ranks: int, conflict: bool) -> None:
+    """Fails now on what would else fail after the input has been read."""
+    for name, usage in (("files", "FILE"), ("label", "--label COLUMN"), ("out", "--out RUN")):
+        if not getattr(config, name):
+            raise InputError(f"Training needs {usage}, or `{name}` in a config.")
+    if conflict:
+        raise InputError("Give only one of --resume and --overwrite.")
+    if config.compress and ranks == 1:
+        raise InputError("--compress is for gradients sent between ranks. Add --nproc 2 or more.")
+    if config.cuda_graph and (config.ssd or config.memory or ranks > 1):
+        raise InputError(
+            "--cuda-graph needs every table on one GPU. Leave out --ssd, --memory and --nproc."
+        )
+    make_rule(config)
+    charts.prepare(config)
+    if config.ssd is not None:
+        ssd = as_path(config.ssd)
+        if ssd.exists() and not ssd.is_dir():
+            raise InputError(f"{ssd} is a file. Give --ssd a folder.")
+        ssd.mkdir(parents=True, exist_ok=True)
+        if not os.access(ssd, os.W_OK):
+            raise PermissionError(errno.EACCES, "Give --ssd a folder that can be written", str(ssd))
+
+
+def _run(
+    config: Config, overwrite: bool, resume: bool, progress: Progress, stop: Stop, team: Team
+) -> dict[str, Any]:
+    assert config.out is not None
+    folder, writer = as_path(config.out), RunWriter(as_path(config.out))
+    _check_agreement(config, resume, team)
+    with ExitStack() as stack:
+
+        def take_folder() -> None:
+            nonlocal writer
+            writer = stack.enter_context(claim(folder, overwrite, resume))
+
+        team.lead(take_folder)
+        position = saved_position(folder, team) if resume else None
+        if position is not None:
+            position.check_settings(config, folder)
+            if position.best:
+                team.lead(writer.keep_weights, (position.best["best_epoch"], position.epoch))
+        elif resume:
+            progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
+        dataset = stack.enter_context(shared_dataset(config, folder, progress, team))
+        if position is not None:
+            position.check_data(dataset, folder)
+        batch_size = config.batch_size or _batch_size(dataset.train.rows)
         if config.cuda_graph:
-            check_shapes(dataset.schema, rows, self._batch_size)
-        self._run = Run(schema=dataset.schema, design=_design(config, dataset))
-        self._learner = learner = Learner(
-            config, dataset.schema, self._run.design, rows, self._batch_size
-        )
-        self._step: Callable[[Batch], torch.Tensor] = (
-            GraphedStep(learner.step, learner.device, self._batch_size)
-            if config.cuda_graph
-            else lambda batch: learner.step(batch.to(learner.device))
-        )
-
-    def fit(self, writer: RunWriter) -> dict[str, Any]:
-        config, data = self._config, self._data
-        epochs = config.epochs or (_EPOCHS if data.valid.rows else _EPOCHS_WITHOUT_VALIDATION)
-        report: dict[str, Any] = {
-            "train_rows": data.train.rows,
-            "valid_rows": data.valid.rows,
-            "bad_rows": data.bad_rows,
-        }
-        best = math.inf
-        for epoch in range(1, epochs + 1):
-            started = time.perf_counter()
-            try:
-                train_loss = self._train_epoch(epoch)
-                measured = self._validate()
-            except NonFiniteGradientError as error:
-                problem = f"Training diverged in epoch {epoch}. Lower --lr or --dense-lr."
-                if epoch == 1:
-                    raise InputError(problem) from error
-                self._progress.note(f"Warning: {problem} Epoch {report['best_epoch']} is kept.")
-                break
-            metrics, seconds = measured.result(), time.perf_counter() - started
-            self._log.append(
-                {"epoch": epoch, "train_loss": train_loss, **metrics, "seconds": seconds}
+            check_shapes(dataset.schema, dataset.train.rows, batch_size)
+        run = Run(schema=dataset.schema, design=_design(config, dataset))
+        job = Job(config, dataset, run, batch_size, writer, team, progress, stop)
+        try:
+            return _fit(job, resume=position is not None, all_on_ssd=False)
+        except Outgrown:
+            progress.note(
+                f"Warning: the tables outgrew their estimate. To keep within --memory "
+                f"{config.memory}, they all move to SSD."
             )
-            self._progress.note(f"Epoch {epoch}: {describe(self._log[-1])}")
-
-            loss = metrics[measured.loss]
-            improved = loss is None or loss < best
-            if improved:
-                best, self._best = math.inf if loss is None else loss, measured
-                report |= {"best_epoch": epoch, **metrics}
-            report["epochs"] = epoch
-            with self._learner.evaluating():
-                weights = self._learner.weights() if improved else None
-                writer.commit(replace(self._run, training=report), weights, self._extras())
-            if config.tensorboard:
-                charts.write_events(config.tensorboard, self._log[-1])
-            if epoch - report["best_epoch"] >= config.patience:
-                break
-        return report
-
-    def _extras(self) -> dict[str, bytes]:
-        extras = {
-            CONFIG: self._config.to_toml().encode(errors="replace"),
-            METRICS: "".join(json.dumps(entry) + "\n" for entry in self._log).encode(),
-        }
-        if self._config.plot:
-            curve = self._best.curve() if isinstance(self._best, BinaryMetrics) else None
-            extras[PLOT] = charts.picture(self._log, self._best.loss, curve)
-        return extras
-
-    def _train_epoch(self, epoch: int) -> float:
-        """Returns the mean loss: the log-loss, or the root of the mean squared error."""
-        spool, rng = self._data.train, np.random.default_rng([self._config.seed, epoch])
-        total = torch.zeros((), dtype=torch.float64, device=self._learner.device)
-        with self._batches(f"Epoch {epoch}", spool, self._batch_size, rng) as source:
-            for batch in source:
-                total += self._step(batch)
-        self._learner.embeddings.check()
-        loss = _finite(total.item() / spool.rows)
-        return loss if self._config.task == "binary" else math.sqrt(loss) * self._run.design.scale
-
-    def _validate(self) -> BinaryMetrics | RegressionMetrics:
-        metrics, spool = metrics_for(self._config.task), self._data.valid
-        if spool.rows:
-            with (
-                self._learner.evaluating(),
-                self._batches("Validating", spool, _EVALUATION_BATCH, None) as source,
-            ):
-                for batch in source:
-                    assert batch.labels is not None
-                    outputs = self._learner.outputs(batch)
-                    _finite(outputs.sum())
-                    metrics.add(outputs, batch.labels.numpy())
-        return metrics
-
-    @contextmanager
-    def _batches(
-        self, task: str, spool: Spool, size: int, rng: np.random.Generator | None
-    ) -> Iterator[Iterator[Batch]]:
-        def reported(source: Iterator[Batch]) -> Iterator[Batch]:
-            rows = 0
-            for batch in source:
-                yield batch
-                rows += len(batch)
-                self._progress.update(rows / spool.rows, rows)
-
-        self._progress.start(task)
-        made = batches(spool.windows(rng), self._data.schema, size, self._config.buckets)
-        with closing(ahead(made, 16)) as source:
-            yield reported(source)
+        return _fit(job, resume=True, all_on_ssd=True)
 
 
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise NonFiniteGradientError("The loss is not finite.")
-    return value
+def _fit(job: Job, resume: bool, all_on_ssd: bool) -> dict[str, Any]:
+    config, team, folder, rows = job.config, job.team, job.writer.folder, job.data.train.rows
+    tables = make_tables(job.run)
+    rule = make_rule(config, len(job.run.schema.features), rows)
+    placement, device = Placement(), find_device(config, team.size)
+    if config.ssd or config.memory:
+        team.lead(check_room, list(tables), folder)
+    with _scratch(team.lead(scratch_folder, config, folder), team) as scratch:
+        placer = Placer(
+            *(config, tables, rule, job.data, job.progress),
+            batch_size=job.batch_size,
+            ranks=team.size,
+            device=device,
+            scratch=scratch,
+        )
+        try:
+            placement = team.lead(placer.place, all_on_ssd)
+            learner = Learner(config, job.run, rule, placement, team, rows, job.batch_size)
+            with closing(learner):
+                position = Position()
+                trainer = Trainer(job, learner, position, placement.allowance)
+                if resume:
+                    job.progress.start("Loading the checkpoint")
+                    load(folder / CHECKPOINT, trainer.objects, group=team.group)
+                    job.progress.note(
+                        f"Resuming in epoch {position.epoch}, after step {position.steps:,}."
+                    )
+                position.settings, position.data = config.portable(), identity_of(job.data)
+                return trainer.fit()
+        except (CapacityError, torch.OutOfMemoryError) as error:
+            raise explained(error, config, placement) from error
+
+
+@contextmanager
+def _scratch(folder: Path, team: Team) -> Iterator[Path]:
+    """Only checkpoints are resumed from, so live rows are worth nothing once their run ends."""
+    team.gather(None)
+    shutil.rmtree(folder, ignore_errors=True)
+    team.gather(None)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_agreement(config: Config, resume: bool, team: Team) -> None:
+    names = (*FIXED_SETTINGS, "epochs", "patience", "memory", "ssd")
+    settings = {name: getattr(config, name) for name in names} | {"resume": resume}
+    first, *others = team.gather(settings)
+    for rank, other in enumerate(others, 1):
+        if differing := [name for name in first if first[name] != other[name]]:
+            raise InputError(
+                f"Ranks 0 and {rank} differ in --{differing[0].replace('_', '-')}. "
+                "Run the same command on every host."
+            )
 
 
 def _batch_size(rows: int) -> int:

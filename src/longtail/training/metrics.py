@@ -1,6 +1,7 @@
 """Metrics over any number of rows, in bounded memory. One that is undefined is `None`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ TITLES = {
 }
 
 
-def describe(metrics: Metrics) -> str:
+def describe(metrics: Mapping[str, float | None]) -> str:
     """The chief metrics, on one line."""
     chief = [
         name for name in ("train_loss", "auc", "log_loss", "rmse") if metrics.get(name) is not None

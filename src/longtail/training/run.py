@@ -5,6 +5,7 @@
     config.toml     the settings, for repeating the run
     metrics.jsonl   a line for each epoch
     curves.png      if asked for
+    checkpoint/     all that training needs in order to go on
 
 New weights go to a new folder, and replacing run.json then commits them. So a run that is killed
 at any moment holds a whole model or none.
@@ -23,21 +24,19 @@ from typing import IO, Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from longtail.core.errors import InputError
 from longtail.data.schema import Schema
+from longtail.training.weights import DTYPES, WeightFile
 
 FORMAT, VERSION = "longtail-run", 1
 MANIFEST = "run.json"
 EXTRAS = CONFIG, METRICS, PLOT = "config.toml", "metrics.jsonl", "curves.png"
-DENSE = "dense"
-
-Arrays = Mapping[str, np.ndarray]
+DENSE, CHECKPOINT = "dense", "checkpoint"
 
 _WEIGHTS = re.compile(r"weights-(\d+)")
 _WEIGHT_FILE = re.compile(r"(dense|f\d+)\.safetensors|\.tmp\w+")
-_DTYPES = {"F32": "<f4", "F16": "<f2", "I64": "<i8", "I8": "i1"}
+_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|generation-\d+-[0-9a-f]+|\.DS_Store")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +93,10 @@ def is_run(path: Path) -> bool:
     return path.is_dir() and _manifest(path) is not None
 
 
+def has_checkpoint(folder: Path) -> bool:
+    return (folder / CHECKPOINT / "checkpoint.json").is_file()
+
+
 def _manifest(folder: Path) -> dict[str, Any] | None:
     if not (folder / MANIFEST).is_file():
         return None
@@ -121,7 +124,7 @@ def map_weights(weights: Path, name: str) -> dict[str, np.ndarray]:
         return {
             key: np.ndarray(
                 header[key]["shape"],
-                _DTYPES[header[key]["dtype"]],
+                DTYPES[header[key]["dtype"]],
                 data,
                 start + header[key]["data_offsets"][0],
             )
@@ -142,10 +145,22 @@ class RunWriter:
         self.folder = folder
         self._weights: str | None = None
 
+    def keep_weights(self, epochs: tuple[int, ...]) -> None:
+        """Takes the folder's weights as the last commit's. They must be from one of `epochs`."""
+        if is_run(self.folder):
+            run, weights = open_run(self.folder)
+            if run.training.get("best_epoch") in epochs and run.dtype == "float32":
+                self._weights = weights.name
+                return
+        raise InputError(
+            f"{self.folder} no longer holds the model that goes with its checkpoint. Restore its "
+            f"{MANIFEST} and weights, or start again with --overwrite."
+        )
+
     def commit(
         self,
         run: Run,
-        weights: Iterable[tuple[str, Arrays]] | None,
+        weights: Iterable[WeightFile] | None,
         extras: Mapping[str, bytes],
     ) -> None:
         """Replaces what the folder holds. With no `weights`, those of the last commit stay."""
@@ -173,23 +188,18 @@ class RunWriter:
             if old.name != name and _is_weights(old):
                 shutil.rmtree(old, ignore_errors=True)
 
-    def _write_weights(self, weights: Iterable[tuple[str, Arrays]]) -> str:
+    def _write_weights(self, weights: Iterable[WeightFile]) -> str:
         taken = (_WEIGHTS.fullmatch(path.name) for path in self.folder.iterdir())
         target = self.folder / f"weights-{max((int(m[1]) for m in taken if m), default=0) + 1}"
         target.mkdir()
         try:
-            for name, arrays in weights:
-                path = target / f"{name}.safetensors"
-                contiguous = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
-                try:
-                    safetensors.numpy.save_file(contiguous, path)
-                except safetensors.SafetensorError as error:
-                    raise OSError(f"Could not write {path}: {error}") from error
-                path.chmod(target.stat().st_mode & 0o666)  # the library makes files private
-                _sync(path)
+            for file in weights:
+                _sync(file.write(target))
             _sync(target)
-        except BaseException:
+        except BaseException as error:
             shutil.rmtree(target, ignore_errors=True)
+            if isinstance(error, OSError) and error.strerror and error.filename is None:
+                error.filename = str(target)
             raise
         return target.name
 
@@ -202,26 +212,39 @@ def _is_weights(path: Path) -> bool:
 
 
 @contextmanager
-def claim(folder: Path, overwrite: bool) -> Iterator[RunWriter]:
+def claim(folder: Path, overwrite: bool, resume: bool = False) -> Iterator[RunWriter]:
     """Takes `folder` for one writer. Files in it that are not a run's are left alone."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --out a folder.")
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        if is_run(folder):
-            if not overwrite:
-                raise InputError(
-                    f"{folder} already holds a run. Give another --out, or add --overwrite."
-                )
-        elif clash := [name for name in (MANIFEST, *EXTRAS) if (folder / name).exists()]:
-            raise InputError(f"{folder} has a {clash[0]} that is not a run's. Give another --out.")
+        _check_contents(folder, overwrite, resume)
         try:
             yield RunWriter(folder)
         finally:
             if created:
                 with suppress(OSError):
                     folder.rmdir()  # only if nothing was saved
+
+
+def _check_contents(folder: Path, overwrite: bool, resume: bool) -> None:
+    checkpoint, holds_run = folder / CHECKPOINT, is_run(folder)
+    clash = [name for name in (MANIFEST, *EXTRAS) if not holds_run and (folder / name).exists()]
+    if checkpoint.exists() and not has_checkpoint(folder):
+        names = [path.name for path in checkpoint.iterdir()] if checkpoint.is_dir() else [""]
+        clash += [] if all(map(_CHECKPOINT_FILE.fullmatch, names)) else [CHECKPOINT]
+    if clash:
+        raise InputError(f"{folder} has a {clash[0]} that is not a run's. Give another --out.")
+    if has_checkpoint(folder):
+        if not (overwrite or resume):
+            raise InputError(
+                f"{folder} already holds a run. Give another --out, or add --overwrite to replace "
+                "it. `train --resume` goes on with it."
+            )
+    elif holds_run and not overwrite:
+        held = "a run with no checkpoint to resume from" if resume else "a run"
+        raise InputError(f"{folder} already holds {held}. Give another --out, or use --overwrite.")
 
 
 @contextmanager

@@ -1,0 +1,218 @@
+"""Decides which tables stay in memory, which go on SSD, and how ranks share them."""
+
+import hashlib
+import math
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from longtail.core.errors import CapacityError
+from longtail.core.sizes import format_bytes, parse_bytes
+from longtail.core.storage import SSD
+from longtail.core.table import Table
+from longtail.data.distinct import DistinctCount
+from longtail.data.options import as_path
+from longtail.data.schema import Feature
+from longtail.data.spool import values_of
+from longtail.kernels.catalog import signature_of
+from longtail.kernels.memory import device_memory
+from longtail.planner import Constraint, Plan, Topology, Workload, plan
+from longtail.rules.rule import Rule
+from longtail.stores.footprint import fixed_bytes, growing_bytes
+from longtail.training.config import DEFAULT_CACHE, Config
+from longtail.training.dataset import Dataset
+from longtail.training.progress import Progress
+
+_MARGIN = 1.05  # over an estimated count of ids: six of its standard errors
+_NO_LIMIT = 1 << 56
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Sizes are for each rank."""
+
+    on_ssd: frozenset[str] = field(default_factory=frozenset)
+    ssd: SSD | None = None
+    allowance: float = math.inf
+    """What the tables in memory may grow to."""
+    plan: Plan | None = None
+
+    def applied(self, tables: Sequence[Table]) -> list[Table]:
+        return [replace(t, storage=self.ssd) if t.name in self.on_ssd else t for t in tables]
+
+
+def scratch_folder(config: Config, run: Path) -> Path:
+    """Where the live rows go. It is named after the run's folder, so no other run can have it."""
+    if config.ssd is None:
+        return run.resolve() / ".ssd-rows"
+    identity = b"%d %s" % (run.stat().st_ino, os.fsencode(run.resolve()))
+    return as_path(config.ssd).resolve() / f"longtail-{hashlib.sha256(identity).hexdigest()[:16]}"
+
+
+class Placer:
+    """`tables` maps each table to the feature that it serves."""
+
+    def __init__(
+        self,
+        config: Config,
+        tables: dict[Table, Feature],
+        rule: Rule,
+        dataset: Dataset,
+        progress: Progress,
+        *,
+        batch_size: int,
+        ranks: int,
+        device: torch.device,
+        scratch: Path,
+    ) -> None:
+        self._config, self._tables, self._rule, self._data = config, tables, rule, dataset
+        self._progress, self._ranks, self._device, self._scratch = progress, ranks, device, scratch
+        self._batch_size = batch_size
+        self._budget = parse_bytes(config.memory or DEFAULT_CACHE)
+        # The others are bins, hours and weekdays, of a few dozen rows.
+        self._of_ids = [table for table, feature in tables.items() if feature.rows is None]
+
+    def place(self, all_on_ssd: bool) -> Placement:
+        if self._config.ssd or all_on_ssd:
+            placement = self._on_ssd(self._of_ids)
+        elif self._config.memory:
+            placement = self._within_budget()
+        else:
+            placement = Placement()
+        if self._ranks > 1:
+            placement = replace(placement, plan=self._sharded(placement))
+        self._describe(placement)
+        return placement
+
+    @cached_property
+    def _census(self) -> dict[str, tuple[int, float]]:
+        """For each feature of ids, how many are distinct, and how many a row has."""
+        spool, names = self._data.train, {self._tables[table].name for table in self._of_ids}
+        counts, totals, rows = {name: DistinctCount() for name in names}, dict.fromkeys(names, 0), 0
+        self._progress.start("Counting ids")
+        for window in spool.windows():
+            for name in names:
+                ids = values_of(window[name])[0]
+                counts[name].add(ids)
+                totals[name] += len(ids)
+            rows += len(window)
+            self._progress.update(rows / spool.rows, rows)
+        return {name: (counts[name].estimate(), totals[name] / spool.rows) for name in names}
+
+    def _rows(self, table: Table, parts: int) -> int:
+        """The most rows that one of a table's parts is expected to have."""
+        if table.rows is not None:
+            return -(-table.rows // parts)
+        rows = self._census[self._tables[table].name][0] / parts
+        return math.ceil(rows * _MARGIN + 4 * math.sqrt(rows)) + 1
+
+    def _bytes(self, table: Table) -> int:
+        layout = signature_of(table, table.rule or self._rule).layout  # type: ignore[arg-type]
+        count = growing_bytes if table.rows is None else fixed_bytes
+        return count(layout, self._rows(table, self._ranks))
+
+    def _workload(self, batch_size: int, parts: int) -> Workload:
+        ids = {t.name: self._census[self._tables[t].name][1] for t in self._of_ids}
+        growing = (t for t in self._of_ids if t.rows is None)
+        return Workload(
+            batch_size,
+            {name: mean for name, mean in ids.items() if mean > 0},
+            expected_ids={table.name: self._rows(table, parts) for table in growing},
+            skew=0,  # the worst case for a cache
+            dense_memory=0,
+        )
+
+    def _on_ssd(self, tables: Sequence[Table], reserved: int = 0) -> Placement:
+        if not tables:
+            return Placement()
+        ssd = SSD(self._scratch, cache=self._budget - reserved, fresh=True)
+        return Placement(frozenset(table.name for table in tables), ssd, reserved or math.inf)
+
+    def _within_budget(self) -> Placement:
+        """Plans for one rank's share: under a budget, every table is split by rows."""
+        if sum(map(self._bytes, self._of_ids)) <= self._budget:
+            return Placement(allowance=self._budget)
+        shares = [
+            table if table.rows is None else replace(table, rows=self._rows(table, self._ranks))
+            for table in self._of_ids
+        ]
+        # On a CPU the planner would charge each table with RocksDB's write buffers. Here all
+        # share one database, whose buffers lie outside the budget, as they would beside a GPU.
+        topology = Topology(1, 1, "cuda", max(1, self._budget), ssd_capacity=_NO_LIMIT)
+        workload = self._workload(-(-self._batch_size // self._ranks), self._ranks)
+        try:
+            made = plan(shares, self._rule, topology, workload, fastest=True)
+        except CapacityError:
+            return self._on_ssd(self._of_ids)  # one shared cache needs less than one each
+        moved = {shard.table for shard in made.shards if shard.tier == "ssd"}
+        kept = sum(self._bytes(table) for table in self._of_ids if table.name not in moved)
+        return self._on_ssd([table for table in self._of_ids if table.name in moved], kept)
+
+    def _sharded(self, placement: Placement) -> Plan:
+        per_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        per_host = 1 if self._ranks % per_host else per_host
+        memory = device_memory(self._device) / (per_host if self._device.type == "cpu" else 1)
+        constraints = {}
+        if self._config.ssd or self._config.memory:
+            memory = _NO_LIMIT  # the budget is kept already
+            constraints = {table.name: Constraint("row_wise") for table in self._of_ids}
+        topology = Topology(
+            self._ranks // per_host, per_host, self._device.type, int(min(memory, _NO_LIMIT))
+        )
+        tables = list(self._tables)
+        workload = self._workload(-(-self._batch_size // self._ranks), 1)
+        # The tables' own cache overrides the plan's, and says itself if it is too small.
+        roomy = replace(placement, ssd=SSD(self._scratch, cache=_NO_LIMIT >> 20))
+        return plan(roomy.applied(tables), self._rule, topology, workload, constraints)
+
+    def _describe(self, placement: Placement) -> None:
+        if placement.ssd is None:
+            if self._config.memory:
+                self._progress.note(f"The tables fit in {format_bytes(self._budget)} of memory.")
+            return
+        moved = (self._tables[table] for table in self._of_ids if table.name in placement.on_ssd)
+        columns = ", ".join(dict.fromkeys(repr(feature.column.name) for feature in moved))
+        cache = format_bytes(placement.ssd.cache)
+        self._progress.note(f"On SSD in {self._scratch}, behind a cache of {cache}: {columns}")
+
+
+def check_room(tables: Sequence[Table], run: Path) -> None:
+    """A fixed table is saved whole, however few of its rows were trained."""
+    needed = sum((table.rows or 0) * table.dim * table.dtype.itemsize for table in tables)
+    if needed > (free := shutil.disk_usage(run).free):
+        raise CapacityError(
+            f"The saved tables would take {format_bytes(needed)}, and {run} has "
+            f"{format_bytes(free)} free. Lower --dim, leave out or lower --buckets, or give "
+            "another --out."
+        )
+
+
+def explained(error: Exception, config: Config, placement: Placement) -> CapacityError:
+    """The library's remedies are for programs. This gives them as flags."""
+    text = str(error)
+    if placement.ssd is not None and "cache" in text:
+        size = f"--memory {config.memory or DEFAULT_CACHE}"
+        if "smaller cache" in text:
+            return CapacityError(f"{size} is more than there is. Give a smaller --memory.")
+        remedy = "a larger --memory"
+        if least := re.search(r"cache=(\d+)", text):
+            kept = 0 if placement.allowance == math.inf else placement.allowance
+            # Twice that, since a later batch may have more rows, and one is prefetched.
+            remedy = f"--memory {math.ceil((kept + 2 * int(least[1])) / 2**20)}MB or more"
+        return CapacityError(
+            f"{size} leaves too small a cache for the rows of one batch. Give {remedy}, or lower "
+            "--batch-size."
+        )
+    cause = text.partition(". ")[0].partition("; ")[0].rstrip(".")
+    bound = "lower --buckets" if config.buckets else "bound them with --buckets"
+    if placement.ssd is not None:
+        return CapacityError(f"{cause}. Lower --memory, --dim or --batch-size.")
+    return CapacityError(
+        f"{cause}. Keep the tables on disk with --ssd DIR --memory SIZE, lower --dim, or {bound}."
+    )

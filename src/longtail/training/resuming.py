@@ -1,0 +1,111 @@
+"""Where a run has got to, as its checkpoint holds it, and whether a command may go on from there.
+
+There is no generator to save: the split, each epoch's order, first values and rounding are all
+functions of the seed and of counts that are saved.
+"""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from longtail.checkpoint import load
+from longtail.core.errors import InputError
+from longtail.data.options import as_path
+from longtail.training.config import Config
+from longtail.training.dataset import Dataset
+from longtail.training.run import CHECKPOINT, has_checkpoint
+from longtail.training.team import Team
+
+POSITION = "run"  # its name in the checkpoint
+
+_VERSION = 1
+_START_OVER = "start again with --overwrite"
+# These shape the state or the steps. What shapes the rows is checked by the rows themselves.
+FIXED_SETTINGS = (
+    *("task", "model", "dim", "hidden", "buckets", "rule", "lr", "weight_decay", "state_dtype"),
+    *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph", "compress"),
+)
+
+
+@dataclass
+class Position:
+    settings: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+    epoch: int = 1
+    # So far in this epoch:
+    steps: int = 0
+    loss: float = 0.0
+    seconds: float = 0.0
+    # Of the epochs before it:
+    log: list[dict[str, Any]] = field(default_factory=list)
+    best: dict[str, Any] = field(default_factory=dict)
+    calibration: np.ndarray | None = None
+
+    def begin_next_epoch(self) -> None:
+        self.epoch, self.steps, self.loss, self.seconds = self.epoch + 1, 0, 0.0, 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _VERSION, **vars(self)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["version"] > _VERSION:
+            raise InputError("The run's checkpoint is from a newer longtail. Upgrade longtail.")
+        vars(self).update({each.name: state[each.name] for each in fields(self)})
+
+    def check_settings(self, config: Config, folder: Path) -> None:
+        for name in FIXED_SETTINGS:
+            before, now = self.settings.get(name), getattr(config, name)
+            if before != now:
+                raise InputError(
+                    f"{folder} was trained with {_flag(name, before)}, and this has "
+                    f"{_flag(name, now)}. Resume it as it was, or {_START_OVER}."
+                )
+        if config.epochs is not None and config.epochs < self.epoch:
+            raise InputError(f"{folder} has reached epoch {self.epoch}. Give more --epochs.")
+
+    def check_data(self, dataset: Dataset, folder: Path) -> None:
+        now = identity_of(dataset)
+        if now == self.data:
+            return
+        cause = "their values, order or roles differ"
+        if now["rows"] != self.data["rows"]:
+            cause = "it had {:,} for training and {:,} for validation, not {:,} and {:,}"
+            cause = cause.format(*self.data["rows"], *now["rows"])
+        raise InputError(
+            f"These are not the rows that {folder} was trained on: {cause}. Give the same files "
+            f"and flags, or {_START_OVER}."
+        )
+
+
+def identity_of(dataset: Dataset) -> dict[str, Any]:
+    spools = dataset.train, dataset.valid
+    return {
+        "rows": [spool.rows for spool in spools],
+        "checksums": [spool.checksum for spool in spools],
+        "parts": [feature.part for feature in dataset.schema.features],
+    }
+
+
+def saved_position(folder: Path, team: Team) -> Position | None:
+    if not team.lead(has_checkpoint, folder):
+        return None
+    load(folder / CHECKPOINT, {POSITION: (position := Position())}, group=team.group)
+    return position
+
+
+def saved_config(run: str, **overrides: Any) -> Config:
+    """The settings with which a run was last trained, under `overrides`."""
+    if (position := saved_position(as_path(run), Team())) is None:
+        raise InputError(
+            f"{run} has no checkpoint to take its settings from. Give the whole command again."
+        )
+    return Config(**position.settings | overrides)
+
+
+def _flag(name: str, value: object) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    if value is None or isinstance(value, bool):
+        return flag if value else f"no {flag}"
+    return f"{flag} {','.join(map(str, value)) if isinstance(value, tuple) else value}"

@@ -1,0 +1,49 @@
+"""The cache's hit rate and the disk's traffic, over all tables and ranks."""
+
+import numpy as np
+
+from longtail.core.sizes import format_bytes
+from longtail.embeddings.base import TableModule
+from longtail.training.team import Team
+
+
+class Traffic:
+    """Its figures are empty if no table is on SSD. Asking for them is collective."""
+
+    def __init__(self, module: TableModule, team: Team) -> None:
+        self._module, self._team = module, team
+        self._first = self._last = np.zeros(4, np.int64)
+
+    def start(self) -> None:
+        """Leaves out what came before, such as loading a checkpoint."""
+        self._first = self._last = self._counts()
+
+    def latest(self) -> dict[str, float]:
+        """Since the last call."""
+        before, self._last = self._last, self._counts()
+        return _figures(self._last - before)
+
+    def total(self) -> dict[str, float]:
+        return _figures(self._last - self._first)
+
+    @staticmethod
+    def describe(figures: dict[str, float]) -> str:
+        if not figures:
+            return ""
+        read, written = (format_bytes(figures[f"ssd_bytes_{way}"]) for way in ("read", "written"))
+        return f"; hit rate {figures['hit_rate']:.1%}, {read} read and {written} written on SSD"
+
+    def _counts(self) -> np.ndarray:
+        counts = np.zeros(4, np.int64)
+        for holding in self._module._holdings():
+            if cache := holding.stats().cache:
+                counts += cache.lookups, cache.misses, cache.bytes_read, cache.bytes_written
+        return np.asarray(np.sum(self._team.gather(counts), axis=0))
+
+
+def _figures(counts: np.ndarray) -> dict[str, float]:
+    lookups, misses, read, written = counts.tolist()
+    if not lookups:
+        return {}
+    hit_rate = max(0.0, 1 - misses / lookups)
+    return {"hit_rate": hit_rate, "ssd_bytes_read": read, "ssd_bytes_written": written}

@@ -1,0 +1,102 @@
+import json
+import re
+import tracemalloc
+
+import pytest
+
+from longtail.core.sizes import parse_bytes
+from longtail.data.distinct import DistinctCount
+from longtail.training import exporting, gathering
+from longtail.training.learner import Learner
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(gathering, "_MOST_ROWS", 700)
+
+
+@pytest.fixture
+def peak(monkeypatch):
+    """The most bytes that the tables of ids, their indexes and their cache took after any step."""
+    sizes, step = [], Learner.step
+
+    def watched(learner, *batches):
+        loss = step(learner, *batches)
+        stats = learner.embeddings.stats()
+        sizes.append(sum(stats[name].bytes for name in learner._of_ids))
+        return loss
+
+    monkeypatch.setattr(Learner, "step", watched)
+    return lambda: max(sizes)
+
+
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize("flags", ["", "--buckets 5000 --model dlrm --rule adam"])
+def test_ssd_learns_the_same_bits_as_memory(longtail, long_tail, outcome, tmp_path, flags):
+    (disk := tmp_path / "disk").mkdir()
+    (disk / "rows").write_text("mine")
+    command = [*long_tail, *flags.split(), "--json", "--out"]
+    in_memory = longtail(*command, tmp_path / "ram").json
+    done = longtail(*command, tmp_path / "ssd", "--ssd", disk, "--memory", "300KB")
+    assert outcome(tmp_path / "ssd") == outcome(tmp_path / "ram")
+    assert "hit_rate" not in in_memory
+    assert 0.1 < done.json["hit_rate"] < 0.9
+    assert f"On SSD in {disk}" in done.err
+    assert re.search(r"Epoch 2: .*; hit rate \d+\.\d%, .*B read and .*B written", done.err)
+    epochs = list(map(json.loads, (tmp_path / "ssd" / "metrics.jsonl").read_text().splitlines()))
+    for key in ("ssd_bytes_read", "ssd_bytes_written"):
+        assert done.json[key] == sum(epoch[key] for epoch in epochs) > 300_000
+    assert {path.name: path.read_text() for path in disk.iterdir()} == {"rows": "mine"}
+
+
+def test_a_small_cache_is_refused_with_a_size_that_works(longtail, long_tail, tmp_path):
+    command = [*long_tail, "--epochs", 1, "--out", tmp_path / "run", "--ssd"]
+    message = longtail(*command, tmp_path, "--memory", "20KB", code=1).err
+    assert not list(tmp_path.iterdir())
+    longtail(*command, tmp_path, "--memory", re.search(r"Give --memory (\w+)", message)[1])
+    assert "Give --ssd a folder" in longtail(*command, long_tail[1], code=1).err
+
+
+def test_a_table_is_saved_and_exported_a_piece_at_a_time(
+    longtail, long_tail, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(gathering, "_MOST_VALUES", 1 << 16)
+    monkeypatch.setattr(exporting, "_VALUES_AT_ONCE", 1 << 16)
+    command = [*long_tail, "--model", "dlrm", "--ignore", "tags,device,item_id", "--epochs", 1]
+    command += ["--ssd", tmp_path, "--memory", "1MB", "--overwrite", "--out", tmp_path / "run"]
+    longtail(*command, "--buckets", 10)  # so that no kernel is compiled below
+    tracemalloc.start()
+    try:
+        longtail(*command, "--buckets", 500_000)
+        flags = ["--out", tmp_path / "half", "--dtype", "float16", "--json"]
+        size = longtail("export", tmp_path / "run", *flags).json["bytes"]
+        most = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert size > 16_000_000
+    assert most < size / 2
+
+
+@pytest.mark.parametrize(("memory", "moved"), [("8MB", None), ("900KB", "'tags'")])
+def test_a_budget_keeps_in_memory_what_fits(
+    longtail, long_tail, outcome, tmp_path, peak, memory, moved
+):
+    said = longtail(*long_tail, "--out", tmp_path / "budget", "--memory", memory).err
+    assert peak() <= parse_bytes(memory)
+    assert re.findall(r"behind a cache of .*: (.*)", said) == ([moved] if moved else [])
+    assert "Warning" not in said
+    longtail(*long_tail, "--out", tmp_path / "free")
+    assert peak() > parse_bytes("900KB")
+    assert outcome(tmp_path / "budget") == outcome(tmp_path / "free")
+    assert not list((tmp_path / "budget").glob(".*"))
+
+
+def test_tables_that_outgrow_their_estimate_move_to_ssd(
+    longtail, long_tail, outcome, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(DistinctCount, "estimate", lambda _: 100)
+    done = longtail(*long_tail, "--out", tmp_path / "budget", "--memory", "400KB", "--json")
+    assert re.search(r"fit in 400 KB.*outgrew.*On SSD.*Resuming in epoch 1", done.err, re.S)
+    assert done.json["ssd_bytes_written"] > 0
+    longtail(*long_tail, "--out", tmp_path / "free")
+    assert outcome(tmp_path / "budget") == outcome(tmp_path / "free")

@@ -1,0 +1,100 @@
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds ranks through /proc")
+
+
+def assert_close(ours, theirs):
+    assert ours["report"] == pytest.approx(theirs["report"], abs=1e-4)
+    np.testing.assert_allclose(ours["losses"], theirs["losses"], atol=1e-5)
+    for name, content in theirs["weights"].items():
+        found, expected = load(ours["weights"][name]), load(content)
+        assert found.keys() == expected.keys()
+        assert np.array_equal(found.pop("ids", ()), expected.pop("ids", ()))
+        for key in expected:
+            np.testing.assert_allclose(found[key], expected[key], atol=1e-4)
+
+
+def wait_for(process, beginning):
+    assert any(line.startswith(beginning) for line in process.stderr)
+
+
+def ranks_of(process):
+    tasks = Path(f"/proc/{process.pid}/task").iterdir()
+    return sorted(int(pid) for task in tasks for pid in (task / "children").read_text().split())
+
+
+def test_three_ranks_learn_what_one_does_from_uneven_and_empty_batches(
+    longtail, long_tail, outcome, tmp_path
+):
+    # 3,799 and 201 rows in batches of 211: the last to train on has one row.
+    flags = ["--valid-last", "--valid-fraction", 201 / 4000, "--batch-size", 211, "--json"]
+    longtail(*long_tail, *flags, "--out", tmp_path / "one")
+    done = longtail(*long_tail, *flags, "--out", tmp_path / "three", "--nproc", 3)
+    assert done.json["train_rows"] % 211 == 1
+    assert done.err.count("Epoch 1: training") == 1
+    assert_close(outcome(tmp_path / "three"), outcome(tmp_path / "one"))
+    assert not list((tmp_path / "three").glob(".*"))
+
+
+def test_ranks_on_ssd_with_powersgd_stop_and_resume_under_torchrun_to_the_same_bits(
+    longtail, long_tail, outcome, start, tmp_path
+):
+    command = [*long_tail, "--epochs", 3, "--compress", "powersgd", "--json"]
+    command += ["--ssd", tmp_path / "disk", "--memory", "300KB", "--out"]
+    whole = start(*command, tmp_path / "whole", "--nproc", 2, OMP_NUM_THREADS="1")
+    report = json.loads(whole.communicate(timeout=200)[0])
+    assert report["compression"] > 3
+    assert report["ssd_bytes_read"] > 0
+    assert report["auc"] > 0.6
+
+    process = start(*command, tmp_path / "run", "--nproc", 2, OMP_NUM_THREADS="1")
+    wait_for(process, "Epoch 1: training")
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=200)[1].splitlines()[-1].startswith("Interrupted, and saved")
+    assert process.returncode == 130
+
+    launcher = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    process = start(
+        *(*launcher, "--local-addr", "127.0.0.1", "-m", "--", "longtail", *command),
+        *(tmp_path / "run", "--resume"),
+        program="torch.distributed.run",
+        GLOO_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS="1",
+    )
+    printed, said = process.communicate(timeout=200)
+    assert said.count("Resuming in epoch") == 1, said
+    assert json.loads(printed)["auc"] == report["auc"]
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_a_killed_rank_ends_the_run_and_one_process_goes_on_with_it(
+    longtail, long_tail, outcome, start, tmp_path
+):
+    command = [*long_tail, "--epochs", 4, "--patience", 4, "--buckets", 1001, "--model", "dlrm"]
+    process = start(*command, "--out", tmp_path / "run", "--nproc", 2, "--memory", "150KB")
+    wait_for(process, "Epoch 1: training")
+    os.kill(ranks_of(process)[1], signal.SIGKILL)
+    said = process.communicate(timeout=200)[1]
+    assert process.returncode == 1
+    assert "Error: Rank 1 was killed by SIGKILL" in said
+    assert "Traceback" not in said
+    longtail(*command, "--out", tmp_path / "run", "--resume")
+    longtail(*command, "--out", tmp_path / "one")
+    assert_close(outcome(tmp_path / "run"), outcome(tmp_path / "one"))
+    assert not list((tmp_path / "run").glob(".*"))
+
+
+def test_a_mistake_is_told_once(long_tail, start, tmp_path):
+    process = start(*long_tail, "--label", "clik", "--out", tmp_path / "run", "--nproc", 2)
+    printed, said = process.communicate(timeout=200)
+    assert (process.returncode, printed, len(said.splitlines())) == (1, "", 1), said
+    assert "Did you mean 'click'" in said
+    assert not list(tmp_path.iterdir())
