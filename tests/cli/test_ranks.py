@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,17 @@ def wait_for(process, beginning):
 def ranks_of(process):
     tasks = Path(f"/proc/{process.pid}/task").iterdir()
     return sorted(int(pid) for task in tasks for pid in (task / "children").read_text().split())
+
+
+def listening_addresses(pids):
+    """As the kernel writes them, in hexadecimal."""
+    sockets = set()
+    for link in (link for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir()):
+        with suppress(FileNotFoundError):
+            sockets.add(link.readlink().name)
+    tables = (table.read_text().splitlines()[1:] for table in Path("/proc/net").glob("tcp*"))
+    rows = (line.split() for lines in tables for line in lines)
+    return {r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in sockets}
 
 
 def test_three_ranks_learn_what_one_does_from_uneven_and_empty_batches(
@@ -78,9 +90,10 @@ def test_ranks_on_ssd_with_powersgd_stop_and_resume_under_torchrun_to_the_same_b
 def test_a_killed_rank_ends_the_run_and_one_process_goes_on_with_it(
     longtail, long_tail, outcome, start, tmp_path
 ):
-    command = [*long_tail, "--epochs", 4, "--patience", 4, "--buckets", 1001, "--model", "dlrm"]
+    command = [*long_tail, "--epochs", 6, "--patience", 6, "--buckets", 1001, "--model", "dlrm"]
     process = start(*command, "--out", tmp_path / "run", "--nproc", 2, "--memory", "150KB")
     wait_for(process, "Epoch 1: training")
+    assert listening_addresses([process.pid, *ranks_of(process)]) == {"0100007F"}  # loopback
     os.kill(ranks_of(process)[1], signal.SIGKILL)
     said = process.communicate(timeout=200)[1]
     assert process.returncode == 1

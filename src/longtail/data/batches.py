@@ -33,7 +33,7 @@ def scrambled(ids: NDArray[np.int64]) -> NDArray[np.uint64]:
     mixed = ids.view(np.uint64)
     mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> 31)
+    return np.asarray(mixed ^ (mixed >> 31))
 
 
 def bucket(ids: NDArray[np.int64], buckets: int) -> NDArray[np.int64]:

@@ -20,6 +20,7 @@ from longtail.training.stopping import Interrupted, Stop
 
 JOB, EVENTS, STOP, OUTCOME = "job.json", "events.jsonl", "stop", "outcome-{}.json"
 SECONDS_BETWEEN_LOOKS = 0.1
+_NO_TCP_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 def launch(
@@ -56,6 +57,9 @@ def _run_launcher(ranks: int, folder: Path, failures: list[Exception]) -> None:
     # Its logs only repeat, at length, what the outcomes say.
     names = [name for name in logging.root.manager.loggerDict if "distributed.elastic" in name]
     loggers = {logger: logger.disabled for logger in map(logging.getLogger, names)}
+    # torch's TCP stores listen on every interface, with no password. So files take their place.
+    had_it = _NO_TCP_STORE in os.environ
+    os.environ.setdefault(_NO_TCP_STORE, "1")
     try:
         for logger in loggers:
             logger.disabled = True
@@ -65,8 +69,8 @@ def _run_launcher(ranks: int, folder: Path, failures: list[Exception]) -> None:
             nproc_per_node=ranks,
             run_id=folder.name,
             rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
-            rdzv_configs={"is_host": True},
+            rdzv_endpoint=str(folder / "rendezvous"),
+            rdzv_configs={"store_type": "file"},
             local_addr="127.0.0.1",
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
@@ -76,6 +80,8 @@ def _run_launcher(ranks: int, folder: Path, failures: list[Exception]) -> None:
     except Exception as error:
         failures.append(error)
     finally:
+        if not had_it:
+            del os.environ[_NO_TCP_STORE]
         for logger, was_disabled in loggers.items():
             logger.disabled = was_disabled
 

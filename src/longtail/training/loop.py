@@ -140,15 +140,21 @@ def _fit(job: Job, resume: bool, all_on_ssd: bool) -> dict[str, Any]:
                 position = Position()
                 trainer = Trainer(job, learner, position, placement.allowance)
                 if resume:
-                    job.progress.start("Loading the checkpoint")
-                    load(folder / CHECKPOINT, trainer.objects, group=team.group)
-                    job.progress.note(
-                        f"Resuming in epoch {position.epoch}, after step {position.steps:,}."
-                    )
+                    _restore(job, trainer.objects)
                 position.settings, position.data = config.portable(), identity_of(job.data)
                 return trainer.fit()
         except (CapacityError, torch.OutOfMemoryError) as error:
             raise explained(error, config, placement) from error
+
+
+def _restore(job: Job, objects: dict[str, Any]) -> None:
+    job.progress.start("Loading the checkpoint")
+    saved = saved_position(job.writer.folder, job.team)
+    assert saved is not None
+    if not saved.settings["compress"]:
+        objects = {name: target for name, target in objects.items() if name != "powersgd"}
+    load(job.writer.folder / CHECKPOINT, objects, group=job.team.group)
+    job.progress.note(f"Resuming in epoch {saved.epoch}, after step {saved.steps:,}.")
 
 
 @contextmanager
@@ -164,7 +170,7 @@ def _scratch(folder: Path, team: Team) -> Iterator[Path]:
 
 
 def _check_agreement(config: Config, resume: bool, team: Team) -> None:
-    names = (*FIXED_SETTINGS, "epochs", "patience", "memory", "ssd")
+    names = (*FIXED_SETTINGS, "epochs", "patience", "memory", "ssd", "compress")
     settings = {name: getattr(config, name) for name in names} | {"resume": resume}
     first, *others = team.gather(settings)
     for rank, other in enumerate(others, 1):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -18,6 +19,7 @@ from longtail.training.launch import EVENTS, JOB, OUTCOME, SECONDS_BETWEEN_LOOKS
 from longtail.training.loop import train
 from longtail.training.progress import Progress
 from longtail.training.stopping import Interrupted
+from longtail.training.team import start_process_group
 
 
 class _Relayed(Progress):
@@ -47,6 +49,7 @@ def _watch(folder: Path, parent: int) -> None:
         if not asked and (asked := (folder / STOP).exists()):
             os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(SECONDS_BETWEEN_LOOKS)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
@@ -62,9 +65,11 @@ def main(folder: Path) -> None:
     job = json.loads((folder / JOB).read_bytes())
     threading.Thread(target=_watch, args=(folder, job.pop("parent")), daemon=True).start()
     _share_the_machine(int(os.environ["WORLD_SIZE"]))
+    config = Config(**job.pop("config"))
+    start_process_group(torch.device(config.device), folder / "store")
     outcome: dict[str, Any]
     try:
-        outcome = {"report": train(Config(**job.pop("config")), **job, progress=_Relayed(folder))}
+        outcome = {"report": train(config, **job, progress=_Relayed(folder))}
     except Interrupted as interrupted:
         outcome = {"saved": interrupted.saved}
     except LongtailError as error:

@@ -25,7 +25,7 @@ _START_OVER = "start again with --overwrite"
 # These shape the state or the steps. What shapes the rows is checked by the rows themselves.
 FIXED_SETTINGS = (
     *("task", "model", "dim", "hidden", "buckets", "rule", "lr", "weight_decay", "state_dtype"),
-    *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph", "compress"),
+    *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph"),
 )
 
 

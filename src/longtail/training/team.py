@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -37,7 +38,8 @@ class Team:
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
 
     def lead(self, stage: Callable[..., T], *args: Any) -> T:
         """Runs `stage` on rank 0 alone. Its result, or a user's mistake, reaches every rank."""
@@ -82,6 +84,14 @@ class Team:
         return box[0]
 
 
+def start_process_group(device: torch.device, store: Path | None = None) -> None:
+    """The ranks meet through the file `store`, or else where the launcher says."""
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    meeting = None if store is None else dist.FileStore(str(store), size)
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
+
+
 @contextmanager
 def joined(device: torch.device) -> Iterator[Team]:
     """Joins the ranks that a launcher started, if it started several."""
@@ -92,7 +102,7 @@ def joined(device: torch.device) -> Iterator[Team]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if is_ours:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        start_process_group(device)
     try:
         yield Team(dist.new_group(backend="gloo", timeout=_PATIENCE))
     except RuntimeError as error:
