@@ -4,7 +4,6 @@ import ctypes
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from longtail.stores.id_index import segment_of
 from longtail.stores.records import from_records, to_records
 from longtail.stores.shelf import Shelf
 from longtail.stores.slab import Slab
-from longtail.stores.traffic import Traffic
+from longtail.stores.traffic import Job, Traffic
 
 _MOST_LOADS_WAITING = 4
 _BYTES_AT_ONCE = 16 << 20
@@ -45,7 +44,7 @@ class OutOfRange(Exception):
 
 class _Load(NamedTuple):
     arrivals: np.ndarray
-    result: Future[tuple[Callable[[], Tensor], np.ndarray]]
+    job: Job[tuple[Callable[[], Tensor], np.ndarray]]
 
 
 def segment_array(segment: Any, field: str) -> np.ndarray:
@@ -161,8 +160,10 @@ class Cache:
             moves = np.empty(len(slots), books.MOVE)
             moves["slot"], moves["id"] = slots, self._ids[slots]
             moves["table"] = self._notes[slots] >> books.TABLE_SHIFT & books.MAX_TABLES
-            self._traffic.write(self._departure(moves))
-            self._notes[slots] &= ~books.DIRTY
+            leave = self._departure(moves)
+            with self._traffic.all_or_nothing():
+                self._traffic.write(leave)
+                self._notes[slots] &= ~books.DIRTY
             self._traffic.wait(writes_left=1)
         self._traffic.wait(writes_left=0)
 
@@ -291,10 +292,10 @@ class Cache:
         """Waits for the oldest loads, and puts their rows in their slots."""
         self._traffic.check()
         for _ in range(count):
-            arrivals, result = self._loads[0]
-            fetched = result.result()
+            arrivals, job = self._loads[0]
+            job.wait()
             self._traffic.check()
-            arrived, found = fetched
+            arrived, found = job.result
             with self._traffic.all_or_nothing():
                 slots = torch.from_numpy(arrivals["slot"].copy())
                 self.slab.write(slots, from_records(self.layout, arrived()))

@@ -110,8 +110,8 @@ class Database:
             # On reopening, the table options count only if they are given for the family too.
             self._db = rocksdict.Rdict(str(folder), options, column_families={"default": options})
         # The live folder is never trusted after a crash, so a log would be wasted.
-        self._unlogged: Any = rocksdict.WriteOptions()
-        self._unlogged.disable_wal = True
+        self._unlogged = rocksdict.WriteOptions()
+        self._unlogged.disable_wal = True  # type: ignore[method-assign, assignment]
         _databases.add(self)
 
     @property

@@ -6,8 +6,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,21 +21,35 @@ Result = TypeVar("Result")
 _MOST_WRITES_WAITING = 4
 
 
+class Job(Generic[Result]):
+    """Not a `Future`, whose lock stays taken if Ctrl-C comes at the wrong moment."""
+
+    result: Result
+    """There is none if the traffic has failed."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self.work, self.unfinished = work, threading.Lock()
+        self.unfinished.acquire()
+
+    def wait(self) -> None:
+        with self.unfinished:
+            pass
+
+
 class Traffic:
     """One background thread, which works in order: a read never overtakes an earlier write."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._process = os.getpid()
-        self._writes: deque[Future[None]] = deque()
+        self._writes: deque[Job[None]] = deque()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self.failure: BaseException | None = None
         """Once set, rows have been lost, and nothing more is read or written."""
         self.failure_is_known = False
         # An executor would not do: a module is also closed by the garbage collector, which may
         # run inside the executor's lock, and at exit, when executors have already stopped.
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._jobs = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="longtail-cache", daemon=True)
         self._thread.start()
 
@@ -48,10 +61,9 @@ class Traffic:
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def read(self, work: Callable[[], Result]) -> Future[Result]:
-        done: Future[Result] = Future()
-        self._jobs.put((work, done))
-        return done
+    def read(self, work: Callable[[], Result]) -> Job[Result]:
+        self._jobs.put(job := Job(work))
+        return job
 
     def write(self, work: Callable[[], None]) -> None:
         self._writes.append(self.read(work))
@@ -60,7 +72,7 @@ class Traffic:
         """Waits for earlier writes, and raises if anything has failed."""
         self.check()
         while len(self._writes) > writes_left:
-            self._writes[0].result()
+            self._writes[0].wait()
             self._writes.popleft()
         self.check()
 
@@ -120,10 +132,11 @@ class Traffic:
         return arrived
 
     def _serve(self) -> None:
-        for work, done in iter(self._jobs.get, None):
+        while (job := self._jobs.get()) is not None:
             try:
-                result = work() if self.failure is None else None
+                if self.failure is None:
+                    job.result = job.work()
             except BaseException as error:
-                self.failure, result = self.failure or error, None
-            done.set_result(result)  # Whoever waits for it calls `check` next.
-            del work, done, result
+                self.failure = self.failure or error
+            del job.work  # It holds the rows that it moved.
+            job.unfinished.release()
