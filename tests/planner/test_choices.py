@@ -1,13 +1,13 @@
 """What the planner decides, and what it says when it cannot."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from longtail import rules
 from longtail.core.errors import CapacityError, InputError
+from longtail.core.storage import SSD, HostMemory
 from longtail.core.table import Table
 from longtail.planner import Constraint, Topology, Workload, plan
 from tests.planner.problems import GB, MB, SGD, TWO_HOSTS, plan_one
@@ -17,11 +17,6 @@ ONE_GB = {"dim": 64, "rows": 2**22}
 
 def tiers(made):
     return {shard.table: shard.tier for shard in made.shards}
-
-
-def on_ssd(table, cache, offload_state=True):
-    vars(table)["storage"] = SimpleNamespace(cache=cache, offload_state=offload_state)
-    return table
 
 
 def test_tiny_tables_are_replicated_and_one_too_large_for_a_device_is_split():
@@ -61,18 +56,67 @@ def test_spare_memory_goes_to_the_caches_that_save_most():
 
 def test_a_table_with_storage_keeps_its_tier_and_its_cache():
     def planned(**storage):
-        table = on_ssd(Table("t", **ONE_GB), "128MB", **storage)
+        table = Table("t", **ONE_GB, storage=SSD("rows", cache="128MB", **storage))
         return plan_one(table, "table_wise", rule=rules.Adagrad(lr=0.1)).shards[0]
 
     whole, weights_only = planned(), planned(offload_state=False)
     assert (whole.tier, whole.cache_bytes, whole.device_bytes) == ("ssd", 128 * MB, 128 * MB)
-    assert weights_only.device_bytes == 128 * MB + GB
+    # The state then lies in host memory, with each row's id and an index of 2**23 cells.
+    assert weights_only.device_bytes == 128 * MB
+    assert weights_only.host_bytes - whole.host_bytes == GB + 32 * MB + 128 * MB
     assert whole.ssd_bytes - weights_only.ssd_bytes == GB
 
 
-def test_a_cache_too_small_for_a_step_is_refused():
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_table_in_host_memory_stays_there_behind_its_cache(device):
+    table = Table("t", **ONE_GB, storage=HostMemory(cache="128MB"))
+    made = plan_one(table, topology=Topology(1, 1, device, "40GB", ssd_capacity="1TB"))
+    (shard,), rows = made.shards, GB + 32 * MB + 128 * MB
+    assert (shard.tier, shard.cache_bytes, shard.ssd_bytes, shard.ssd_ms) == (
+        "host",
+        128 * MB,
+        0,
+        0,
+    )
+    in_memory = (128 * MB, rows) if device == "cuda" else (128 * MB + rows, 0)
+    assert (shard.device_bytes, shard.host_bytes) == in_memory
+    assert "1.156 GB" in str(made)
+    made.check([table], 1)
+    with pytest.raises(InputError, match="'t' in the host tier, but its storage is SSD"):
+        made.check([Table("t", **ONE_GB, storage=SSD("rows", cache="1GB"))], 1)
+    with pytest.raises(InputError, match="the ssd tier, but its storage is HostMemory"):
+        plan_one(table, tier="ssd")
+
+
+def test_the_host_tier_gets_the_spare_gpu_memory_as_its_cache():
+    def planned(memory):
+        topology = Topology(1, 1, "cuda", memory, host_memory="1TB")
+        return plan_one(Table("t", 64, rows=2**25), topology=topology, dense_memory=0)
+
+    small, large = planned("1GB"), planned("4GB")
+    (shard,) = large.shards
+    assert (shard.tier, shard.device_bytes) == ("host", shard.cache_bytes)
+    assert 0.98 * 4 * GB < large.rank_stats()[0].total_device_bytes <= 4 * GB
+    assert large.step_ms < small.step_ms
+    with pytest.raises(CapacityError, match=r"host tier.* of device memory.*lower batch_size"):
+        planned("12MB")
+
+
+def test_tables_that_share_a_cache_count_it_once_where_all_lie_on_every_rank():
+    tables = [Table(name, **ONE_GB, storage=SSD("rows", cache="1GB")) for name in "abc"]
+    workload = Workload(512, {"a": 30})
+    by_rows = dict.fromkeys("abc", Constraint("row_wise"))
+    made = plan(tables, SGD, Topology(1, 2, "cuda", "1.5GB"), workload, by_rows)
+    assert [stats.cache_bytes for stats in made.rank_stats()] == pytest.approx([GB, GB])
+    assert made.table_stats()["a"].cache_bytes > 5 * made.table_stats()["b"].cache_bytes
+    anywhere = plan(tables, SGD, Topology(1, 2, "cuda", "40GB"), workload)
+    assert all(stats.cache_bytes >= GB - 2 for stats in anywhere.table_stats().values())
+
+
+@pytest.mark.parametrize("storage", [SSD("rows", cache="4KB"), HostMemory(cache="4KB")])
+def test_a_cache_too_small_for_a_step_is_refused(storage):
     with pytest.raises(CapacityError, match=r"'t' needs a cache of .* has 4 KB.*larger cache"):
-        plan_one(on_ssd(Table("t", **ONE_GB), "4KB"))
+        plan_one(Table("t", **ONE_GB, storage=storage))
 
 
 def test_a_growing_table_is_planned_from_its_expected_ids():

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from longtail import rules
+from longtail.core.storage import HostMemory
 from longtail.core.table import Table
 from longtail.embeddings import Embeddings
 from longtail.planner import Topology, Workload, plan
@@ -74,8 +75,8 @@ def test_each_column_shard_repeats_per_row_state_and_exchanges_its_sums():
         (4, 4, 20_000),
         (8, 2, 12_000),
     ]
-    # A step touches every row, and all-reduces one float for each among three shards.
-    assert shards[0].sync_mb * MB == pytest.approx(1000 * 4 * 2 * 2 / 3, rel=1e-3)
+    # One float for each id, to each of the two other shards.
+    assert shards[0].sync_mb * MB == 8 * 4096 * 16 * 4 * 2
     assert {s.sync_mb for s in plan_one(table, "column_wise", 4).shards} == {0}
 
 
@@ -105,6 +106,38 @@ def test_estimated_bytes_equal_allocated_bytes_for_a_growing_table():
     with Embeddings([table], rule) as embeddings:
         embeddings.write_rows("t", torch.arange(5000), torch.zeros(5000, 10))
         assert shard.device_bytes == embeddings.stats()["t"].bytes
+
+
+@pytest.mark.parametrize("rows", [5000, None])
+def test_estimated_bytes_equal_allocated_bytes_in_host_memory(rows):
+    # Just room for 150 rows and their index.
+    table = Table("t", 10, rows=rows, storage=HostMemory(cache=150 * 56 + 4096))
+    workload = Workload(16, expected_ids={} if rows else {"t": 5000})
+    (shard,) = plan([table], SGD, Topology(1, 1, "cuda", "1GB"), workload).shards
+    with Embeddings([table], SGD) as embeddings:
+        embeddings.write_rows("t", torch.arange(5000), torch.zeros(5000, 10))
+        next(embeddings._holdings()[0].scan(1))  # It sends the changed rows back first.
+        assert shard.cache_bytes + shard.host_bytes == embeddings.stats()["t"].bytes
+
+
+def test_usage_counts_are_part_of_a_row():
+    tables = [Table("plain", 8), Table("tracked", 8, track_usage=True)]
+    workload = Workload(16, expected_ids={"plain": 100, "tracked": 100})
+    plain, tracked = plan(tables, SGD, Topology(1, 1, "cpu", "1GB"), workload).shards
+    assert tracked.device_bytes - plain.device_bytes == 100 * 8
+
+
+def test_the_host_tier_pays_for_its_slots_and_its_misses():
+    topology = Topology(1, 1, "cuda", "40GB", host_bandwidth="10GB/s")
+    (on_device,) = plan_one(TABLE, topology=topology).shards
+    table = Table("t", 128, rows=1_000_000, storage=HostMemory(cache="64MB"))
+    (shard,) = plan_one(table, topology=topology).shards
+    # 2**18 cells of 16 bytes, and for each row 512 bytes and 16 of the cache's own.
+    ids, cached = 4096 * 16, (64 * MB - 2**22) // 528
+    fetched, host_ms = 512 * Popularity(10**6, 1.05).misses(ids, cached), 1e3 / (10 * GB)
+    index_ms = ids * 64 * 1e3 / topology.memory_bandwidth
+    more = shard.lookup_ms - on_device.lookup_ms, shard.update_ms - on_device.update_ms
+    assert more == pytest.approx((index_ms + (12 * ids + fetched) * host_ms, fetched * host_ms))
 
 
 def test_times_follow_the_documented_equations():

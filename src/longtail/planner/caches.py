@@ -1,10 +1,32 @@
-"""Shares a rank's spare device memory among the caches of its SSD shards."""
+"""Shares out caches: a rank's spare device memory, and one storage among its tables."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Sequence
 
 from longtail.kernels.catalog import MAX_SLOTS
 from longtail.planner.costs import Block, TableModel
+from longtail.planner.inputs import Constraint
+
+
+def share_given_caches(models: Sequence[TableModel], constraints: Sequence[Constraint]) -> None:
+    """Tables with equal storages have one cache on a rank, which they share by their needs.
+
+    That is certain only if all lie on every rank. Otherwise each counts it whole, to be safe.
+    """
+    sharers = defaultdict(list)
+    for model, constraint in zip(models, constraints, strict=True):
+        if model.table.storage is not None:
+            sharers[model.table.storage].append((model, constraint))
+    world = models[0].topology.world_size
+    for own in sharers.values():
+        if world == 1 or all(c.sharding == "row_wise" and c.ranks is None for _, c in own):
+            needs = [
+                model.cache_size(model.table.dim, 1 + int(model.distinct_rows(model.rows / world)))
+                for model, _ in own
+            ]
+            for (model, _), need in zip(own, needs, strict=True):
+                model.cache_share = need / sum(needs)
 
 
 def grow_caches(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[Block]:
@@ -16,10 +38,10 @@ def grow_caches(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[
         freed += model.cost(block).cache_bytes - model.cost(smaller).cache_bytes
         least.append((model, smaller))
 
-    def miss_ms(blocks: Sequence[Block]) -> float:
-        return sum(model.cost(b).ssd_ms for (model, _), b in zip(shards, blocks, strict=True))
+    def total_ms(blocks: Sequence[Block]) -> float:
+        return sum(model.cost(b).total_ms for (model, _), b in zip(shards, blocks, strict=True))
 
-    return min(_grown(shards, spare), _grown(least, spare + freed), key=miss_ms)
+    return min(_grown(shards, spare), _grown(least, spare + freed), key=total_ms)
 
 
 def _grown(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[Block]:
@@ -34,7 +56,7 @@ def _grown(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[Block
             larger = block._replace(cache_rows=rows)
             now, then = model.cost(block), model.cost(larger)
             extra = max(1, then.cache_bytes - now.cache_bytes)
-            heapq.heappush(queue, ((then.ssd_ms - now.ssd_ms) / extra, index, larger))
+            heapq.heappush(queue, ((then.total_ms - now.total_ms) / extra, index, larger))
 
     for index in range(len(blocks)):
         offer(index)

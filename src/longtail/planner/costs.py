@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from longtail.core.layout import RowLayout
+from longtail.core.storage import SSD
 from longtail.core.table import Table
 from longtail.kernels.catalog import Signature
 from longtail.planner.inputs import (
@@ -30,6 +31,7 @@ SHARD_MS = 0.002
 SSD_INDEX_BYTES_PER_ROW = 3
 SSD_WRITE_BUFFER_BYTES = 3 * 64 * MB
 KEY_BYTES = 8
+SLOT_BYTES = 4
 SMALLEST_CACHE_ROWS = 1024
 
 
@@ -75,6 +77,8 @@ class TableModel:
         self, table: Table, signature: Signature, topology: Topology, workload: Workload
     ) -> None:
         self.table, self.topology = table, topology
+        self.cache_share = 1.0
+        """The part of its storage's cache that counts as this table's, where tables share one."""
         self.grows = table.rows is None
         self.rows = table.rows or workload.expected_ids.get(table.name, ASSUMED_IDS)
         self.fields = signature.layout.fields
@@ -123,11 +127,11 @@ class TableModel:
         return self.rows * self.layout(self.table.dim).row_bytes
 
     @property
-    def gains_from_ssd(self) -> bool:
+    def gains_from_a_cache(self) -> bool:
         """A small table's least cache would be all of it."""
         return self.least_cache_rows(self.rows) < self.rows
 
-    def distinct_rows(self, rows: int) -> float:
+    def distinct_rows(self, rows: float) -> float:
         """How many of a shard's `rows` one step is expected to touch."""
         return self._distinct * rows / self.rows
 
@@ -167,22 +171,29 @@ class TableModel:
         answered = batches * (self._pooled_rows + self._sequence_rows * share)
         output = answered * block.columns * self._output_bytes
         traffic = received + bags * LENGTH_BYTES + output * (1 + self.trains)
-        sync, sync_ms = self._sync(block, distinct)
+        sync, sync_ms = self._sync(block, ids)
 
         lines = self._row_lines(block.columns)
-        row_ms = 1e3 / topology.host_bandwidth if block.tier == "host" else self._memory_ms
-        index = LINE_BYTES if self.grows or block.tier == "ssd" else 0
-        lookup_ms = SHARD_MS + ids * (lines[0] + index) * row_ms
+        index = LINE_BYTES if self.grows or block.tier != "device" else 0
+        lookup_ms = SHARD_MS + ids * (lines[0] + index) * self._memory_ms
         lookup_ms += (received + bags * LENGTH_BYTES + output) * self._memory_ms
         update_ms = 0.0
         if self.trains:
             gradient = _whole_lines(block.columns * self._output_bytes) + SCRATCH_BYTES_PER_ID
             update_ms = (ids * gradient + sync) * self._memory_ms
-            update_ms += distinct * 2 * sum(lines) * row_ms
+            update_ms += distinct * 2 * sum(lines) * self._memory_ms
         ssd_ms = 0.0
-        if block.tier == "ssd" and block.rows:
-            misses = self._misses(world * self._ids, block.cache_rows / block.rows * self.rows)
-            ssd_ms = 1e3 * misses * share / topology.ssd_reads_per_second
+        if block.tier != "device" and block.rows:
+            cached = block.cache_rows / block.rows * self.rows
+            misses = share * self._misses(world * self._ids, cached)
+            # The host finds the slots, so ids go there and slots come back.
+            crossing = ids * (KEY_BYTES + SLOT_BYTES) if topology.device != "cpu" else 0
+            host_ms = 1e3 / topology.host_bandwidth
+            fetched = misses * sum(lines)
+            lookup_ms += (crossing + fetched) * host_ms
+            update_ms += self.trains * fetched * host_ms  # Each miss evicts a changed row.
+            if block.tier == "ssd":
+                ssd_ms = 1e3 * misses / topology.ssd_reads_per_second
 
         exchanged = traffic if batches > 1 else 0
         return Cost(
@@ -197,18 +208,17 @@ class TableModel:
             ssd_ms=ssd_ms,
         )
 
-    def _sync(self, block: Block, distinct: float) -> tuple[float, float]:
+    def _sync(self, block: Block, ids: float) -> tuple[float, float]:
         """The bytes that a shard sends to the table's other shards, and how long that takes."""
         others = self.topology.world_size - 1
         if not (self.trains and others):
             return 0.0, 0.0
         if block.sharding == "replicated":
-            # Each rank's summed gradients go to all, unless an all-reduce of every row is smaller.
+            # The id and the summed float32 gradient of each of this rank's rows go to all others.
             size = others * self._local_distinct * (4 * block.columns + KEY_BYTES)
-            if not self.grows:
-                size = min(size, 2 * others / (others + 1) * self.rows * 4 * (block.columns + 1))
         else:
-            size = 2 * (1 - 1 / block.column_blocks) * distinct * self.row_sums * 4
+            # Sums travel at their ids' places, so that blocks need not agree on the distinct rows.
+            size = (block.column_blocks - 1) * ids * self.row_sums * 4
         if block.sharding == "table_column_wise":
             return size, 1e3 * size / self.topology.intra_host_bandwidth
         if block.sharding == "grid" and self.topology.hosts > 1:
@@ -218,20 +228,22 @@ class TableModel:
     def _memory(self, block: Block) -> tuple[int, int, int, int]:
         """The bytes of the cache, and those on the device, on the host and on SSD."""
         layout = self.layout(block.columns)
-        in_memory = growing_bytes if self.grows else fixed_bytes
         if block.tier == "device":
-            return 0, in_memory(layout, block.rows), 0, 0
+            return 0, (growing_bytes if self.grows else fixed_bytes)(layout, block.rows), 0, 0
+        cache = block.given_cache_bytes or cache_bytes(layout, block.cache_rows)
+        # Behind a cache, even a fixed table's rows are found through an index.
         if block.tier == "host":
-            return 0, 0, in_memory(layout, block.rows), 0
-        cache = device = block.given_cache_bytes or cache_bytes(layout, block.cache_rows)
-        if len(self.fields) > 1 and not getattr(self.table.storage, "offload_state", True):
-            device += in_memory(RowLayout(block.columns, self.fields[1:]), block.rows)
-            layout = RowLayout(block.columns, self.fields[:1])
-        stored = block.rows * (KEY_BYTES + layout.row_bytes)
-        host = block.rows * SSD_INDEX_BYTES_PER_ROW + min(stored, SSD_WRITE_BUFFER_BYTES)
+            host, stored = growing_bytes(layout, block.rows), 0
+        else:
+            host, storage = block.rows * SSD_INDEX_BYTES_PER_ROW, self.table.storage
+            if len(self.fields) > 1 and isinstance(storage, SSD) and not storage.offload_state:
+                host += growing_bytes(RowLayout(block.columns, self.fields[1:]), block.rows)
+                layout = RowLayout(block.columns, self.fields[:1])
+            stored = block.rows * (KEY_BYTES + layout.row_bytes)
+            host += min(stored, SSD_WRITE_BUFFER_BYTES)
         if self.topology.device == "cpu":
-            return cache, device + host, 0, stored
-        return cache, device, host, stored
+            return cache, cache + host, 0, stored
+        return cache, cache, host, stored
 
     def _lines_by_field(self, columns: int) -> list[int]:
         layout = self.layout(columns)

@@ -42,10 +42,10 @@ def _stray_shard(table: PlannedTable, shards: Sequence[Shard], world_size: int) 
         rows = rows_in_part(table.rows, shard.part, shard.parts)
         if shard.rows != rows:
             return f"has {rows} rows in part {shard.part}, but that shard says {shard.rows}"
-        if (shard.tier == "ssd") != (shard.cache_bytes > 0):
+        if (shard.tier != "device") != (shard.cache_bytes > 0):
             return (
                 f"has a shard in the {shard.tier} tier with cache_bytes {shard.cache_bytes}, "
-                "but SSD shards, and only those, have a cache"
+                "but host and SSD shards, and only those, have a cache"
             )
     return None
 

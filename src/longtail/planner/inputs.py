@@ -8,6 +8,7 @@ import torch
 
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES
+from longtail.core.storage import SSD, Storage
 from longtail.planner.settings import (
     as_bytes,
     is_amount,
@@ -46,6 +47,10 @@ _BANDWIDTHS = {
     "intra_host_bandwidth": {"cuda": 200 * GB, "cpu": 2 * GB},
     "inter_host_bandwidth": {"cuda": 12 * GB, "cpu": 1 * GB},
 }
+
+
+def tier_of(storage: Storage) -> Tier:
+    return "ssd" if isinstance(storage, SSD) else "host"
 
 
 @dataclass(frozen=True, init=False)

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from longtail.core.errors import CapacityError, InputError
-from longtail.core.sizes import format_bytes, parse_bytes
+from longtail.core.sizes import format_bytes
 from longtail.kernels.catalog import MAX_SLOTS
 from longtail.planner.costs import Block, TableModel
-from longtail.planner.inputs import BY_COLUMN, SHARDINGS, Constraint, Sharding, Tier
+from longtail.planner.inputs import BY_COLUMN, SHARDINGS, Constraint, Sharding, Tier, tier_of
 from longtail.planner.shards import rows_in_part
 
 # Cache sizes that the search tries lie this far apart. What is left over is shared out later.
@@ -122,10 +122,10 @@ def options_for(model: TableModel, constraint: Constraint, tiers: Sequence[Tier]
     ranks = constraint.ranks or range(world)
     if constraint.sharding == "replicated" and len(ranks) < world:
         raise InputError(f"{where} is replicated, which takes every rank; leave its ranks out.")
-    if table.storage is not None and constraint.tier not in (None, "ssd"):
+    if table.storage is not None and constraint.tier not in (None, tier_of(table.storage)):
         raise InputError(
-            f"{where} asks for the {constraint.tier} tier, but its storage is on SSD; "
-            "leave one of the two out."
+            f"{where} asks for the {constraint.tier} tier, but its storage is "
+            f"{type(table.storage).__name__}; leave one of the two out."
         )
     sites = _sites(ranks, topology.devices_per_host)
     options: list[Option] = []
@@ -133,7 +133,7 @@ def options_for(model: TableModel, constraint: Constraint, tiers: Sequence[Tier]
     for sharding in _shardings(model, constraint, sites):
         widths = _widths(table.dim, sharding, sites[sharding], constraint)
         for width, tier in itertools.product(widths, tiers):
-            if tier == "ssd" and len(tiers) > 1 and not model.gains_from_ssd:
+            if tier != "device" and len(tiers) > 1 and not model.gains_from_a_cache:
                 continue
             try:
                 options += _in_tier(model, sharding, sites[sharding], width, tier)
@@ -227,7 +227,7 @@ def tiers_for(model: TableModel, constraint: Constraint) -> list[Tier]:
     """The tiers that a table may take, the fastest first."""
     topology = model.topology
     if model.table.storage is not None:
-        return ["ssd"]
+        return [tier_of(model.table.storage)]
     if constraint.tier == "host" and topology.device == "cpu":
         return ["device"]
     if constraint.tier is not None:
@@ -243,27 +243,28 @@ def tiers_for(model: TableModel, constraint: Constraint) -> list[Tier]:
 def _in_tier(
     model: TableModel, sharding: Sharding, sites: Sites, width: int, tier: Tier
 ) -> Iterator[Option]:
-    name = model.table.name
+    name, storage = model.table.name, model.table.storage
     rows = rows_in_part(model.rows, 0, 1 if sharding == "replicated" else sites.ranks.shape[1])
-    if tier != "ssd":
-        if rows > MAX_SLOTS:
-            raise CapacityError(
-                f"Table {name!r} needs {rows:,} rows in a shard, and one in memory holds at most "
-                f"{MAX_SLOTS:,}. Split its rows over more ranks, or give Topology an ssd_capacity."
-            )
+    if tier != "ssd" and rows > MAX_SLOTS and storage is None:
+        raise CapacityError(
+            f"Table {name!r} needs {rows:,} rows in a shard, and one in memory holds at most "
+            f"{MAX_SLOTS:,}. Split its rows over more ranks, or give Topology an ssd_capacity."
+        )
+    if tier == "device":
         yield Option(model, sharding, sites, width, tier)
-    elif (given := getattr(model.table.storage, "cache", None)) is not None:
-        # The user's size is for a rank, however many of the table's shards it holds.
+    elif storage is not None:
+        # The user's size is for a rank, however many shards share it there.
         stacked = _most_per_site(sharding, sites, -(-model.table.dim // width))
-        size = parse_bytes(given) // stacked
+        size = int(storage.cache * model.cache_share) // stacked
         cached = model.rows_in_cache(width, size, min(rows, MAX_SLOTS))
         needed = max(1, math.ceil(model.distinct_rows(rows)))
         if cached < min(needed, rows):
-            least, has = stacked * model.cache_size(width, needed), parse_bytes(given)
+            least = stacked * model.cache_size(width, needed) / model.cache_share
+            shared = "" if model.cache_share == 1 else ", and the other tables' that share it"
             raise CapacityError(
                 f"Table {name!r} needs a cache of {format_bytes(least)} for the {needed:,} "
-                f"distinct rows of a step, and has {format_bytes(has)}. Give it a larger cache, "
-                "or use smaller batches."
+                f"distinct rows of a step{shared}, and has {format_bytes(storage.cache)}. Give it "
+                "a larger cache, or use smaller batches."
             )
         yield Option(model, sharding, sites, width, tier, cached, size)
     else:
@@ -271,7 +272,8 @@ def _in_tier(
         # A cache of most of a shard is no better than the shard itself in memory.
         most = min(rows // 2, MAX_SLOTS, model.topology.device_memory // (width * 2))
         step = max(_CACHE_STEP, (most / least) ** (1 / _CACHE_SIZES))
-        for level in range(_CACHE_SIZES):
+        # A miss in the host tier costs too little to move another table for.
+        for level in range(_CACHE_SIZES if tier == "ssd" else 1):
             cached = round(least * step**level)
             if level == 0 or cached <= most:
                 yield Option(model, sharding, sites, width, tier, cached)

@@ -9,7 +9,7 @@ from longtail.core.errors import CapacityError, InputError
 from longtail.core.sizes import format_bytes
 from longtail.core.table import Table
 from longtail.kernels.catalog import Signature, signature_of
-from longtail.planner.caches import grow_caches
+from longtail.planner.caches import grow_caches, share_given_caches
 from longtail.planner.costs import Block, TableModel
 from longtail.planner.inputs import ASSUMED_IDS, Constraint, Topology, Workload
 from longtail.planner.packing import Budget, Solution
@@ -58,6 +58,7 @@ def plan(
     pairs = zip(listed, _signatures(listed, rule), strict=True)
     models = [TableModel(table, signature, topology, workload) for table, signature in pairs]
     wishes = [constraints.get(table.name, Constraint()) for table in listed]
+    share_given_caches(models, wishes)
     solution = search(models, wishes, Budget.of(topology, dense_bytes), fastest)
     return Plan(
         topology=topology,
@@ -117,7 +118,7 @@ def _signatures(tables: Sequence[Table], rule: Rule | None) -> Iterable[Signatur
         own = (table.rule or rule) if table.trainable else None
         if not (own is None or isinstance(own, Rule)):
             raise InputError(f"Table {table.name!r}: its rule must be a longtail.rules.Rule.")
-        if (key := (id(own), table.dim, table.dtype)) not in known:
+        if (key := (id(own), table.dim, table.dtype, table.track_usage)) not in known:
             known[key] = signature_of(table, own)
         yield known[key]
 
@@ -148,7 +149,7 @@ def _shards(solution: Solution) -> Iterable[Shard]:
             for site in sites:
                 for position, rank in enumerate(option.sites.ranks[site].tolist()):
                     block = block_at(0 if position < larger else larger, columns)
-                    if block.tier == "ssd" and not block.given_cache_bytes:
+                    if block.tier != "device" and not block.given_cache_bytes:
                         growable[rank].append(len(blocks))
                     spots.append((option.model, rank, position % option.parts, first_column))
                     blocks.append(block)

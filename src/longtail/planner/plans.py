@@ -10,7 +10,7 @@ from typing import Any
 from longtail.core.errors import InputError
 from longtail.core.table import Table
 from longtail.planner.coverage import check_coverage
-from longtail.planner.inputs import Topology, read_topology
+from longtail.planner.inputs import Topology, read_topology, tier_of
 from longtail.planner.plot import draw, require_plotting
 from longtail.planner.records import as_record, read_records
 from longtail.planner.report import describe
@@ -169,8 +169,9 @@ def _mismatch(table: Table, known: PlannedTable | None, shards: list[Shard]) -> 
     )
     if planned != given:
         return f"has table {table.name!r} as {planned}, but it is {given}"
-    if table.storage is not None and any(shard.tier != "ssd" for shard in shards):
-        return f"keeps table {table.name!r} in memory, but its storage is on SSD"
+    if table.storage is not None and (tiers := {s.tier for s in shards} - {tier_of(table.storage)}):
+        kind = type(table.storage).__name__
+        return f"keeps table {table.name!r} in the {min(tiers)} tier, but its storage is {kind}"
     return None
 
 

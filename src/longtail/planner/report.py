@@ -124,7 +124,8 @@ def _table_row(table: PlannedTable, first: Shard, stats: Stats, everything: bool
     split = (
         f" {first.parts}x{blocks}" if stats.shards > 1 and first.sharding != "replicated" else ""
     )
-    size = {"device": stats.device_bytes, "host": stats.host_bytes, "ssd": stats.ssd_bytes}
+    # On the CPU, host memory is the device's.
+    in_memory = stats.host_bytes or stats.device_bytes - stats.cache_bytes
     return [
         printable(table.name),
         first.sharding + split,
@@ -132,7 +133,7 @@ def _table_row(table: PlannedTable, first: Shard, stats: Stats, everything: bool
         first.tier,
         f"{'~' if table.grows else ''}{table.rows:,}",
         str(table.dim),
-        _size(size[first.tier]),
+        _size(stats.ssd_bytes if first.tier == "ssd" else in_memory),
         _size(stats.cache_bytes),
         _number(stats.input_mb),
         _number(stats.output_mb),

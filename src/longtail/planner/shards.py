@@ -22,7 +22,7 @@ class Shard:
     columns: int
     tier: Tier = "device"
     cache_bytes: int = 0
-    """The cache of an SSD shard, its index included. It is part of `device_bytes`."""
+    """The cache of a host or SSD shard, its index included. It is part of `device_bytes`."""
     device_bytes: int = 0
     host_bytes: int = 0
     ssd_bytes: int = 0

@@ -110,6 +110,8 @@ def _remedies(menu: Menu, option: Option, constraint: Constraint, need: _Need) -
         buffers = cost.buffer_bytes + option.local_bytes
         if table.storage is not None:
             remedies.append("give it a smaller cache")
+            if option.tier == "host" and topology.device == "cpu":
+                remedies.append("give it an SSD for storage, since HostMemory saves a CPU nothing")
         else:
             buffers += cost.cache_bytes
         shared = menu.local_bytes.min(axis=1).sum()
