@@ -180,10 +180,21 @@ def test_empty_shards_and_ranks_with_none():
 
 
 def planned_by_itself(folder):
-    tables = [*tables_like("memory"), *tables_like("disk", storage=lt.SSD(folder, cache="20KB"))]
+    tables = [
+        *tables_like("memory"),
+        *tables_like("disk", storage=lt.SSD(folder, cache="20KB")),
+        *tables_like("host", storage=lt.HostMemory(cache="20KB")),
+    ]
     with lt.ShardedEmbeddings(tables, RULE, seed=5) as sharded:
         assert_trains_like_one_process(sharded, RULE, batches_a_step=4)
-        assert sharded.stats()["disk grows"].cache.lookups > 0
+        assert all(sharded.stats()[t.name].cache.lookups > 0 for t in tables[2:])
+        tiers = {(shard.table.split()[0], shard.tier) for shard in sharded.plan.shards}
+        assert tiers == {("memory", "device"), ("disk", "ssd"), ("host", "host")}
+    vast = lt.Table("vast", 20, rows=2**40, storage=lt.SSD(folder / "vast", cache="20KB"))
+    with lt.ShardedEmbeddings([vast], RULE) as sharded:
+        assert sharded(lt.Ids.from_dict({"vast": [2**40 - 1]})).pooled.shape == (1, 20)
+    with pytest.raises(lt.CapacityError, match="give the table a storage"):
+        lt.ShardedEmbeddings([dataclasses.replace(vast, storage=None)], RULE)
 
 
 def test_a_module_with_no_plan_makes_one(tmp_path):
@@ -205,6 +216,29 @@ def planned_onto_ssd(folder):
 
 def test_the_planners_ssd_tier_runs(tmp_path):
     ranks.run(2, planned_onto_ssd, tmp_path, timeout=200)
+
+
+def planned_caches(tier, folder):
+    """The narrow table's step has far more rows than an even share of the caches would hold."""
+    tables = [lt.Table("narrow", 10, rows=10**6), lt.Table("wide", 20, rows=10**6)]
+    workload = lt.Workload(100, {"narrow": 100}, skew=0, dense_memory=0)
+    constraints = {table.name: lt.Constraint("row_wise", tier=tier) for table in tables}
+    topology = lt.Topology(1, 2, "cuda", "3.6MB")
+    plan, rule = lt.plan(tables, ADAGRAD, topology, workload, constraints), ADAGRAD
+    with lt.ShardedEmbeddings(tables, rule, plan=plan, ssd=folder) as sharded:
+        narrow, wide = (sharded.stats()[table.name].cache.capacity for table in tables)
+        assert narrow > 10 * wide
+        for name, planned in plan.table_stats().items():
+            assert (
+                0.95 * planned.cache_bytes
+                < sharded.stats()[name].bytes
+                < planned.cache_bytes + 4096
+            )
+
+
+@pytest.mark.parametrize("tier", ["host", "ssd"])
+def test_each_shard_gets_the_cache_that_the_plan_gave_it(tier, tmp_path):
+    ranks.run(2, planned_caches, tier, tmp_path, timeout=200)
 
 
 def narrow_rows():
@@ -282,7 +316,19 @@ def traffic():
             # A replica's own batch is counted in the plan, and never enters a collective.
             own = [s for s in plan.shards if s.rank == dist.get_rank() and sharding != "replicated"]
             assert (wire_dtype, ids_in) == (dtype, sum(shard.input_mb for shard in own) * MB)
-            assert rows_out == backward[0][2] == sum(shard.output_mb for shard in own) * MB
+            assert rows_out == backward[1][2] == sum(shard.output_mb for shard in own) * MB
+
+    # Every row of this table is in every batch. What a rank sends to itself is not in sync_mb.
+    few, ids = [lt.Table("t", 20, rows=16)], lt.Ids.from_dict({"t": ids.values.view(256, 16) % 16})
+    for sharding in ("replicated", "column_wise", "grid"):
+        plan = plan_of(few, [sharding], 256, ids_per_sample={"t": 16}, skew=0)
+        _, backward = sent_in_a_step(lt.ShardedEmbeddings(few, RULE, plan=plan), ids)
+        own = [shard for shard in plan.shards if shard.rank == dist.get_rank()]
+        if sharding == "replicated":
+            sent = (backward[3][1] + backward[4][1]) * (size - 1) / size
+        else:
+            sent = sum(out for dtype, out, _ in backward[2:] if dtype == torch.float32) / 2
+        assert sent == pytest.approx(sum(shard.sync_mb for shard in own) * MB)
 
     def collectives(copies):
         tables = [t for at in range(copies * 7) for t in tables_like(str(at))]

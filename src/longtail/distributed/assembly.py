@@ -26,54 +26,47 @@ class Assembly:
 
     def gather(self, answers: Outputs, replicas: Outputs) -> Outputs:
         """The output, in float32."""
-        links = self._links
-        elements = sum(self._sequence_sizes())
-        output = Outputs(
-            self._empty(self._dispatch.batch_size, links.pooled_width), self._empty(elements)
-        )
-        for answer, place, adds in self._strips(answers, replicas, output):
-            place.add_(answer) if adds else place.copy_(answer)
+        output = Outputs(self._new_pooled(), self._new_sequences())
+        self._links.strips.move(self._blocks(answers, replicas), output.pooled, gathers=True)
         self._divide_means(output.pooled)
         for answer, place, rows in self._sequences(answers, replicas, output):
             place[rows] = answer.float()
         return output
 
-    def scatter(self, grads: Outputs, dtype: torch.dtype) -> tuple[Outputs, Outputs]:
-        """The gradients of the ranks' answers, in `dtype`, and of the replicas'."""
+    def with_zeros(self, pooled: Tensor | None = None, sequences: Tensor | None = None) -> Outputs:
+        """The output's gradient, with zeros for a part that has none."""
+        return Outputs(
+            self._new_pooled().zero_() if pooled is None else pooled,
+            self._new_sequences().zero_() if sequences is None else sequences.contiguous(),
+        )
+
+    def scatter(self, grads: Outputs, pooled: Tensor) -> tuple[Outputs, Outputs]:
+        """The gradients of the ranks' answers, with `pooled` filled in, and of the replicas'."""
         links, dispatch = self._links, self._dispatch
         if links.split_means:
             grads = Outputs(grads.pooled.to(torch.float32, copy=True), grads.sequences)
             self._divide_means(grads.pooled)
         # Rows of padding stay unset. They belong to empty bags, so no kernel reads them.
-        answers = Outputs(
-            self._empty(sum(self.pooled_sizes), dtype=dtype),
-            self._empty(sum(dispatch.sequences_asked), dtype=dtype),
-        )
+        answers = Outputs(pooled, pooled.new_empty(sum(dispatch.sequences_asked)))
         replicated = (
             self._count(at) * shard.columns for at, shard in links.to[-1] if at in self._spans
         )
         replicas = Outputs(
             self._empty(dispatch.batch_size, links.widths[-1]), self._empty(sum(replicated))
         )
-        for answer, place, _ in self._strips(answers, replicas, grads):
-            answer.copy_(place)
+        links.strips.move(self._blocks(answers, replicas), grads.pooled, gathers=False)
         for answer, place, rows in self._sequences(answers, replicas, grads):
             answer.copy_(place[rows])
         return answers, replicas
 
-    def _strips(
-        self, answers: Outputs, replicas: Outputs, output: Outputs
-    ) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        dispatch = self._dispatch
-        parts = zip(
-            answers.pooled.split_with_sizes(self.pooled_sizes), self._links.widths, strict=False
-        )
+    def _blocks(self, answers: Outputs, replicas: Outputs) -> list[Tensor]:
+        """Each rank's pooled answers, without their padding, and then the replicas'."""
+        dispatch, parts = self._dispatch, answers.pooled.split_with_sizes(self.pooled_sizes)
         blocks = [
-            part.view(dispatch.padded_size, width)[: dispatch.batch_size] for part, width in parts
+            part.view(dispatch.padded_size, width)[: dispatch.batch_size]
+            for part, width in zip(parts, self._links.widths, strict=False)
         ]
-        for block, strips in zip([*blocks, replicas.pooled], self._links.strips, strict=True):
-            for strip in strips:
-                yield block[:, strip.answer], output.pooled[:, strip.output], strip.adds
+        return [*blocks, replicas.pooled]
 
     def _sequences(
         self, answers: Outputs, replicas: Outputs, output: Outputs
@@ -89,11 +82,8 @@ class Assembly:
         }
         done = 0
         for link in links.sequence_widths.nonzero()[0].tolist():
-            (at, shard), start, count = (
-                links.all[link],
-                dispatch.starts[link],
-                dispatch.counts[link],
-            )
+            at, shard = links.all[link]
+            start, count = dispatch.starts[link], dispatch.counts[link]
             rows: Any = slice(None)
             if shard.parts > 1:
                 assert dispatch.origins is not None
@@ -116,11 +106,17 @@ class Assembly:
             factors = lengths.clamp(min=1).float().reciprocal().to(self._device)
             pooled.narrow(1, feature.column, feature.table.dim).mul_(factors[:, None])
 
+    def _new_pooled(self) -> Tensor:
+        return self._empty(self._dispatch.batch_size, self._links.pooled_width)
+
+    def _new_sequences(self) -> Tensor:
+        return self._empty(sum(self._sequence_sizes()))
+
     def _count(self, feature: int) -> int:
         return int(self._spans[feature].stop - self._spans[feature].start)
 
     def _sequence_sizes(self) -> list[int]:
         return [self._count(at) * self._links.features[at].table.dim for at in self._spans]
 
-    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._device)
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self._device)

@@ -1,15 +1,16 @@
 """Sends a batch's ids to the shards that hold their rows."""
 
 import copy
+import functools
+import operator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.core.errors import PeerError
 from longtail.core.ids import Ids, as_ids
 from longtail.distributed.links import Links
-from longtail.distributed.wire import Wire
+from longtail.distributed.wire import Call, Wire
 from longtail.embeddings.router import positions_of
 from longtail.kernels import faults
 from longtail.kernels.cpu import buckets, threads
@@ -19,7 +20,6 @@ from longtail.kernels.memory import CPU
 
 _COST_OF_AN_ID = 8
 _MOST_PREFETCHES = 4
-_PREFETCH = -1
 
 
 class Dispatch:
@@ -111,9 +111,11 @@ class Dispatcher:
     def __init__(self, links: Links, wire: Wire) -> None:
         self._links, self._wire = links, wire
         self._prefetched: list[Dispatch] = []
+        self.held_errors: list[Exception] = []
+        """The next batch raises them, on every rank."""
 
     def prefetch(self, batch: object) -> Dispatch:
-        dispatch, _, _ = self._send(batch, _PREFETCH, [])
+        dispatch, _, _ = self._send(batch, "prefetch", 0, [])
         self._prefetched.append(dispatch)
         if len(self._prefetched) > _MOST_PREFETCHES:
             self._prefetched.pop(0).arrival.wait()
@@ -121,34 +123,27 @@ class Dispatcher:
 
     def send(self, batch: object, training: bool) -> tuple[Dispatch, bool, bool]:
         """Also returns whether any rank has weights, and whether any needs their gradient."""
-        return self._send(batch, 2 * training + torch.is_grad_enabled(), self._prefetched)
+        mode = 2 * training + torch.is_grad_enabled()
+        return self._send(batch, "forward", mode, self._prefetched)
 
     def _send(
-        self, batch: object, mode: int, earlier: list[Dispatch]
+        self, batch: object, call: Call, mode: int, earlier: list[Dispatch]
     ) -> tuple[Dispatch, bool, bool]:
-        error, numbers = None, [0] * 5
-        try:
+        with self._wire.together(call, mode) as meeting:
+            if self.held_errors:
+                raise self.held_errors.pop()
             ids = as_ids(batch)
-            match = next((at for at, own in enumerate(earlier) if own.is_for(ids)), -1)
-            dispatch = Dispatch(self._links, ids) if match < 0 else earlier[match]
-            learns = (
-                ids.weights is not None and ids.weights.requires_grad and torch.is_grad_enabled()
-            )
-            numbers = [mode, match, ids.batch_size, ids.weights is not None, learns]
-        except Exception as caught:
-            error = caught
-        reports = self._wire.agree(error, numbers)
-        modes, matches, sizes, weighted, learning = zip(*reports, strict=True)
-        if len(set(modes)) > 1:
-            raise PeerError(
-                "The ranks are not making the same call. All must call forward or prefetch "
-                "together, in the same mode (train or eval, with or without gradients); a rank "
-                "that has run out of data passes an empty batch."
-            )
-        if match >= 0 and len(set(matches)) == 1:
-            del earlier[match]
+            # All that match: a rank's batches may be alike, as empty ones are.
+            matches = [at for at, own in enumerate(earlier) if own.is_for(ids)]
+            dispatch = copy.copy(earlier[matches[0]]) if matches else Dispatch(self._links, ids)
+            weights = ids.weights
+            learns = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+            mask = sum(1 << at for at in matches)
+            meeting.own = mask, ids.batch_size, weights is not None, learns
+        masks, sizes, weighted, learning = meeting.numbers
+        # A prefetch is only a hint: it is used when every rank has come back with its batch.
+        if common := functools.reduce(operator.and_, masks):
+            dispatch = earlier.pop((common & -common).bit_length() - 1)
         else:
-            # A prefetch is only a hint: it is used when every rank has come back with its batch.
-            dispatch = copy.copy(dispatch)
             dispatch.send(self._wire, max(sizes))
         return dispatch, any(weighted), any(learning)

@@ -1,5 +1,6 @@
 """Runs a lookup, its backward pass and a step over all ranks. Every method is collective."""
 
+import itertools
 import math
 import os
 from collections import defaultdict
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.core.errors import InputError
+from longtail.core.errors import InputError, PeerError
 from longtail.core.ids import as_ids
 from longtail.core.table import Table
 from longtail.distributed.assembly import Assembly
@@ -21,7 +22,7 @@ from longtail.distributed.links import Links
 from longtail.distributed.placement import Storages, local_table
 from longtail.distributed.replicas import Replicas
 from longtail.distributed.row_sums import RowSums
-from longtail.distributed.wire import Wire
+from longtail.distributed.wire import Scratch, Wire
 from longtail.embeddings.holdings import Holding
 from longtail.embeddings.operator import Operator
 from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients, Waiting
@@ -36,6 +37,7 @@ from longtail.stores.store import Lookup
 class Trip:
     """What a lookup's backward pass needs of it."""
 
+    number: int
     dispatch: Dispatch
     assembly: Assembly
     training: bool
@@ -76,33 +78,45 @@ class ShardedEngine:
         self._replicas: Replicas | None = None
         self.holdings: list[Holding] = []
         self._copies: dict[str, list[tuple[Operator, int]]] = defaultdict(list)
-        if shards := links.shards[wire.rank]:
-            self._host = ShardHost(links, rule_of, Storages(shards, ssd, wire, "rank"), seed, wire)
-            self._hold(self._host.operator, named, is_primary=True)
-        if links.replicas:
-            storages = Storages(links.replicas, ssd, wire, "replica")
-            own = [(named[shard.table], shard) for shard in links.replicas]
-            self._replicas = Replicas(
-                [local_table(t, s, dict(t.features), storages.of(t, s))[0] for t, s in own],
-                [rule_of[table.name] for table, _ in own],
-                [link.feature for link in links.to[-1]],
-                seed,
-                wire,
-            )
-            self._hold(self._replicas.operator, named, is_primary=wire.rank == 0)
+        with torch.inference_mode(False):
+            self.pending = PendingGradients(wire.device, any(rules))
+        try:
+            if shards := links.shards[wire.rank]:
+                storages = Storages(shards, named, rule_of, ssd, f"rank-{wire.rank}")
+                self._host = ShardHost(links, rule_of, storages, seed, wire)
+                self._hold(self._host.operator, named, is_primary=True)
+            if links.replicas:
+                storages = Storages(links.replicas, named, rule_of, ssd, f"replica-{wire.rank}")
+                own = [(named[shard.table], shard) for shard in links.replicas]
+                self._replicas = Replicas(
+                    [local_table(t, s, dict(t.features), storages.of(t, s))[0] for t, s in own],
+                    [rule_of[table.name] for table, _ in own],
+                    [link.feature for link in links.to[-1]],
+                    seed,
+                    wire,
+                )
+                self._hold(self._replicas.operator, named, is_primary=wire.rank == 0)
+        except BaseException:
+            self.close()
+            raise
         programs = {name: trace(rule) for name, rule in rule_of.items() if rule is not None}
         self._row_sums = RowSums(links.shards, programs, wire)
         self._replicas_train = any(shard.table in programs for shard in links.replicas)
         self._dispatcher = Dispatcher(links, wire)
-        self._is_closed = False
-        with torch.inference_mode(False):
-            self.pending = PendingGradients(wire.device, bool(programs))
+        self._answered, self._asked = (Scratch(exchange_dtype, wire.device) for _ in range(2))
+        self._trips, self._is_closed = itertools.count(), False
 
     def prefetch(self, batch: object) -> None:
         self.check()
         dispatch = self._dispatcher.prefetch(batch)
         if self._host is not None:
-            self._host.prefetch(dispatch)
+            try:
+                self._host.prefetch(dispatch)
+            except PeerError:
+                raise
+            except Exception as error:
+                # A hint is not worth another wait for all ranks.
+                self._dispatcher.held_errors.append(error)
 
     def start(self, batch: object, training: bool) -> tuple[Trip, Tensor | None]:
         """Sends the ids and their weights. Returns the trip, and the weights that arrived here."""
@@ -110,25 +124,24 @@ class ShardedEngine:
         dispatch, weighted, weights_learn = self._dispatcher.send(batch, training)
         arrived = None
         if weighted:
-            weights, sent = as_ids(batch).weights, torch.ones(1).expand(sum(dispatch.ids_out))
-            if weights is not None:
+            if (weights := as_ids(batch).weights) is not None:
                 sent = weights.detach().float()[dispatch.origins]
-            arrived = self.wire.send(sent.contiguous(), dispatch.ids_out, dispatch.ids_in).wait()
+            else:
+                sent = self.pending.probe.new_ones(sum(dispatch.ids_out))
+            arrived = self.wire.send(sent, dispatch.ids_out, dispatch.ids_in).wait()
         assembly = Assembly(self._links, dispatch, self.wire.device)
-        return Trip(dispatch, assembly, training, weights_learn), arrived
+        return Trip(next(self._trips), dispatch, assembly, training, weights_learn), arrived
 
     def finish(self, trip: Trip, weights: Tensor | None, arrived: Tensor | None) -> Outputs:
         """Answers all ranks' ids, and gathers the answers to this rank's."""
-        dispatch, nothing = (
-            trip.dispatch,
-            torch.empty(0, dtype=self._dtype, device=self.wire.device),
-        )
-        answers = replicas = Outputs(nothing, nothing)
+        dispatch = trip.dispatch
+        nothing = torch.empty(0, dtype=self._dtype, device=self.wire.device)
+        answers, replicas = Outputs(nothing, nothing), Outputs(nothing.float(), nothing.float())
         dispatch.arrival.wait()
-        with self.wire.together():
+        with self.wire.together("forward"):
             if self._host is not None:
                 trip.hosted = self._host.resolve(dispatch, arrived)
-                answers = self._host.operator.pool(trip.hosted, self._dtype, trip.training)
+                answers = self._host.pool(trip.hosted, self._answered, trip.training)
             if self._replicas is not None:
                 trip.replicated = self._replicas.resolve(dispatch, weights)
                 replicas = self._replicas.operator.pool(
@@ -137,31 +150,47 @@ class ShardedEngine:
         return trip.assembly.gather(self._carry(trip, answers, to_askers=True), replicas)
 
     def backward(
-        self, trip: Trip, grads: Outputs, tables_learn: bool
+        self, trip: Trip, grads: Outputs | None, tables_learn: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Keeps the shards' gradients. Returns the marker's, and that of this rank's weights."""
-        sent, replica_grads = trip.assembly.scatter(grads, self._dtype)
+        """Keeps the shards' gradients. Returns the marker's, and that of this rank's weights.
+
+        `grads` is `None` where this rank's loss did not use the lookup.
+        """
+        self.check()
+        wire, host, dispatch = self.wire, self._host, trip.dispatch
+        replicas = self._replicas if tables_learn and self._replicas_train else None
+        with wire.together("backward", 2 * trip.number + tables_learn) as meeting:
+            meeting.own = [grads is not None]
+            grads = grads or trip.assembly.with_zeros()
+            pooled = self._asked.take(sum(trip.assembly.pooled_sizes))
+            sent, replica_grads = trip.assembly.scatter(grads, pooled)
+            if replicas is not None and trip.replicated is not None:
+                own = replicas.sum_by_row(dispatch, trip.replicated.batch.weights, replica_grads)
+        if not any(meeting.numbers[0]):
+            return torch.zeros_like(self.pending.probe) if tables_learn else None, None
         arrived = self._carry(trip, sent, to_askers=False)
-        weight_grad = (
-            self._weight_gradient(trip, arrived, replica_grads) if trip.weights_learn else None
-        )
+        summed = None if replicas is None else replicas.share(*own)
+
+        health, weight_grad = self.pending.new_health(), None
+        gradients = [(_Source(None), health.new_empty(0))]
+        with wire.together("backward") as meeting:
+            if trip.weights_learn:
+                hosted, weight_grad = self._weight_gradients(trip, arrived, replica_grads)
+            if tables_learn and host is not None and trip.hosted is not None:
+                packed = host.operator.kernels.pack(trip.hosted.batch, arrived, health)
+                gradients = [(_Source(host.operator, trip.hosted, dispatch.bounds_in), packed)]
+            if replicas is not None and summed is not None:
+                lookup, packed = replicas.pack(summed, health)
+                gradients.append((_Source(replicas.operator, lookup), packed))
+            meeting.own = [math.isnan(health.item())]
+        if weight_grad is not None:
+            returned = wire.send(hosted, dispatch.ids_in, dispatch.ids_out).wait()
+            if dispatch.origins is not None:
+                weight_grad.index_put_((dispatch.origins.to(wire.device),), returned, True)
         if not tables_learn:
             return None, weight_grad
-        health = self.pending.new_health()
-        gradients = [(_Source(None), health.new_empty(0))]
-        if self._host is not None and trip.hosted is not None:
-            packed = self._host.operator.kernels.pack(trip.hosted.batch, arrived, health)
-            gradients = [
-                (_Source(self._host.operator, trip.hosted, trip.dispatch.bounds_in), packed)
-            ]
-        if self._replicas is not None and trip.replicated is not None and self._replicas_train:
-            weights = trip.replicated.batch.weights
-            lookup, packed = self._replicas.pool_gradients(
-                trip.dispatch, weights, replica_grads, health
-            )
-            gradients.append((_Source(self._replicas.operator, lookup), packed))
         # An overflow anywhere has to skip the step everywhere, and lower every rank's loss scale.
-        if any(report[0] for report in self.wire.gather([math.isnan(health.item())])):
+        if any(meeting.numbers[0]):
             health.fill_(math.nan)
         for gradient in gradients:
             self.pending.arrive(gradient, health.clone())
@@ -172,35 +201,53 @@ class ShardedEngine:
             operator.catalog.set_setting(index, position, value)
 
     def squared_norm(self, waiting: Waiting) -> Tensor:
-        def own(owner: ShardHost | Replicas | None) -> Tensor:
+        def own(owner: ShardHost | Replicas | None) -> float:
             if owner is not None and (gradients := _waiting_for(owner.operator, waiting)):
-                return owner.operator.squared_norm(gradients)
-            return torch.zeros((), dtype=torch.float64, device=self.wire.device)
+                return owner.operator.squared_norm(gradients).item()
+            return 0.0
 
-        ones = [1] * self.wire.size
-        hosted = self.wire.send(own(self._host).repeat(self.wire.size), ones, ones).wait()
-        return (hosted.sum() + own(self._replicas)) / self.wire.size**2
+        self.check()
+        with self.wire.together("clip_grad_norm_", len(waiting)) as meeting:
+            norms = np.array([own(self._host), own(self._replicas)])
+            meeting.own = norms.view(np.int64).tolist()
+        hosted, replicated = np.array(meeting.numbers, np.int64).view(np.float64).tolist()
+        total = (sum(hosted) + replicated[0]) / self.wire.size**2
+        return torch.tensor(total, dtype=torch.float64, device=self.wire.device)
+
+    def before_step(self) -> None:
+        """With nothing to apply the optimizer skips `step`, while others may be in backward."""
+        if not (self._is_closed or self.pending.waiting(warn=True)):
+            self.wire.agree("step with no gradient")
 
     def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None:
-        scale, stages = scale / self.wire.size, self._row_sums.stages
-        if self._host is None:
-            for stage in range(1, stages + 1):
-                self._row_sums.add(scale.new_empty(0, 0), stage, [])
-        else:
-            operator = self._host.operator
-            bounds = [source.bounds for source, _ in waiting if source.operator is operator]
-            spans = self._host.spans(bounds) if stages else []
-            operator.step(
-                *(_waiting_for(operator, waiting), scale, raises, stages),
-                lambda sums, stage: self._row_sums.add(sums, stage, spans),
-            )
-        if self._replicas is not None and self._replicas_train:
-            operator = self._replicas.operator
-            operator.step(_waiting_for(operator, waiting), scale, raises)
+        self.check()
+        wire, host, stages = self.wire, self._host, self._row_sums.stages
+        scale, spans = scale / wire.size, []
+
+        def add_sums(sums: Tensor, stage: int) -> None:
+            wire.agree("step", len(waiting))
+            self._row_sums.add(sums, stage, spans)
+
+        with wire.together("step", len(waiting)):
+            if host is None:
+                for stage in range(1, stages + 1):
+                    add_sums(scale.new_empty(0, 0), stage)
+            else:
+                if stages:
+                    spans += host.spans([s.bounds for s, _ in waiting if s.bounds is not None])
+                own = _waiting_for(host.operator, waiting)
+                host.operator.step(own, scale, raises, stages, add_sums)
+            if self._replicas and (own := _waiting_for(self._replicas.operator, waiting)):
+                self._replicas.operator.step(own, scale, raises)
 
     def check(self) -> None:
         if self._is_closed:
             raise InputError("These embeddings were closed; build them again to use them.")
+        if self.wire.step_failed:
+            raise PeerError(
+                "A step did not finish on every rank, so these tables' shards may no longer belong "
+                "together. Build them again, and load a checkpoint."
+            )
 
     def move(self, device: torch.device) -> None:
         raise InputError(f"Sharded tables cannot move; build them with device={str(device)!r}.")
@@ -227,28 +274,26 @@ class ShardedEngine:
         answered = [dispatch.padded_size * self._links.widths[wire.rank]] * wire.size
         pooled = answered, trip.assembly.pooled_sizes
         sequences = dispatch.sequences_answered, dispatch.sequences_asked
-        direction = 1 if to_askers else -1
-        arrival = wire.send(outputs.pooled, *pooled[::direction])
+        direction, into = (1, self._asked) if to_askers else (-1, self._answered)
+        sizes_out, sizes_in = pooled[::direction]
+        arrival = wire.send(outputs.pooled, sizes_out, sizes_in, into)
         if self._links.has_sequences:
-            outputs = outputs._replace(
-                sequences=wire.send(outputs.sequences, *sequences[::direction]).wait()
-            )
+            sizes_out, sizes_in = sequences[::direction]
+            arrived = wire.send(outputs.sequences, sizes_out, sizes_in).wait()
+            outputs = outputs._replace(sequences=arrived)
         return outputs._replace(pooled=arrival.wait())
 
-    def _weight_gradient(self, trip: Trip, arrived: Outputs, replica_grads: Outputs) -> Tensor:
-        dispatch, device = trip.dispatch, self.wire.device
-        hosted = torch.empty(0, dtype=torch.float32, device=device)
+    def _weight_gradients(
+        self, trip: Trip, arrived: Outputs, replica_grads: Outputs
+    ) -> tuple[Tensor, Tensor]:
+        """For the weights that came here, and for this rank's own as far as replicas used them."""
+        hosted = torch.empty(0, dtype=torch.float32, device=self.wire.device)
         if self._host is not None and trip.hosted is not None:
             hosted = self._host.operator.weight_gradient(trip.hosted, arrived, trip.training)
-        returned = self.wire.send(hosted, dispatch.ids_in, dispatch.ids_out).wait()
-        total = returned.new_zeros(len(dispatch.ids))
-        if self._replicas is not None and trip.replicated is not None:
-            total = self._replicas.operator.weight_gradient(
-                trip.replicated, replica_grads, trip.training
-            )
-        if dispatch.origins is not None:
-            total.index_put_((dispatch.origins.to(device),), returned, accumulate=True)
-        return total
+        if self._replicas is None or trip.replicated is None:
+            return hosted, hosted.new_zeros(len(trip.dispatch.ids))
+        operator = self._replicas.operator
+        return hosted, operator.weight_gradient(trip.replicated, replica_grads, trip.training)
 
 
 def _waiting_for(operator: Operator, waiting: Waiting) -> Waiting:

@@ -10,9 +10,9 @@ from longtail.core.table import Pooling
 from longtail.distributed.dispatch import Dispatch
 from longtail.distributed.links import Links
 from longtail.distributed.placement import Storages, local_table
-from longtail.distributed.wire import Wire
+from longtail.distributed.wire import Scratch, Wire
 from longtail.embeddings.operator import Operator
-from longtail.kernels.routing import Routing
+from longtail.kernels.routing import Outputs, Routing
 from longtail.rules import Rule
 from longtail.stores.store import Lookup
 
@@ -66,6 +66,14 @@ class ShardHost:
     def resolve(self, dispatch: Dispatch, weights: Tensor | None) -> Lookup:
         ids = dispatch.arrival.wait()
         return self.operator.resolve(self._route(dispatch), ids, dispatch.offsets_in, weights)
+
+    def pool(self, lookup: Lookup, into: Scratch, training: bool) -> Outputs:
+        routing = lookup.batch.routing
+        shape = routing.pooled_rows, routing.pooled_width
+        pooled = into.take(shape[0] * shape[1]).view(shape)
+        outputs = Outputs(pooled, pooled.new_empty(routing.sequence_elements))
+        self.operator.kernels.pool(lookup.batch, outputs, training)
+        return outputs
 
     def prefetch(self, dispatch: Dispatch) -> None:
         if self.operator.has_cache:

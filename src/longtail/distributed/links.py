@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from longtail.core.table import Pooling, Table
+from longtail.distributed.strips import Strip, Strips
 from longtail.kernels.cpu.buckets import FEATURE
 from longtail.planner import Plan, Shard
 
@@ -23,15 +24,6 @@ class Link(NamedTuple):
 
     feature: int
     shard: Shard
-
-
-class Strip(NamedTuple):
-    """Columns of a rank's pooled answer, and the columns of the output to which they belong."""
-
-    answer: slice
-    output: slice
-    adds: bool
-    """Whether an earlier strip has already written there."""
 
 
 class Links:
@@ -64,7 +56,7 @@ class Links:
             sum(shard.columns for feature, shard in own if self.features[feature].pooling)
             for own in self.to
         ]
-        self.strips = self._strips()
+        self.strips = Strips(self._strips())
         self.all = [link for own in self.to[:-1] for link in own]
         self.bounds = np.cumsum([0, *map(len, self.to[:-1])])
         """Where each rank's links start in `all`."""
@@ -80,32 +72,24 @@ class Links:
         ]
         """Their shards give sums, because none of them knows a whole bag's length."""
 
-    def _strips(self) -> list[list[Strip]]:
-        written, all_strips = set(), []
-        for own in self.to:
-            strips: list[Strip] = []
+    def _strips(self) -> list[Strip]:
+        written: set[int] = set()
+        strips: list[Strip] = []
+        for block, (own, width) in enumerate(zip(self.to, self.widths, strict=True)):
             start = 0
             for at, shard in own:
                 if self.features[at].pooling is None:
                     continue
                 column = self.features[at].column + shard.first_column
-                strip = Strip(
-                    slice(start, start + shard.columns),
-                    slice(column, column + shard.columns),
-                    column in written,
-                )
+                strip = Strip(block, width, start, column, shard.columns, column in written)
+                last = strips[-1] if start else None
+                if last and (last.output + last.width, last.adds) == (column, strip.adds):
+                    strips[-1] = last._replace(width=last.width + strip.width)
+                else:
+                    strips.append(strip)
                 written.add(column)
                 start += shard.columns
-                if strips and strips[-1].output.stop == column and strips[-1].adds == strip.adds:
-                    before = strips.pop()
-                    strip = Strip(
-                        slice(before.answer.start, start),
-                        slice(before.output.start, strip.output.stop),
-                        strip.adds,
-                    )
-                strips.append(strip)
-            all_strips.append(strips)
-        return all_strips
+        return strips
 
     def _for_buckets(self) -> tuple[np.ndarray, np.ndarray]:
         """A record for each feature, and the numbers of the links, feature by feature."""

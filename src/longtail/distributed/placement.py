@@ -3,88 +3,115 @@
 import dataclasses
 import os
 import socket
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from longtail.core.block import Block
-from longtail.core.errors import InputError
+from longtail.core.errors import CapacityError, InputError
 from longtail.core.storage import SSD, HostMemory, Storage
 from longtail.core.table import Pooling, Table
 from longtail.distributed.wire import Wire
+from longtail.kernels.catalog import signature_of
 from longtail.kernels.memory import device_memory
-from longtail.planner import Plan, PlannedTable, Shard, Topology, Workload, plan
-from longtail.planner.inputs import ASSUMED_IDS
+from longtail.planner import Constraint, Plan, Shard, Topology, Workload, plan
 from longtail.rules.rule import Rule
 
 _ASSUMED_BATCH = 1024
-_UNKNOWN_MEMORY = 1 << 50
+_NO_LIMIT = 1 << 62
 
 
-def plan_for(tables: Sequence[Table], rule: Rule | None, wire: Wire) -> Plan:
-    """Tables in memory go through the planner. Those behind a cache are split by rows."""
-    memory = min(device_memory(wire.device), _UNKNOWN_MEMORY)
+def topology_of(wire: Wire) -> Topology:
+    """Collective."""
+    memory = min(device_memory(wire.device), _NO_LIMIT)
     hosts, memories = zip(*wire.share((socket.gethostname(), int(memory))), strict=True)
     per_host = hosts.count(hosts[0])
     if hosts != tuple(host for host in dict.fromkeys(hosts) for _ in range(per_host)):
         per_host = 1  # Uneven hosts: no two ranks are taken to be neighbours.
     sharing = max(map(hosts.count, hosts)) if wire.device.type == "cpu" else 1
-    topology = Topology(wire.size // per_host, per_host, wire.device, min(memories) // sharing)
+    return Topology(wire.size // per_host, per_host, wire.device, min(memories) // sharing)
 
-    known: list[PlannedTable] = []
-    shards: list[Shard] = []
-    notes: tuple[str, ...] = ()
+
+def plan_for(tables: Sequence[Table], rule: Rule | None, topology: Topology) -> Plan:
+    """Tables behind a cache are split by rows, and the others share the memory that is left."""
+    plans, caches = [], 0
+    if cached := [table for table in tables if table.storage is not None]:
+        # Their batches and trained rows are unknown, so no guess at them may refuse a table.
+        roomy = Topology(topology.hosts, topology.devices_per_host, topology.device, _NO_LIMIT)
+        idle = Workload(_ASSUMED_BATCH, {name: 0 for table in cached for name in table.features})
+        by_rows = {table.name: Constraint("row_wise") for table in cached}
+        plans.append(plan(cached, rule, roomy, idle, by_rows))
+        caches = sum(storage.cache for storage in {table.storage for table in cached} if storage)
     if in_memory := [table for table in tables if table.storage is None]:
-        planned = plan(in_memory, rule, topology, Workload(_ASSUMED_BATCH))
-        known, shards, notes = list(planned.tables), list(planned.shards), planned.notes
-    for table in tables:
-        if table.storage is not None:
-            rows = table.rows or ASSUMED_IDS
-            known.append(
-                PlannedTable(name=table.name, dim=table.dim, rows=rows, grows=not table.rows)
-            )
-            shards += [
-                Shard(
-                    table=table.name,
-                    rank=rank,
-                    sharding="row_wise",
-                    part=rank,
-                    parts=wire.size,
-                    rows=len(range(rank, rows, wire.size)),
-                    columns=table.dim,
-                    tier="ssd" if isinstance(table.storage, SSD) else "host",
-                    cache_bytes=table.storage.cache if isinstance(table.storage, SSD) else 0,
-                )
-                for rank in range(wire.size)
-            ]
-    return Plan(topology=topology, tables=tuple(known), shards=tuple(shards), notes=notes)
+        # A cache takes no more than its tables' rows, whatever size it was given.
+        kept = topology.rank_memory // 10 + min(caches, topology.rank_memory // 2)
+        workload = Workload(_ASSUMED_BATCH, dense_memory=kept)
+        try:
+            plans.append(plan(in_memory, rule, topology, workload))
+        except CapacityError as error:
+            raise CapacityError(
+                f"{error} With no plan given, tables stay in the device's memory: give the table "
+                "a storage, or give ShardedEmbeddings a plan from longtail.plan."
+            ) from None
+    return Plan(
+        topology=topology,
+        tables=tuple(table for own in plans for table in own.tables),
+        shards=tuple(shard for own in plans for shard in own.shards),
+        notes=tuple(note for own in plans for note in own.notes),
+    )
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class _OwnHostMemory(HostMemory):
+    """Unlike `HostMemory`s, two of one size do not share a cache."""
+
+    number: int
+
+    def __init__(self, cache: int, number: int) -> None:
+        vars(self).update(cache=cache, number=number)
 
 
 class Storages:
-    """Where one rank keeps each of its shards. A table's own `storage` comes before the plan."""
+    """Where one rank keeps each of its shards. A table's own `storage` comes before the plan.
+
+    A store would divide one cache among rows of different layouts evenly, whatever the plan
+    gave each. So only shards of one layout pool their caches.
+    """
 
     def __init__(
-        self, shards: Sequence[Shard], ssd: str | os.PathLike[str] | None, wire: Wire, name: str
+        self,
+        shards: Sequence[Shard],
+        tables: Mapping[str, Table],
+        rules: Mapping[str, Rule | None],
+        ssd: str | os.PathLike[str] | None,
+        name: str,
     ) -> None:
-        self._ssd, self._name, self._on_gpu = ssd, f"{name}-{wire.rank}", wire.device.type != "cpu"
-        self._caches = {
-            tier: sum(shard.cache_bytes for shard in shards if shard.tier == tier)
-            for tier in ("ssd", "host")
+        self._ssd, self._name = ssd, name
+        self._pools = {
+            shard: (shard.tier, shard.columns, signature_of(table, rules[table.name]).layout.fields)
+            for shard in shards
+            if shard.tier != "device" and (table := tables[shard.table]).storage is None
         }
+        self._caches: Counter[object] = Counter()
+        for shard, pool in self._pools.items():
+            self._caches[pool] += shard.cache_bytes
 
     def of(self, table: Table, shard: Shard) -> Storage | None:
         if isinstance(given := table.storage, SSD):
             options = {"offload_state": given.offload_state, "fresh": given.fresh}
             return SSD(given.path / self._name, cache=given.cache, **options)
-        if given is not None or shard.tier == "device":
+        if shard not in self._pools:
             return given
+        pool = self._pools[shard]
+        cache, number = self._caches[pool], list(self._caches).index(pool)
         if shard.tier == "host":
-            return HostMemory(cache=self._caches["host"]) if self._on_gpu else None
+            return _OwnHostMemory(cache, number)
         if self._ssd is None:
             raise InputError(
                 f"The plan keeps table {table.name!r} on SSD; name a folder with "
                 "ShardedEmbeddings(..., ssd=folder), or give the table a storage."
             )
-        return SSD(Path(self._ssd, self._name), cache=self._caches["ssd"])
+        return SSD(Path(self._ssd, f"{self._name}-layout-{number}"), cache=cache)
 
 
 def local_table(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,15 @@ from longtail.kernels.catalog import MAX_SLOTS
 from longtail.kernels.routing import Outputs
 from longtail.rules import SGD, Rule
 from longtail.stores.store import Lookup
+
+
+class Summed(NamedTuple):
+    """Each rank's distinct rows and their gradients: table by table, and then rank by rank."""
+
+    ids: Tensor
+    rows: Tensor
+    counts: list[list[int]]
+    """[ranks, tables that train]"""
 
 
 class Replicas:
@@ -55,17 +65,15 @@ class Replicas:
         offsets = torch.cat([dispatch.offsets, dispatch.offsets[-1:].expand(dispatch.batch_size)])
         return _resolve(self.operator, widened, dispatch.batch_size, dispatch.ids, offsets, weights)
 
-    def pool_gradients(
-        self, dispatch: Dispatch, weights: Tensor | None, grads: Outputs, health: Tensor
-    ) -> tuple[Lookup, Tensor]:
+    def share(self, ids: list[Tensor], rows: list[Tensor]) -> Summed:
         """Collective. Every rank gets the same gradient, so the replicas stay the same."""
-        wire, tables = self._wire, self._sums.tables
-        ids, rows = self._sum_by_row(dispatch, weights, grads)
-        counts = wire.gather([len(own) for own in ids])
-        dims = [tables[index].dim for index in self._trained]
+        counts = self._wire.gather([len(own) for own in ids])
+        dims = [self._sums.tables[index].dim for index in self._trained]
         sizes = [[count * dim for count, dim in zip(own, dims, strict=True)] for own in counts]
-        all_ids, all_rows = self._from_all(ids, counts), self._from_all(rows, sizes)
+        return Summed(self._from_all(ids, counts), self._from_all(rows, sizes), counts)
 
+    def pack(self, summed: Summed, health: Tensor) -> tuple[Lookup, Tensor]:
+        tables, (all_ids, all_rows, counts) = self._sums.tables, summed
         # A batch of one sample: a bag for each trained table, and an empty one for all else.
         empty = len(self._trained)
         bags = {index: place for place, index in enumerate(self._trained)}
@@ -74,27 +82,30 @@ class Replicas:
             for index, table in enumerate(tables)
             for position in (*[empty] * len(table.features), bags.get(index, empty))
         ]
-        offsets = torch.tensor([0, *map(sum, zip(*counts, strict=True)), 0]).cumsum(0)
+        lengths = [0, *map(sum, zip(*counts, strict=True)), 0]
+        offsets = torch.tensor(lengths, device="cpu").cumsum(0)
         lookup = _resolve(self.operator, positions, 1, all_ids, offsets, None)
         pooled = all_rows.new_zeros(1, lookup.batch.routing.pooled_width)
         return lookup, self.operator.kernels.pack(lookup.batch, Outputs(pooled, all_rows), health)
 
-    def _sum_by_row(
+    def sum_by_row(
         self, dispatch: Dispatch, weights: Tensor | None, grads: Outputs
     ) -> tuple[list[Tensor], list[Tensor]]:
+        """For each table that trains, this rank's distinct ids and their flat gradients."""
         sums, device = self._sums, self._wire.device
         positions = [dispatch.positions[at] for at in self._features]
         lookup = _resolve(
             sums, positions, dispatch.batch_size, dispatch.ids, dispatch.offsets, weights
         )
         # What is not finite travels on, and is found on every rank.
-        packed = sums.kernels.pack(lookup.batch, grads, torch.ones(1, device=device))
-        sums.step([(lookup, packed)], torch.full((1,), -1.0, device=device), raises=False)
+        one = torch.ones(1, dtype=torch.float32, device=device)
+        packed = sums.kernels.pack(lookup.batch, grads, one.clone())
+        sums.step([(lookup, packed)], -one, raises=False)
         ids, rows = [], []
         for index in self._trained:
-            store, none = sums.store_of[index], torch.empty(0, device=device)
+            store, none = sums.store_of[index], one[:0]
             own_ids, fields = next(store.scan(index, MAX_SLOTS), (none.long(), {"weight": none}))
-            ids.append(own_ids)
+            ids.append(own_ids.to(device))
             rows.append(fields["weight"].view(-1))
             store.reset(index)
         return ids, rows

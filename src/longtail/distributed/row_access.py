@@ -17,7 +17,7 @@ def read(engine: ShardedEngine, table: Table, ids: Tensor) -> dict[str, Tensor]:
     wire = engine.wire
     own = [holding for holding in engine.holdings if holding.table is table and holding.is_primary]
     asked = _from_all(engine, table, ids.cpu().clone())
-    with wire.together():
+    with wire.together("read_rows"):
         answers = []
         for wanted in asked:
             places = [(holding, holding.owns(wanted).nonzero()[:, 0]) for holding in own]
@@ -49,7 +49,7 @@ def write(engine: ShardedEngine, table: Table, ids: Tensor, weight: Tensor) -> N
     ids = torch.cat(_from_all(engine, table, ids.cpu().clone()))
     weight = torch.cat(engine.wire.share(weight.cpu().clone()))
     firsts = torch.from_numpy(np.unique(ids.numpy(), return_index=True)[1])
-    with engine.wire.together():
+    with engine.wire.together("write_rows"):
         for holding in (holding for holding in engine.holdings if holding.table is table):
             own = firsts[holding.owns(ids[firsts])]
             columns = weight.narrow(1, holding.first_column, holding.layout.dim)
@@ -58,11 +58,12 @@ def write(engine: ShardedEngine, table: Table, ids: Tensor, weight: Tensor) -> N
 
 def stats(engine: ShardedEngine) -> dict[str, TableStats]:
     own = []
-    for holding in engine.holdings:
-        figures = holding.stats()
-        rows = figures.rows if holding.is_primary and holding.first_column == 0 else 0
-        cache = figures.cache and dataclasses.astuple(figures.cache)
-        own.append((holding.table.name, rows, figures.bytes, cache))
+    with engine.wire.together("stats"):
+        for holding in engine.holdings:
+            figures = holding.stats()
+            rows = figures.rows if holding.is_primary and holding.first_column == 0 else 0
+            cache = figures.cache and dataclasses.astuple(figures.cache)
+            own.append((holding.table.name, rows, figures.bytes, cache))
     shards = [shard for rank in engine.wire.share(own) for shard in rank]
     result = {}
     for table in engine.tables:

@@ -1,5 +1,6 @@
 """`ShardedEmbeddings`: `Embeddings`' interface over a process group."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -14,15 +15,14 @@ from torch.autograd.function import once_differentiable
 from longtail.core.errors import InputError
 from longtail.core.ids import Ids, as_ids
 from longtail.core.table import Table
-from longtail.distributed import row_access
+from longtail.distributed import ddp, row_access
 from longtail.distributed.engine import ShardedEngine, Trip
-from longtail.distributed.placement import plan_for
+from longtail.distributed.placement import plan_for, topology_of
 from longtail.distributed.wire import Wire, wire_for
 from longtail.embeddings import declaration
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.holdings import Holding
 from longtail.embeddings.output import Embedded
-from longtail.kernels.routing import Outputs
 from longtail.planner import Plan
 from longtail.rules.rule import Rule
 from longtail.stores.store import TableStats
@@ -38,7 +38,8 @@ class ShardedEmbeddings(TableModule):
         plan: From `longtail.plan`. Without one, the module plans for the ranks that it finds.
         exchange_dtype: How rows and their gradients travel. bfloat16 halves the traffic.
         ssd: A folder for the shards that the plan puts on SSD, if their table names none.
-        process_group: The default is all ranks.
+        process_group: One that nothing else uses during backward. The default is a new group of
+            all ranks.
     """
 
     _engine: ShardedEngine
@@ -57,7 +58,7 @@ class ShardedEmbeddings(TableModule):
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         wire = wire_for(process_group, declaration.checked_device(device))
-        with wire.together():
+        with wire.together("the constructor"):
             checked = declaration.checked_tables(tables)
             rules, seed = declaration.rules_of(checked, rule), declaration.checked_seed(seed)
             output_dtype = declaration.checked_output_dtype(output_dtype)
@@ -76,12 +77,23 @@ class ShardedEmbeddings(TableModule):
             plans=plan and plan.shards,
             dtypes=exchange_dtype,
         )
-        plan = plan_for(checked, rule, wire) if plan is None else plan
-        plan.check(checked, wire.size)
-        with wire.together():
-            engine = ShardedEngine(checked, rules, plan, seed, wire, exchange_dtype, ssd)
+        if plan is None:
+            topology = topology_of(wire)
+            with wire.together("the constructor"):
+                plan = plan_for(checked, rule, topology)
+            # Hosts with different versions of the planner may have made different plans.
+            _require_agreement(wire, plans=plan.shards)
+        # If another rank fails, this one lets go of its folders, so that all can try again.
+        with contextlib.ExitStack() as on_failure:
+            with wire.together("the constructor"):
+                plan.check(checked, wire.size)
+                engine = ShardedEngine(checked, rules, plan, seed, wire, exchange_dtype, ssd)
+                on_failure.callback(engine.close)
+            on_failure.pop_all()
         super().__init__(checked, engine, output_dtype)
         self.plan = plan
+        self.optimizer.register_step_pre_hook(_before_step)
+        ddp.keep_gradient(self._marker)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, ids: Ids) -> Embedded:
@@ -89,24 +101,26 @@ class ShardedEmbeddings(TableModule):
         weights = as_ids(ids).weights
         # Where only other ranks' weights learn, this makes backward come here all the same.
         anchor = torch.empty(0, requires_grad=trip.weights_learn)
-        outputs = _Lookup.apply(self._marker, weights, anchor, self._engine, trip, arrived)  # type: ignore[no-untyped-call]
+        *outputs, tie = _Lookup.apply(self._marker, weights, anchor, self._engine, trip, arrived)  # type: ignore[no-untyped-call]
+        ddp.tie_to_outputs(tie)
         pooled, sequences = (output.to(self.output_dtype) for output in outputs)
         return Embedded(self._shape, pooled, sequences, trip.assembly.sequence_lengths)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, ids: Ids) -> None:
         """Starts a later batch's ids on their way, and their rows loading. It is only a hint."""
         self._engine.prefetch(ids)
 
     def read_rows(self, table: str, ids: Any) -> dict[str, Tensor]:
         """As `Embeddings.read_rows`. Each rank asks for ids of its own, or for none."""
-        with self._engine.wire.together():
+        with self._engine.wire.together("read_rows"):
             checked = self._checked_ids(table, ids)
         own = self._table_named(table)
         return row_access.read(self._engine, own, checked)
 
     def write_rows(self, table: str, ids: Any, weight: Any) -> None:
         """As `Embeddings.write_rows`. If ranks give the same id, the lowest rank's row counts."""
-        with self._engine.wire.together():
+        with self._engine.wire.together("write_rows"):
             checked = self._checked_write(table, ids, weight)
         row_access.write(self._engine, self._table_named(table), *checked)
 
@@ -114,9 +128,12 @@ class ShardedEmbeddings(TableModule):
         self, table: str, *, min_uses: int | None = None, max_age: int | None = None
     ) -> Tensor:
         """As `Embeddings.prune`. Every rank gets all the ids that were removed."""
-        with self._engine.wire.together():
+        wire = self._engine.wire
+        # Before any row goes: blocks of the same rows have to lose the same ones.
+        wire.agree("prune", _digest((table, min_uses, max_age)))
+        with wire.together("prune"):
             removed = self._prune_holdings(table, min_uses, max_age)
-        return torch.cat(self._engine.wire.share(removed)).unique()  # type: ignore[no-any-return]
+        return torch.cat(wire.share(removed)).unique()  # type: ignore[no-any-return]
 
     def stats(self) -> dict[str, TableStats]:
         """Each table's figures, summed over the ranks."""
@@ -126,6 +143,10 @@ class ShardedEmbeddings(TableModule):
     def _holdings(self) -> list[Holding]:
         self.check()
         return self._engine.holdings
+
+    def _has_pending(self) -> bool:
+        self.check()
+        return super()._has_pending()
 
     def _save_to_state_dict(self, *_: Any) -> None:
         self._refuse_state_dicts()
@@ -154,22 +175,34 @@ class _Lookup(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.engine, ctx.trip = engine, trip
         ctx.weights_device = None if weights is None else weights.device
-        return tuple(engine.finish(trip, weights, arrived))
+        ctx.set_materialize_grads(False)
+        return *engine.finish(trip, weights, arrived), marker.new_empty(0)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, pooled: Tensor, sequences: Tensor) -> tuple[Tensor | None, ...]:
-        grads = Outputs(pooled, sequences.contiguous())
+    def backward(
+        ctx: Any, pooled: Tensor | None, sequences: Tensor | None, _tie: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        grads = None
+        if pooled is not None or sequences is not None:
+            grads = ctx.trip.assembly.with_zeros(pooled, sequences)
         marker_grad, weight_grad = ctx.engine.backward(ctx.trip, grads, ctx.needs_input_grad[0])
-        weight_grad = weight_grad.to(ctx.weights_device) if ctx.needs_input_grad[1] else None
+        if weight_grad is not None:
+            weight_grad = weight_grad.to(ctx.weights_device) if ctx.needs_input_grad[1] else None
         return marker_grad, weight_grad, None, None, None, None
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_step(optimizer: Any, *_: object) -> None:
+    optimizer._engine.before_step()
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+
+
 def _require_agreement(wire: Wire, **settings: object) -> None:
-    digests = [
-        int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
-        for value in settings.values()
-    ]
+    digests = [_digest(value) for value in settings.values()]
     first, *others = wire.gather(digests)
     for rank, own in enumerate(others, start=1):
         for name, expected, found in zip(settings, first, own, strict=True):

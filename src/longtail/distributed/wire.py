@@ -2,8 +2,11 @@
 
 import contextlib
 import io
+import itertools
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
@@ -11,6 +14,27 @@ from torch import Tensor
 
 from longtail.core import errors
 from longtail.core.errors import InputError, LongtailError, PeerError
+from longtail.kernels.memory import Buffer
+
+Call = Literal[
+    "the constructor",
+    "prefetch",
+    "forward",
+    "backward",
+    "clip_grad_norm_",
+    "step",
+    "step with no gradient",
+    "read_rows",
+    "write_rows",
+    "prune",
+    "stats",
+]
+_CALLS: tuple[Call, ...] = get_args(Call)
+_MOST_NUMBERS = 4
+
+# Both by process group, so that they end with it.
+_own_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_module_counts: "weakref.WeakKeyDictionary[Any, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -36,15 +60,51 @@ class Arrival:
         return self._tensor
 
 
+class Scratch:
+    """Memory for one large message at a time. Fresh host memory faults in page by page."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._tensor = Buffer((0,), dtype, device).tensor
+
+    def take(self, size: int) -> Tensor:
+        if not self._tensor.is_cpu:
+            return self._tensor.new_empty(size)  # A GPU's allocator already reuses memory.
+        if size > len(self._tensor):
+            self._tensor = Buffer((size,), self._tensor.dtype).tensor
+        return self._tensor[:size]
+
+
+@dataclass(slots=True)
+class Meeting:
+    own: Sequence[int] = ()
+    """A few numbers for the other ranks."""
+    numbers: Sequence[Sequence[int]] = ()
+    """Afterwards: for each of those numbers, every rank's."""
+
+
 class Wire:
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+    """Every call starts with `agree`, whose message has one size whatever the call.
+
+    Ranks that are doing different things can therefore still read each other, and say so.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self.step_failed = False
+        self._module = next(_module_counts.setdefault(group, itertools.count()))
+        self._all_know = False
 
-    def send(self, tensor: Tensor, sizes_out: Sequence[int], sizes_in: Sequence[int]) -> Arrival:
+    def send(
+        self,
+        tensor: Tensor,
+        sizes_out: Sequence[int],
+        sizes_in: Sequence[int],
+        into: Scratch | None = None,
+    ) -> Arrival:
         """Starts an all-to-all of a flat tensor. Sizes count elements, for each rank in turn."""
         tensor = tensor.to(self.device).view(-1)
-        received = tensor.new_empty(sum(sizes_in))
+        received = tensor.new_empty(sum(sizes_in)) if into is None else into.take(sum(sizes_in))
         with _explained():
             work = dist.all_to_all_single(
                 received, tensor, list(sizes_in), list(sizes_out), self.group, async_op=True
@@ -65,7 +125,7 @@ class Wire:
             torch.save(item, own)
             sizes_out.append(buffer.write(own.getbuffer()))
         ones = [1] * self.size
-        sizes_in = self.send(torch.tensor(sizes_out), ones, ones).wait().tolist()
+        sizes_in = self.send(torch.tensor(sizes_out, device="cpu"), ones, ones).wait().tolist()
         payload = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
         parts = self.send(payload, sizes_out, sizes_in).wait().cpu().split(sizes_in)  # type: ignore[no-untyped-call]
         return [torch.load(io.BytesIO(part.numpy().tobytes()), weights_only=True) for part in parts]
@@ -73,11 +133,25 @@ class Wire:
     def share(self, item: Any) -> list[Any]:
         return self.exchange([item] * self.size)
 
-    def agree(self, error: Exception | None, numbers: Sequence[int] = ()) -> list[list[int]]:
-        """Raises on every rank if any has an error. Otherwise it gathers their numbers."""
-        reports = self.gather([error is not None, *numbers])
-        if not any(report[0] for report in reports):
-            return [report[1:] for report in reports]
+    def agree(
+        self, call: Call, mode: int = 0, error: Exception | None = None, numbers: Sequence[int] = ()
+    ) -> list[tuple[int, ...]]:
+        """Raises on every rank if any has an error, or another call or `mode`.
+
+        Otherwise it gathers the numbers, as in `Meeting`.
+        """
+        padding = [0] * (_MOST_NUMBERS - len(numbers))
+        reports = self.gather(
+            [error is not None, _CALLS.index(call), self._module, mode, *numbers, *padding]
+        )
+        failed, calls, modules, modes, *columns = zip(*reports, strict=True)
+        doings = list(zip(calls, modules, modes, strict=True))
+        if not any(failed) and len(set(doings)) == 1:
+            return columns[: len(numbers)]
+        self._all_know = True
+        self.step_failed |= _CALLS.index("step") in calls
+        if not any(failed):
+            raise _out_of_step(doings)
         accounts = self.share(error and (type(error).__name__, str(error)))
         if error is not None:
             raise error
@@ -89,13 +163,39 @@ class Wire:
         raise PeerError(f"Rank {rank} failed with {name}: {text}")
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Surrounds local work. If it fails on any rank, it raises on all."""
+    def together(self, call: Call, mode: int = 0) -> Iterator[Meeting]:
+        """Surrounds local work. If it fails on any rank, it raises on all.
+
+        A collective inside it must come right after an `agree` of its own.
+        """
+        meeting, self._all_know = Meeting(), False
         try:
-            yield
+            yield meeting
         except Exception as error:
-            self.agree(error)
-        self.agree(None)
+            if self._all_know or isinstance(error, PeerError):
+                raise
+            self.agree(call, mode, error)
+        meeting.numbers = self.agree(call, mode, None, meeting.own)
+
+
+def _out_of_step(doings: Sequence[tuple[int, int, int]]) -> PeerError:
+    rank = next(rank for rank, own in enumerate(doings) if own != doings[0])
+    first, other = _CALLS[doings[0][0]], _CALLS[doings[rank][0]]
+    if doings[0][1] != doings[rank][1]:
+        other += " of another module"
+    elif first == other:
+        other += " in another mode, or for other lookups"
+    remedy = (
+        "Every rank's loss must use the output of every lookup; where it does not, add "
+        "0 * out.pooled.sum() to it."
+        if "backward" in (first, _CALLS[doings[rank][0]])
+        else "All must make the same calls in the same order and mode (train or eval, with or "
+        "without gradients); a rank that has run out of data passes an empty batch."
+    )
+    return PeerError(
+        f"The ranks are not making the same call: rank 0 is in {first}, and rank {rank} in "
+        f"{other}. {remedy}"
+    )
 
 
 def wire_for(group: dist.ProcessGroup | None, device: torch.device) -> Wire:
@@ -104,6 +204,21 @@ def wire_for(group: dist.ProcessGroup | None, device: torch.device) -> Wire:
             "ShardedEmbeddings needs a process group: start the program with torchrun and call "
             "torch.distributed.init_process_group(), or use Embeddings in a single process."
         )
+    if not isinstance(group, dist.ProcessGroup | None):
+        raise InputError(
+            "process_group is not a group of which this rank is a member; build ShardedEmbeddings "
+            "only on that group's ranks."
+        )
     if device.type == "cpu" and dist.get_backend(group) == "nccl":
         raise InputError("NCCL carries only tensors on a GPU; give device='cuda', or use gloo.")
-    return Wire(group, device)
+    return Wire(group or _own_group(device), device)
+
+
+def _own_group(device: torch.device) -> Any:
+    """All ranks, apart from DDP, whose all-reduces may start at another point on each rank."""
+    world: Any = dist.group.WORLD
+    if world not in _own_groups:
+        options = getattr(world._get_backend(device), "options", None)
+        with _explained():
+            _own_groups[world] = dist.new_group(timeout=getattr(options, "_timeout", None))
+    return _own_groups[world]
