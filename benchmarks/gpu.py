@@ -2,34 +2,30 @@
 
 import argparse
 import dataclasses
-import importlib.util
+import importlib.metadata
 import json
 
 import torch
-from workloads import RULES, SHAPES, Fbgemm, Longtail, SparseBags, print_table, race
+from workloads import (
+    RULES,
+    SHAPES,
+    Fbgemm,
+    Longtail,
+    SparseBags,
+    bandwidth,
+    bytes_moved,
+    print_table,
+    race,
+)
 
 import longtail as lt
 
 BATCHES = 4
 
 
-def bandwidth():
-    """Bytes read and written each ms, in a copy far larger than the card's cache."""
-    source = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
-    target = torch.empty_like(source)
-    calls = {"copy": lambda *_: target.copy_(source)}
-    return 2 * source.nbytes / race(calls, range(10), None, 5, torch.cuda.synchronize)["copy"]
-
-
-def bytes_moved(shape, ids, row_bytes):
-    """The least that a step moves if no row is found in the card's cache.
-
-    Forward reads each id and its row, and writes the output. The step reads each id and the
-    output's gradient once, and reads and writes each distinct row with its state.
-    """
-    distinct = sum(len(own.unique()) for own in ids.values.chunk(shape.tables))
-    output = 4 * shape.batch * shape.tables * shape.dim
-    return len(ids.values) * (16 + 4 * shape.dim) + 2 * output + 2 * distinct * row_bytes
+def has_cuda_fbgemm():
+    packages = importlib.metadata.packages_distributions().get("fbgemm_gpu", [])
+    return any("cpu" not in name for name in packages)
 
 
 def graphed(contender, ids, grad):
@@ -56,7 +52,7 @@ def measure(shape, rule_name, rounds, speed):
         "graph": graphed(ours, batches[0], grad),
         "torch": SparseBags(shape, rule_name, "cuda").train,
     }
-    if importlib.util.find_spec("fbgemm_gpu"):
+    if has_cuda_fbgemm():
         calls["fbgemm"] = Fbgemm(shape, rule_name, "cuda").train
     ms = race(calls, batches * 3, grad, rounds, torch.cuda.synchronize)
     ours.embeddings.check()
@@ -76,7 +72,7 @@ def main():
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
-    speed = bandwidth()
+    speed = bandwidth("cuda", torch.cuda.synchronize)
     rows = [
         {"shape": name, "batch": batch, "rule": rule}
         | measure(dataclasses.replace(shape, batch=batch), rule, options.rounds, speed)

@@ -6,7 +6,19 @@ import json
 from statistics import geometric_mean
 
 import torch
-from workloads import LR, RULES, SHAPES, Fbgemm, Longtail, Shape, SparseBags, print_table, race
+from workloads import (
+    LR,
+    RULES,
+    SHAPES,
+    Fbgemm,
+    Longtail,
+    Shape,
+    SparseBags,
+    bandwidth,
+    bytes_moved,
+    print_table,
+    race,
+)
 
 import longtail as lt
 
@@ -23,6 +35,7 @@ def inputs(shape):
 
 
 def beside_peers(shapes, rounds):
+    speed = bandwidth()
     for shape_name, shape in shapes.items():
         batches, grad = inputs(shape)
         for rule_name, rule in RULES.items():
@@ -36,10 +49,12 @@ def beside_peers(shapes, rounds):
             calls["forward"] = contenders["fixed"].infer
             calls["fbgemm forward"] = contenders["fbgemm"].infer
             ms = race(calls, batches, grad, rounds)
+            row_bytes = contenders["fixed"].embeddings.stats()["t0"].bytes // shape.rows
             yield {
                 "shape": shape_name,
                 "rule": rule_name,
                 **ms,
+                "at bandwidth": bytes_moved(shape, batches[0], row_bytes) / speed,
                 "fixed x": ms["fbgemm"] / ms["fixed"],
                 "growing x": ms["fbgemm"] / ms["growing"],
                 "forward x": ms["fbgemm forward"] / ms["forward"],

@@ -109,6 +109,7 @@ class SparseBags(Contender):
     """`nn.EmbeddingBag(sparse=True)`. torch has no row-wise Adagrad, so it runs plain Adagrad."""
 
     def __init__(self, shape, rule_name, device="cpu"):
+        torch.sparse.check_sparse_tensor_invariants.disable()
         self.shape = shape
         self.bags = torch.nn.ModuleList(
             torch.nn.EmbeddingBag(shape.rows, shape.dim, mode="sum", sparse=True, device=device)
@@ -139,6 +140,25 @@ def race(calls, batches, grad, rounds, wait=lambda: None):
             wait()
             times[name].append((time.perf_counter() - start) / len(batches) * 1e3)
     return {name: statistics.median(own[1:]) for name, own in times.items()}
+
+
+def bandwidth(device="cpu", wait=lambda: None):
+    """Bytes read and written each ms, in a copy far larger than any cache."""
+    source = torch.ones(1 << 30, dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+    calls = {"copy": lambda *_: target.copy_(source)}
+    return 2 * source.nbytes / race(calls, range(3), None, 5, wait)["copy"]
+
+
+def bytes_moved(shape, ids, row_bytes):
+    """The least that a step moves if no row is found in any cache.
+
+    Forward reads each id and its row, and writes the output. The step reads each id and the
+    output's gradient once, and reads and writes each distinct row with its state.
+    """
+    distinct = sum(len(own.unique()) for own in ids.values.chunk(shape.tables))
+    output = 4 * shape.batch * shape.tables * shape.dim
+    return len(ids.values) * (16 + 4 * shape.dim) + 2 * output + 2 * distinct * row_bytes
 
 
 def print_table(title, rows):

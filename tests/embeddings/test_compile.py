@@ -75,3 +75,25 @@ def test_eval_and_a_bad_id_behave_as_in_eager():
     assert compiled.eval()(ids)["a"].count_nonzero() == 0
     with pytest.raises(lt.IdError, match="'b' has the id 99"):
         compiled(lt.Ids.from_dict({"a": [5], "b": [99]}))
+
+
+def test_a_whole_training_step_can_be_compiled():
+    def train_step(model, ids):
+        model.embeddings.prefetch(ids)
+        model(ids).backward()
+        norm = lt.clip_grad_norm_(model, 0.5)
+        model.embeddings.optimizer.step()
+        return norm, model.embeddings.read_rows("t", ids.values)
+
+    compiled = torch.compile(train_step, backend="eager")
+    results = [call(Ours("cpu", rows=None), batch(0, "cpu")) for call in (compiled, train_step)]
+    torch.testing.assert_close(*results)
+
+
+def test_export_says_why_it_cannot_hold_tables():
+    class Wrapped(Mixed):
+        def forward(self, values):
+            return super().forward(lt.Ids(["a", "b"], values, torch.arange(3)))
+
+    with pytest.raises(lt.InputError, match="Export the dense model alone"):
+        torch.export.export(Wrapped("cpu"), (torch.tensor([1, 2]),))

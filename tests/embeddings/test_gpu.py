@@ -170,3 +170,10 @@ def test_growth_does_not_need_room_for_two_copies():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert embeddings.stats()["t"].rows == 220_000
     assert embeddings.read_rows("t", [0, 219_999])["weight"].min() == 1
+
+
+def test_a_graph_that_leaves_out_the_step_is_refused():
+    model, ids = Ours("cuda"), two_ids_a_bag(0)
+    capture(lambda: model(ids).backward()).replay()
+    with pytest.raises(lt.InputError, match="in the same graph"):
+        model.embeddings.optimizer.step()

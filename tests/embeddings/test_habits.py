@@ -306,3 +306,26 @@ def test_inference_mode_leaves_the_module_trainable(real_device):
     embeddings.optimizer.step()
     embeddings.write_rows("a", [2], torch.zeros(1, 10))
     assert embeddings.read_rows("a", [0, 1, 2])["weight"][:, 0].tolist() == [1, 0, 0]
+
+
+def test_gradients_from_autograd_grad_are_freed_and_a_step_says_so():
+    ours = Ours("cpu")
+    parameters = list(ours.parameters())
+    for parameter, grad in zip(
+        parameters, torch.autograd.grad(ours(batch(0, "cpu")), parameters), strict=True
+    ):
+        parameter.grad = grad
+    assert ours.embeddings._engine.pending._arriving == []
+    with pytest.warns(UserWarning, match=r"through torch\.autograd\.grad"):
+        ours.step()
+
+
+def test_the_largest_loss_scale_still_trains():
+    scaled, plain = Ours("cpu"), Ours("cpu")
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**120)
+    scaler.scale(scaled(batch(0, "cpu"))).backward()
+    for optimizer in scaled.optimizers:
+        scaler.step(optimizer)
+    plain(batch(0, "cpu")).backward()
+    plain.step()
+    torch.testing.assert_close(scaled.values(), plain.values())

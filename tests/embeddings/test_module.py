@@ -1,7 +1,10 @@
 import gc
+import signal
 import subprocess
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import torch
 from torch import nn
 
 import longtail as lt
+from longtail.kernels.memory import Buffer
 from tests.reference import assert_same_bits, train
 
 SGD = lt.rules.SGD(0.1)
@@ -167,3 +171,56 @@ def test_growth_never_holds_two_copies():
     result = subprocess.run([sys.executable, "-c", GROWTH], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert 0.5 < float(result.stdout) < 1.5
+
+
+def test_ctrl_c_waits_until_a_table_has_grown(monkeypatch):
+    embeddings = lt.Embeddings([lt.Table("t", 10)], None)
+    embeddings.write_rows("t", range(60_000), torch.ones(60_000, 10))
+    move_into = Buffer.move_into
+
+    def interrupted(*args):
+        move_into(*args)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Buffer, "move_into", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        embeddings.write_rows("t", range(-100_000, 0), torch.ones(100_000, 10))
+    assert embeddings.read_rows("t", range(60_000))["weight"].min() == 1
+
+
+def test_other_threads_may_look_up_while_a_table_grows():
+    embeddings = lt.Embeddings([lt.Table("t", 10)], lt.rules.SGD(0.0))
+    embeddings.write_rows("t", range(5000), torch.ones(5000, 10))
+    known, done = lt.Ids.from_dict({"t": torch.arange(5000).repeat(20)}), threading.Event()
+
+    def lowest_seen():
+        lowest = embeddings(known).pooled.min().item()
+        while not done.is_set():
+            lowest = min(lowest, embeddings(known).pooled.min().item())
+        return lowest
+
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(lowest_seen)
+        try:
+            for start in range(5000, 1_000_000, 50_000):
+                ids = lt.Ids.from_dict({"t": torch.arange(start, start + 50_000)})
+                embeddings(ids).pooled.sum().backward()
+                embeddings.optimizer.step()
+        finally:
+            done.set()
+        assert reader.result() == 1
+
+
+def test_gradients_and_ids_with_no_memory_of_their_own():
+    embeddings, ids = lt.Embeddings(TABLES, SGD), lt.Ids.from_dict({"a": [1, 2], "b": [1, 2]})
+    before = embeddings.read_rows("a", [1, 2])["weight"]
+    embeddings(ids).pooled.sgn().sum().backward()
+    embeddings(ids).pooled.backward(torch.tensor([[0.0], [1]]).expand(2, 20).to_sparse())
+    embeddings.optimizer.step()
+    after = embeddings.read_rows("a", [1, 2])["weight"]
+    torch.testing.assert_close(after, before - torch.tensor([[0], [0.1]]))
+    with pytest.raises(lt.InputError, match="holds no values"):
+        embeddings(ids.to("meta"))
+    ids.weights = torch.ones(1)
+    with pytest.raises(lt.InputError, match="1 weights for 4 ids"):
+        embeddings(ids)

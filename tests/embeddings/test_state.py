@@ -116,14 +116,20 @@ def test_a_copy_trains_by_itself(real_device, clone):
 
 
 def test_schedulers_that_move_betas_reach_the_kernels(real_device):
-    tables = [lt.Table("frozen", 10, trainable=False), lt.Table("t", 10)]
+    tables = [
+        lt.Table("frozen", 10, trainable=False),
+        lt.Table("t", 10),
+        lt.Table("plain", 10, rule=lt.rules.SGD(1)),
+    ]
     embeddings = lt.Embeddings(tables, lt.rules.Adam(0.01), device=real_device)
     row = embeddings.read_rows("t", [3])["weight"].requires_grad_()
     optimizers = [embeddings.optimizer, torch.optim.Adam([row], 0.01)]
     schedules = [torch.optim.lr_scheduler.OneCycleLR(own, 0.1, total_steps=9) for own in optimizers]
     for step in range(8):
         row.grad = torch.linspace(-1, step + 1, 10, device=real_device)[None]
-        embeddings(lt.Ids.from_dict({"frozen": [3], "t": [3]}))["t"].backward(row.grad)
+        embeddings(lt.Ids.from_dict({"frozen": [3], "t": [3], "plain": [3]}))["t"].backward(
+            row.grad
+        )
         for schedule in schedules:
             schedule.optimizer.step()
             schedule.step()
@@ -166,3 +172,14 @@ def test_an_optimizer_refuses_the_state_of_other_tables_or_rules():
         optimizer.load_state_dict(lt.Embeddings(TABLES[:1], RULE).optimizer.state_dict())
     with pytest.raises(lt.InputError, match=r"lacks \['betas', 'eps'\]"):
         optimizer.load_state_dict(lt.Embeddings(TABLES, lt.rules.SGD(1)).optimizer.state_dict())
+
+
+def test_a_state_sent_to_another_process_leaves_the_module_whole():
+    sent, plain = (lt.Embeddings(TABLES, RULE) for _ in range(2))
+    for tensor in (*sent.state_dict().values(), sent._engine.__getstate__()["settings"]):
+        tensor.share_memory_()  # As a multiprocessing queue does.
+    for embeddings in (sent, plain):
+        embeddings.optimizer.param_groups[0] |= {"lr": 0.5}
+        train(embeddings, 2)
+    assert_same_bits(sent.state_dict(), plain.state_dict())
+    assert sent.state_dict()["tables.a.b.weight"].abs().max() > 0.25

@@ -120,3 +120,19 @@ def test_unlearnt_ids_are_zeros_in_eval_and_count_in_a_mean(device):
 def test_a_missing_feature_is_named(device):
     with pytest.raises(lt.InputError, match=r"lacks the features \['b'\]"):
         build(device, a="sum", b="sum")(lt.Ids.from_dict({"a": [1], "B": [2]}))
+
+
+def test_a_bad_id_writes_nothing_outside_the_batchs_slots(device):
+    operator = build(device, a="sum", b="sum")._engine.operator
+    ids = lt.Ids.from_dict({"b": [1], "a": [2]}).to(device)
+    batch = operator.resolve(operator.router.route(ids), ids.values, ids.offsets, None).batch
+    guarded = torch.full((10,), 777, dtype=torch.int32, device=device)
+    batch.slots = guarded[4:6]
+
+    def resolve_badly():
+        operator.kernels.use_ids_as_slots(batch, torch.tensor([5, 5, 1, 99], device=device)[2:])
+        operator.kernels.check(wait=True)
+
+    with pytest.raises(lt.IdError):
+        resolve_badly()
+    assert guarded[:4].tolist() == guarded[6:].tolist() == [777] * 4

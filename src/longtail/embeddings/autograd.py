@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from longtail.core.ids import Ids
 from longtail.embeddings.engine import BY_HANDLE, LocalEngine
+from longtail.kernels.memory import with_memory
 from longtail.kernels.routing import Outputs
 from longtail.stores.store import Lookup
 
@@ -23,12 +24,13 @@ def look_up(
     """Returns the outputs, and the number of ids in each sequence feature."""
     operator, marker = engine.operator, engine.pending.marker
     routing = operator.router.route(ids)
-    lookup = operator.resolve(routing, ids.values, ids.offsets, ids.weights)
-    weights_learn = ids.weights is not None and ids.weights.requires_grad
-    if torch.is_grad_enabled() and (marker.requires_grad or weights_learn):
-        outputs = _Pool.apply(marker, ids.weights, engine, lookup, dtype, training)  # type: ignore[no-untyped-call]
-        return Outputs(*outputs), routing.sequence_lengths
-    return operator.pool(lookup, dtype, training), routing.sequence_lengths
+    with operator.lock:
+        lookup = operator.resolve(routing, ids.values, ids.offsets, ids.weights)
+        weights_learn = ids.weights is not None and ids.weights.requires_grad
+        if torch.is_grad_enabled() and (marker.requires_grad or weights_learn):
+            outputs = _Pool.apply(marker, ids.weights, engine, lookup, dtype, training)  # type: ignore[no-untyped-call]
+            return Outputs(*outputs), routing.sequence_lengths
+        return operator.pool(lookup, dtype, training), routing.sequence_lengths
 
 
 class _Pool(torch.autograd.Function):
@@ -49,7 +51,7 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, pooled: Tensor, sequences: Tensor) -> tuple[Tensor | None, ...]:
-        grads = Outputs(pooled.contiguous(), sequences.contiguous())
+        grads = Outputs(with_memory(pooled), with_memory(sequences))
         marker_grad = weight_grad = None
         if ctx.needs_input_grad[0]:
             marker_grad = ctx.engine.take_gradient(ctx.lookup, grads)
@@ -87,8 +89,9 @@ def compiled_pool(
     sequence_elements: int,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    engine, lookup = _resolve(handle, positions, batch_size, values, offsets, weights)
-    pooled, sequences = engine.operator.pool(lookup, dtype, training)
+    with BY_HANDLE[handle].operator.lock:
+        engine, lookup = _resolve(handle, positions, batch_size, values, offsets, weights)
+        pooled, sequences = engine.operator.pool(lookup, dtype, training)
     return pooled, sequences
 
 
@@ -119,8 +122,9 @@ def _take_gradient(
     call_site: int,
 ) -> tuple[Tensor, Tensor]:
     """`call_site` keeps the compiler from merging two calls that have the same arguments."""
-    engine, lookup = _resolve(handle, positions, batch_size, values, offsets, weights)
-    grads = Outputs(pooled.contiguous(), sequences.contiguous())
+    with BY_HANDLE[handle].operator.lock:
+        engine, lookup = _resolve(handle, positions, batch_size, values, offsets, weights)
+    grads = Outputs(with_memory(pooled), with_memory(sequences))
     marker_grad = pooled.new_zeros(1, dtype=torch.float32)
     weight_grad = pooled.new_zeros(0, dtype=torch.float32)
     if tables_learn:

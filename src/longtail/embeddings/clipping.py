@@ -8,6 +8,7 @@ from longtail.embeddings.base import TableModule
 from longtail.rules.rule import is_number
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scales the dense and the tables' gradients together, to a 2-norm of at most `max_norm`.

@@ -80,10 +80,12 @@ class LocalEngine:
         self.operator.catalog.set_setting(table, position, value)
 
     def squared_norm(self, waiting: Waiting) -> Tensor:
-        return self.operator.squared_norm(waiting)
+        with self.operator.lock:
+            return self.operator.squared_norm(waiting)
 
     def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None:
-        self.operator.step(waiting, scale, raises)
+        with self.operator.lock:
+            self.operator.step(waiting, scale, raises)
 
     def check(self) -> None:
         self.operator.kernels.check(wait=True)
@@ -123,7 +125,7 @@ class LocalEngine:
         return {
             "tables": operator.tables,
             "rules": operator.rules,
-            "settings": operator.catalog.settings,
+            "settings": operator.catalog.settings.clone(),
             "state": state.export(operator, prefix=""),
         }
 

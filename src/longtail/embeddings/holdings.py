@@ -75,11 +75,13 @@ class Holding:
             yield ids if self.table.rows is None else ids * self.parts + self.part, rows
 
     def read(self, ids: Tensor) -> dict[str, Tensor]:
-        return self._store.read(self._index, self._local(ids))
+        with self._operator.lock:
+            return self._store.read(self._index, self._local(ids))
 
     def write(self, ids: Tensor, rows: Rows) -> None:
         """Sets whole rows of distinct ids. A field that `rows` lacks becomes zero."""
-        self._store.write(self._index, self._local(ids), rows)
+        with self._operator.lock:
+            self._store.write(self._index, self._local(ids), rows)
 
     def write_weights(self, ids: Tensor, weight: Tensor) -> None:
         """Sets weights and zeroes the rule's state. It counts as a use."""
@@ -94,7 +96,8 @@ class Holding:
         self._catalog.set_origin(self._index, seed, init)
         self._catalog.publish()
         self._catalog.steps[self._index] = step
-        self._store.reset(self._index)
+        with self._operator.lock:
+            self._store.reset(self._index)
 
     def prune(self, min_uses: int, max_age: float) -> Tensor:
         """Removes the rows with too few uses or none lately, and returns their ids."""
@@ -103,7 +106,8 @@ class Holding:
             stale = (rows[USES.name] < min_uses) | (rows[LAST_STEP.name] < oldest)
             parts.append(ids[stale].to(CPU))
         if len(removed := torch.cat(parts)):
-            self._store.remove(self._index, removed)
+            with self._operator.lock:
+                self._store.remove(self._index, removed)
         return removed
 
     def _local(self, ids: Tensor) -> Tensor:

@@ -85,10 +85,12 @@ class Embeddings(TableModule):
         outputs, lengths = look_up(self._engine, ids, self.output_dtype, self.training)
         return Embedded(self._shape, *outputs, lengths)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, ids: Ids) -> None:
         """Starts loading a later batch's rows into the caches. It is only a hint."""
         self._engine.operator.prefetch(as_ids(ids))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def read_rows(self, table: str, ids: Any) -> dict[str, Tensor]:
         """Copies out `"weight"` and each state field, in their stored dtypes.
 
@@ -96,10 +98,12 @@ class Embeddings(TableModule):
         """
         return self._holding(table).read(self._checked_ids(table, ids))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def write_rows(self, table: str, ids: Any, weight: Any) -> None:
         """Sets the weights of distinct `ids`, and zeroes their state."""
         self._holding(table).write_weights(*self._checked_write(table, ids, weight))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prune(
         self, table: str, *, min_uses: int | None = None, max_age: int | None = None
     ) -> Tensor:
@@ -129,6 +133,11 @@ class Embeddings(TableModule):
         return Holding(self._engine.operator, self.tables.index(table), table)
 
     def _traced_forward(self, ids: Ids) -> Embedded:
+        if torch.compiler.is_exporting():
+            raise InputError(
+                "torch.export cannot hold tables, whose rows are not parameters. Export the dense "
+                "model alone, and take the rows from state_dict()."
+            )
         shape, size = self._shape, ids.batch_size
         positions = positions_of(shape.features, ids.features)
         lengths, elements = [], 0

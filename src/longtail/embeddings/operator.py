@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
@@ -20,7 +21,7 @@ from longtail.kernels import kernels_for
 from longtail.kernels.catalog import MAX_SLOTS, Catalog
 from longtail.kernels.cpu.backend import checked_offsets
 from longtail.kernels.interface import ABSENT, Batch, Gradient, capturing
-from longtail.kernels.memory import CPU
+from longtail.kernels.memory import CPU, copy_to, with_memory
 from longtail.kernels.routing import Outputs, Routing
 from longtail.rules.rule import Rule
 from longtail.stores.cached import CachedStore
@@ -69,6 +70,8 @@ class Operator:
         members: dict[tuple[type[Store], object], list[int]] = {}
         for index, table in enumerate(tables):
             members.setdefault((_store_type(table), table.storage), []).append(index)
+        self.lock = threading.RLock()
+        """Held while slots are in use, since another thread's step may move the rows."""
         stores: list[Store] = []
         # A module that is dropped, or still open at exit, leaves its folders whole too.
         self.close = weakref.finalize(self, _close_all, stores)
@@ -102,15 +105,20 @@ class Operator:
         self.kernels.check(wait=False)
         if (count := ids.numel()) > MAX_SLOTS:
             raise InputError(f"A batch can hold at most {MAX_SLOTS:,} ids; use smaller batches.")
+        ids, offsets = with_memory(ids), with_memory(offsets)
         if weights is not None:
-            weights = weights.detach().to(self.device, torch.float32, copy=True).contiguous()
+            if weights.shape != ids.shape:
+                raise InputError(
+                    f"There are {weights.numel()} weights for {count} ids; give one each."
+                )
+            weights = copy_to(with_memory(weights.detach()), self.device, torch.float32)
         # The host checks first if it can: it raises at once, and leaves no fault on the device.
         has_twin = self._host_stores and self.kernels.asynchronous
         host = self._host_twin(routing, ids, offsets) if has_twin else None
         slots = torch.empty(count, dtype=torch.int32, device=self.device)
         batch = Batch(routing, self.kernels.checked_offsets(offsets, count), weights, slots)
         if self._host_stores:
-            batch.ids = ids.to(self.device, torch.int64, copy=True).contiguous()
+            batch.ids = copy_to(ids, self.device, torch.int64)
         lookup = Lookup(batch, host or batch)
         for store in self._device_stores + self._host_stores:
             store.find(lookup, ids)
@@ -127,13 +135,15 @@ class Operator:
         return outputs
 
     def weight_gradient(self, lookup: Lookup, grads: Outputs, training: bool) -> Tensor:
-        if any([store.refresh(lookup) for store in self._host_stores]):  # noqa: C419 - ask all
-            self._send_slots(lookup)
-        return self.kernels.weight_gradient(lookup.batch, grads, training)
+        with self.lock:
+            if sum(store.refresh(lookup) for store in self._host_stores):
+                self._send_slots(lookup)
+            return self.kernels.weight_gradient(lookup.batch, grads, training)
 
     def prefetch(self, ids: Ids) -> None:
         if self.has_cache:
-            self.prefetch_routed(self.router.route(ids), ids.values, ids.offsets)
+            with self.lock:
+                self.prefetch_routed(self.router.route(ids), ids.values, ids.offsets)
 
     def prefetch_routed(self, routing: Routing, ids: Tensor, offsets: Tensor) -> None:
         host = self._host_twin(routing, ids, offsets)
@@ -202,11 +212,11 @@ class Operator:
                 "A CUDA graph can hold only fixed tables in the GPU's memory, because other "
                 "tables look their ids up on the host. Give every table `rows`."
             )
-        host_ids = ids.to(CPU, torch.int64, copy=True).contiguous()
+        host_ids = copy_to(with_memory(ids), CPU, torch.int64)
         slots = torch.full((len(ids),), _FOUND_ON_DEVICE, dtype=torch.int32, device=CPU)
         return Batch(routing, checked_offsets(offsets, len(ids)), None, slots, host_ids)
 
     def _send_slots(self, lookup: Lookup) -> None:
         if lookup.host is not lookup.batch:
-            sent, slots = lookup.host.slots.to(self.device), lookup.batch.slots
+            sent, slots = copy_to(lookup.host.slots, self.device), lookup.batch.slots
             torch.where(sent == _FOUND_ON_DEVICE, slots, sent, out=slots)

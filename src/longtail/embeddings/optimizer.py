@@ -41,6 +41,10 @@ class _Group(dict[str, Any]):
         for key, value in dict(*args, **kwargs).items():
             self[key] = value
 
+    def __ior__(self, changes: Any) -> "_Group":  # type: ignore[override, misc]
+        self.update(changes)
+        return self
+
     def checked(self, changes: Mapping[str, Any]) -> Rule:
         """The table's rule with the group's settings and these changes."""
         assert self._rule is not None
@@ -85,7 +89,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         self._engine = engine
         self._on_nonfinite: Literal["raise", "skip"] = "raise"
         tables, rules = engine.tables, engine.rules
-        # Schedulers expect these keys in every group, a frozen table's too.
+        # Schedulers expect these keys in every group, even where its rule has no use for them.
         defaults = next((settings_of(rule) for rule in rules if rule is not None), {"lr": 0.0})
         super().__init__([engine.pending.probe], defaults)
         self.param_groups = [
@@ -95,7 +99,10 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
                 {
                     "params": [engine.pending.probe] if index == 0 else [],
                     "name": table.name,
-                    **(defaults if rule is None else settings_of(rule)),
+                    **{
+                        key: defaults[key] for key in ("lr", "betas", "momentum") if key in defaults
+                    },
+                    **({} if rule is None else settings_of(rule)),
                 },
             )
             for index, (table, rule) in enumerate(zip(tables, rules, strict=True))
@@ -127,6 +134,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
                 loss = closure()
         engine, pending = self._engine, self._engine.pending
         if gradients := pending.waiting(warn=True):
+            pending.refuse_half_a_graph()
             scale, overflow = pending.scale(), getattr(self, "found_inf", None)
             if (loss_scale := getattr(self, "grad_scale", None)) is not None:
                 scale = scale / loss_scale.to(scale)

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longtail.core.errors import InputError
 from longtail.kernels.interface import capturing
 
-# Both are too small to count in a norm, and leave room to be divided by a loss scale.
-MARKER_GRADIENT = 2.0**-60
-PROBE_UNIT = 2.0**-20
+# Both are too small to count in a norm, and stay above zero when divided by any loss scale.
+MARKER_GRADIENT = PROBE_UNIT = 2.0**-20
 
 PILE_UP = 512
 
@@ -49,6 +49,7 @@ class PendingGradients:
         self._arriving: list[tuple[int, tuple[Any, Tensor], Tensor]] = []
         self._marker_as_left: tuple[Tensor | None, int] = None, 0
         self._probe_version = 0
+        self._captured = self._passed_over = False
         self._unstepped, self._warned_of_pile_up = 0, False
         marker: Any = self.marker
         trainable = marker.requires_grad
@@ -71,7 +72,11 @@ class PendingGradients:
 
     def arrive(self, gradient: tuple[Any, Tensor], health: Tensor) -> None:
         """Takes a gradient from backward. It counts once the marker's has been accumulated."""
-        self._arriving.append((torch._C._current_graph_task_id(), gradient, health))
+        task = torch._C._current_graph_task_id()
+        self._arriving.append((task, gradient, health))
+        self._captured |= capturing(health.device)
+        # `torch.autograd.grad` accumulates nothing, so what it brought is still here at its end.
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._pass_over(task))
 
     def waiting(self, warn: bool = False) -> Waiting:
         """The gradients that `zero_grad()` has not dropped."""
@@ -84,7 +89,23 @@ class PendingGradients:
                     "before any zero_grad().",
                     stacklevel=4,
                 )
+        elif warn and self._passed_over and not self._gradients:
+            self._passed_over = False
+            warnings.warn(
+                "The tables did not step: they learn from backward(), and their gradients came "
+                "through torch.autograd.grad, which make_graphed_callables also uses.",
+                stacklevel=4,
+            )
         return self._gradients
+
+    def refuse_half_a_graph(self) -> None:
+        """A replay runs no Python, so a step outside the graph would find a gradient only once."""
+        if self._captured and not capturing(self.probe.device):
+            self.drop()
+            raise InputError(
+                "The tables' backward pass was captured in a CUDA graph without their step; "
+                "capture embeddings.optimizer.step() in the same graph."
+            )
 
     def scale(self) -> Tensor:
         """The factor for all waiting gradients. It is not finite if one of them is not."""
@@ -93,7 +114,13 @@ class PendingGradients:
 
     def drop(self) -> None:
         self._gradients, self._arriving, self._unstepped = [], [], 0
-        self.probe.grad = None
+        self.probe.grad = self.marker.grad = None
+        self._captured = self._passed_over = False
+
+    def _pass_over(self, task: int) -> None:
+        others = [item for item in self._arriving if item[0] != task]
+        self._passed_over |= len(others) < len(self._arriving)
+        self._arriving = others
 
     def _marker_was_zeroed(self) -> bool:
         grad = self.marker.grad
@@ -111,8 +138,7 @@ class PendingGradients:
             self._gradients, self.probe.grad = [], None
 
     def _after_accumulation(self) -> None:
-        # Gradients of other tasks came from `torch.autograd.grad`, which accumulates nothing, or
-        # belong to a backward pass that is paused around this one.
+        # Gradients of other tasks belong to a backward pass that is paused around this one.
         task = torch._C._current_graph_task_id()
         arrived = [item for item in self._arriving if item[0] == task]
         self._arriving = [item for item in self._arriving if item[0] != task]

@@ -56,7 +56,9 @@ class Router:
         if self._sequences:
             # The size of a sequence's output is data, so here the host has to wait for the device.
             first_bags = [positions[route] * batch_size for route in self._sequences]
-            bags = torch.tensor([first_bags, [bag + batch_size for bag in first_bags]])
+            bags = torch.tensor(
+                [first_bags, [bag + batch_size for bag in first_bags]], device="cpu"
+            )
             starts, stops = offsets[bags].tolist()
             lengths = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
             if min(lengths) < 0 or sum(lengths) > id_count:

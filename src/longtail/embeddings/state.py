@@ -11,6 +11,7 @@ from longtail.core.table import Uniform
 from longtail.embeddings.operator import Operator
 from longtail.kernels import generator
 from longtail.kernels.catalog import MAX_SLOTS
+from longtail.kernels.memory import CPU
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -36,12 +37,16 @@ def export(operator: Operator, prefix: str) -> dict[str, Tensor]:
         if table.rows is None:
             ids, order = ids.sort()
             rows = {"ids": ids, **{name: plane[order] for name, plane in rows.items()}}
+        else:
+            # Aliases with storages of their own: sending a tensor to another process moves its
+            # storage into shared memory, which must not take the rows from under the kernels.
+            rows = {name: torch.from_dlpack(plane) for name, plane in rows.items()}
         seed, init = catalog.origins[index]
         entries = {
             **rows,
             "step": catalog.steps[index].clone(),
-            "generator": torch.tensor([generator.VERSION, generator.signed(seed)]),
-            "init": torch.tensor([init.low, init.high], dtype=torch.float64),
+            "generator": torch.tensor([generator.VERSION, generator.signed(seed)], device=CPU),
+            "init": torch.tensor([init.low, init.high], dtype=torch.float64, device=CPU),
         }
         state.update({key: entries[name] for name, key in keys_of(operator, index, prefix).items()})
     return state
@@ -57,8 +62,9 @@ def restore(operator: Operator, state: Mapping[str, Tensor], prefix: str) -> Non
             tables[index] = {name: state[key] for name, key in keys.items() if key in state}
             has_ids = keys[WEIGHT].removesuffix(WEIGHT) + "ids" in state
             _check(operator, index, tables[index], has_ids)
-    for index, entries in tables.items():
-        _load(operator, index, entries)
+    with operator.lock:
+        for index, entries in tables.items():
+            _load(operator, index, entries)
 
 
 def _refuse_cached_tables(operator: Operator) -> None:
@@ -122,7 +128,11 @@ def _load(operator: Operator, index: int, entries: Mapping[str, Tensor]) -> None
     count = len(entries[WEIGHT])
     for start in range(0, count, _ROWS_AT_ONCE):
         span = slice(start, min(start + _ROWS_AT_ONCE, count))
-        ids = entries["ids"][span] if "ids" in entries else torch.arange(span.start, span.stop)
+        ids = (
+            entries["ids"][span]
+            if "ids" in entries
+            else torch.arange(span.start, span.stop, device=CPU)
+        )
         # The state may alias the table, and torch refuses to copy a tensor onto itself by index.
         store.write(
             index, ids, {name: entries[name][span].clone() for name in names if name in entries}

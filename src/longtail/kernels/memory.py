@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from longtail.core.errors import InputError
+
 HUGE_PAGE = 2 << 20
 _MOVE_BYTES = 8 * HUGE_PAGE
 CPU = torch.device("cpu")
@@ -49,6 +51,30 @@ class Buffer:
             piece = source[start : start + _MOVE_BYTES]
             destination[start : start + _MOVE_BYTES] = piece
             self._mapping.madvise(mmap.MADV_DONTNEED, self._offset + start, piece.numel())
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """The tensor as contiguous values at an address, which is all that a kernel can read.
+
+    Autograd's zero tensors, sparse tensors and wrapper subclasses have no such address.
+    """
+    tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).contiguous()
+    if tensor.numel() and not tensor.data_ptr():
+        tensor = tensor.clone()
+        if not tensor.data_ptr():
+            raise InputError(
+                f"A {type(tensor).__name__} on {tensor.device} holds no values that the tables "
+                "can read; give an ordinary tensor."
+            )
+    return tensor
+
+
+def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous copy. One from the host to a GPU makes neither wait for the other."""
+    if tensor.is_cpu and device.type == "cuda":
+        staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=CPU, pin_memory=True)
+        return staged.copy_(tensor).to(device, non_blocking=True)
+    return tensor.to(device, dtype, copy=True).contiguous()
 
 
 def device_memory(device: torch.device) -> float:

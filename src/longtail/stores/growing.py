@@ -12,6 +12,7 @@ from longtail.kernels.interface import Kernels
 from longtail.kernels.memory import CPU
 from longtail.stores.footprint import growing_bytes
 from longtail.stores.id_index import Claim, IdIndexes, segment_of, segments_of
+from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows, Slab
 from longtail.stores.store import Lookup, Store, TableStats
 
@@ -76,6 +77,7 @@ class GrowingStore(Store):
             span = slice(start, min(start + rows_at_once, count))
             yield slab.ids[span], {name: plane[span] for name, plane in slab.planes.items()}
 
+    @signals_deferred()
     def remove(self, table: int, ids: Tensor) -> None:
         slab, count = self._slabs[table], int(self._indexes.rows[table])
         freed, left = self._indexes.slots_of(table, ids).long(), count - len(ids)
@@ -90,6 +92,7 @@ class GrowingStore(Store):
             plane[left:count] = 0
         self._indexes.rebuild(table, slab.ids[:left].to(CPU))
 
+    @signals_deferred()
     def reset(self, table: int) -> None:
         self._epoch += 1
         self._indexes.clear(table)
@@ -105,6 +108,7 @@ class GrowingStore(Store):
         self._indexes.find(segments_of([lookup.host], self._routes))
         lookup.epochs[self] = self._epoch
 
+    @signals_deferred()
     def _create(self, claim: Claim) -> None:
         tables = claim.new_rows["table"]
         needed = claim.new_rows["slot"] + claim.new_rows["count"]

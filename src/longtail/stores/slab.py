@@ -58,30 +58,36 @@ class Slab:
             for field in self._buffers:
                 self._grow_plane(field, capacity, rows)
             self.capacity = capacity
+        except CapacityError:
+            if self._catalog.device.type == "cpu":
+                raise
+            self._grow_through_host(capacity, rows)
         finally:
             self._announce()
 
     def _grow_plane(self, field: Field, capacity: int, rows: int) -> None:
-        try:
-            larger = self._allocate(field, capacity)
-        except CapacityError:
-            if self._catalog.device.type == "cpu":
-                raise
-            self._grow_plane_through_host(field, capacity, rows)
-            return
+        larger = self._allocate(field, capacity)
         self._buffers[field].move_into(larger, rows)
         self._buffers[field] = larger
 
-    def _grow_plane_through_host(self, field: Field, capacity: int, rows: int) -> None:
-        parked = self._buffers[field].tensor[:rows].to(CPU)
-        self._buffers[field] = self._allocate(field, 0)
+    def _grow_through_host(self, capacity: int, rows: int) -> None:
+        """Every plane leaves the GPU, since even a small one can pin a large freed block."""
+        parked = {field: self._buffers[field].tensor[:rows].to(CPU) for field in self._buffers}
         try:
-            self._buffers[field] = self._allocate(field, capacity)
+            self._allocate_afresh(list(parked), capacity)
         except CapacityError:
-            self._buffers[field] = self._allocate(field, self.capacity)
+            self._allocate_afresh(list(parked), self.capacity)
             raise
         finally:
-            self._buffers[field].tensor[:rows] = parked
+            for field, values in parked.items():
+                self._buffers[field].tensor[:rows] = values
+
+    def _allocate_afresh(self, fields: list[Field], capacity: int) -> None:
+        self._buffers.clear()
+        torch.cuda.empty_cache()
+        for field in fields:
+            self._buffers[field] = self._allocate(field, capacity)
+        self.capacity = capacity
 
     def _allocate(self, field: Field, capacity: int) -> Buffer:
         device = self._catalog.device

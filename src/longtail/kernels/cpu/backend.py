@@ -16,14 +16,14 @@ from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.records import BATCH, batch_fields
 from longtail.kernels.cpu.row_ops import RowShape
 from longtail.kernels.interface import Batch, Gradient
-from longtail.kernels.memory import CPU, Buffer
+from longtail.kernels.memory import CPU, Buffer, with_memory
 from longtail.kernels.routing import Outputs
 
 _SPANS_A_THREAD = 8
 
 
 def checked_offsets(offsets: Tensor, id_count: int) -> Tensor:
-    offsets = offsets.to(CPU, torch.int64).contiguous()
+    offsets = with_memory(offsets.to(CPU, torch.int64))
     copy = torch.empty_like(offsets)
     compiled(lookup.copy_offsets).ctypes(offsets.data_ptr(), copy.data_ptr(), len(copy), id_count)
     if copy.numpy()[0] != 0:
@@ -60,7 +60,7 @@ class CpuKernels:
         kernels = self._kernels(
             "slots", lambda table: limits[table] and compiled(lookup.ids_as_slots)
         )
-        ids = ids.to(CPU, torch.int64).contiguous()
+        ids = ids.to(CPU, torch.int64)
         if not self._each_span(kernels, batch, ids, cost_of_an_id=2):
             return
         size = batch.routing.batch_size

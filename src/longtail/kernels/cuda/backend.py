@@ -16,7 +16,7 @@ from longtail.kernels.cuda.launches import BLOCK, RouteGroup, TableGroup, Tiling
 from longtail.kernels.cuda.rows import KINDS
 from longtail.kernels.cuda.runs import Runs
 from longtail.kernels.interface import Batch, Gradient, capturing
-from longtail.kernels.memory import CPU
+from longtail.kernels.memory import CPU, copy_to
 from longtail.kernels.routing import Outputs
 
 Arguments = ParamSpec("Arguments")
@@ -187,10 +187,7 @@ class CudaKernels:
         )
 
     def _here(self, tensor: Tensor) -> Tensor:
-        # The caller may refill a pinned tensor as soon as this returns, so its copy has to finish.
-        # A copy from ordinary memory is staged before it returns, with no wait for the device.
-        staged = tensor.is_cpu and self.device.type == "cuda" and not tensor.is_pinned()
-        return tensor.to(self.device, non_blocking=staged).contiguous()
+        return tensor.contiguous() if tensor.device == self.device else copy_to(tensor, self.device)
 
     def _run_program(
         self,

@@ -59,8 +59,9 @@ def ids_as_slots(
     route = routes + index * ROUTE_SIZE
     rows = tl.load(entries + tl.load(route + TABLE) * ENTRY_SIZE + ROWS)
     own = offsets + tl.load(route + POSITION) * batch_size
-    start, stop = tl.load(own), tl.load(own + batch_size)
-    # Other programs may spoil the batch meanwhile. They use other marks, so all threads agree.
+    # Other programs may spoil the batch meanwhile, by making its first offset negative. They use
+    # other marks than the one tested here, so all of this program's threads still agree.
+    start, stop = tl.maximum(tl.load(own), 0), tl.maximum(tl.load(own + batch_size), 0)
     if (tl.load(offsets) != -BAD_OFFSETS) & (rows > 0):
         if (tl.load(route + POOLING) == SEQUENCE) & (stop - start != tl.load(route + LENGTH)):
             tl.store(offsets, -CHANGED_LENGTH)
