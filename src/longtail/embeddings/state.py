@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT
@@ -40,7 +41,7 @@ def export(operator: Operator, prefix: str) -> dict[str, Tensor]:
         else:
             # Aliases with storages of their own: sending a tensor to another process moves its
             # storage into shared memory, which must not take the rows from under the kernels.
-            rows = {name: torch.from_dlpack(plane) for name, plane in rows.items()}
+            rows = {name: from_dlpack(plane) for name, plane in rows.items()}
         seed, init = catalog.origins[index]
         entries = {
             **rows,

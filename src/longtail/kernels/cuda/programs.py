@@ -20,7 +20,7 @@ def encode(signature: Signature, stage: int | None = None) -> str:
     layout, program = signature.layout, signature.program
     assert program is not None
 
-    def sum_mode(own_stage: int) -> int:
+    def sum_mode(own_stage: int) -> object:
         if not signature.shares_sums:
             return OWN_SUM.value
         return GIVEN_SUM.value if own_stage == stage else TAKEN_SUM.value
@@ -61,19 +61,19 @@ def count_of(program: str, what: str) -> int:
 
 
 @triton.constexpr_function
-def _part(program: str, what: str, at: int, part: str) -> str | float:
+def _part(program: str, what: str, at: int, part: str) -> tl.constexpr:
     record = " " + program.split("|")[what == "fields"].split(";")[at]
     text = record.split(" " + part + "=")[1].split(" ")[0]
     return text if part == "op" else int(text) if text.lstrip("-").isdigit() else float(text)
 
 
 @triton.constexpr_function
-def instruction(program: str, at: int, part: str) -> str | float:
+def instruction(program: str, at: int, part: str) -> tl.constexpr:
     return _part(program, "instructions", at, part)
 
 
 @triton.constexpr_function
-def field(program: str, at: int, part: str) -> str | float:
+def field(program: str, at: int, part: str) -> tl.constexpr:
     return _part(program, "fields", at, part)
 
 
@@ -114,7 +114,7 @@ def table_values(
     """Computes in float64 what all of a table's rows share. Each instruction has a place."""
     table = tl.load(members + tl.program_id(0))
     shared += tl.program_id(0) * count_of(PROGRAM, "instructions")
-    values = ()
+    values = ()  # type: tl.tuple
     for at in tl.static_range(count_of(PROGRAM, "instructions")):
         if not instruction(PROGRAM, at, "shared"):
             value = tl.zeros((), tl.float64)
@@ -144,7 +144,7 @@ def evaluate(
     live: tl.tensor,
 ) -> tl.tuple:
     """The value of every instruction, for a tile of rows. `sums` points at their shared sums."""
-    values = ()
+    values = ()  # type: tl.tuple
     for at in tl.static_range(count_of(PROGRAM, "instructions")):
         if instruction(PROGRAM, at, "shared"):
             value = tl.load(shared + at)

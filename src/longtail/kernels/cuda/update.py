@@ -98,7 +98,7 @@ def update(
         live = runs < stop
         slots = tl.load(run_slots + runs, mask=live, other=0).to(tl.int64)
         # The rows are asked for first, so that they arrive while the gradients are summed.
-        fields = ()
+        fields = ()  # type: tl.tuple
         for at in tl.static_range(count_of(PROGRAM, "fields")):
             pointers, mask = _field_pointers(entry, slots, live, columns, DIM, PROGRAM, at)
             value = load_rows(pointers, mask, field(PROGRAM, at, "kind"))
