@@ -105,6 +105,16 @@ def batches(
         yield from _cut(left, schema, size, buckets)
 
 
+def _aligned(values: NDArray[np.float32]) -> torch.Tensor:
+    """Products round by their operands' alignment, which must not depend on where an epoch resumed.
+
+    numpy makes the copy, since torch would start a second pool of threads for this one.
+    """
+    tensor = torch.empty(values.shape, dtype=torch.float32)
+    tensor.numpy()[:] = values
+    return tensor
+
+
 def _cut(rows: pa.RecordBatch, schema: Schema, size: int, buckets: int | None) -> Iterator[Batch]:
     features = schema.features
     bags: list[tuple[NDArray[np.int64], NDArray[np.int64]]] = []  # ids and offsets, by feature
@@ -146,7 +156,6 @@ def _cut(rows: pa.RecordBatch, schema: Schema, size: int, buckets: int | None) -
             np.cumsum([np.diff(offsets[start : end + 1]) for _, offsets in bags], out=bounds[1:])
         yield Batch(
             Ids(feature_names, torch.from_numpy(values), torch.from_numpy(bounds), factors),
-            # A copy is aligned alike wherever an epoch is resumed, and so is rounded alike.
-            torch.from_numpy(dense[start:end]).clone(),
+            _aligned(dense[start:end]),
             None if labels is None else torch.from_numpy(labels[start:end]),
         )

@@ -33,6 +33,8 @@ _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 # Spreadsheets write numbers of 12 digits or more with an exponent, and drop digits to do so.
 _ROUNDED = 1e11
 
+_LARGE_STRING = pa.large_string()
+
 Kinds = NDArray[np.uint8]
 
 
@@ -65,7 +67,8 @@ def composed(cells: pa.Array) -> pa.Array:
 
 
 def _buffers(cells: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    cells = cells.cast(pa.large_string())
+    if cells.type != _LARGE_STRING:
+        cells = cells.cast(_LARGE_STRING)
     _, offsets, text = (cells.fill_null("") if cells.null_count else cells).buffers()
     start = 0 if cells.null_count else cells.offset
     data = np.frombuffer(text or b"", np.uint8)

@@ -32,6 +32,8 @@ def plain(cells: pa.Array) -> pa.Array:
 def to_text(cells: pa.Array) -> pa.Array | None:
     """The cells as text, where their type has such a form. Raw bytes are taken as they are."""
     cells = plain(cells)
+    if isinstance(cells, pa.LargeStringArray):
+        return cells
     if isinstance(cells, pa.ExtensionArray):
         cells = cells.storage
     try:

@@ -88,7 +88,8 @@ class TextSource:
             # A ragged row's cells could belong to any column, so they are all left empty.
             found = records.columns([index[own] for own in columns.values()], ragged.rows)
             cells = dict(zip(columns, found, strict=True))
-            decimals = decimals or _decimal_marks(cells, self._reading.decimal)
+            if not decimals and (self._reading.decimal or contains(records.cells, ",")):
+                decimals = _decimal_marks(cells, self._reading.decimal)
             yield Block(self.origin, cells, records.lines, "line", share, [ragged], decimals)
 
     def _ragged(self, records: Records) -> Fault:

@@ -153,12 +153,13 @@ class Learner:
         """The batch with ids for the linear terms too. Any thread may call this."""
         if not self.model.has_linear_terms:
             return batch
-        ids = batch.ids
+        ids, offsets = batch.ids, batch.ids.offsets.numpy()
+        # In numpy, since torch would start a second pool of threads for the caller's.
         doubled = Ids(
             (*ids.features, *(name + _LINEAR for name in ids.features)),
-            torch.cat([ids.values, ids.values]),
-            torch.cat([ids.offsets[:-1], ids.offsets + len(ids.values)]),
-            None if ids.weights is None else torch.cat([ids.weights, ids.weights]),
+            torch.from_numpy(np.tile(ids.values.numpy(), 2)),
+            torch.from_numpy(np.concatenate([offsets[:-1], offsets + len(ids.values)])),
+            None if ids.weights is None else torch.from_numpy(np.tile(ids.weights.numpy(), 2)),
         )
         return replace(batch, ids=doubled)
 
