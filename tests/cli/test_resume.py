@@ -140,3 +140,12 @@ def test_somebodys_checkpoint_folder_is_left_alone(longtail, long_tail, tmp_path
     (tmp_path / "checkpoint" / "model.pt").write_text("mine")
     assert "not a run's" in longtail(*long_tail, "--out", tmp_path, "--overwrite", code=1).err
     assert [path.name for path in tmp_path.rglob("*")] == ["checkpoint", "model.pt"]
+
+
+def test_a_run_inside_its_input_folder_is_not_read_as_data(longtail, long_tail, tmp_path):
+    shutil.copy(long_tail[1], tmp_path)
+    flags = ["--epochs", 1, "--ssd", tmp_path, "--memory", "1MB", "--out", tmp_path / "run"]
+    longtail("train", tmp_path, *long_tail[2:], *flags)
+    assert list(tmp_path.rglob("*.sst"))
+    done = longtail("train", "--resume", "--out", tmp_path / "run", "--epochs", 2, "--json")
+    assert (done.json["epochs"], done.json["train_rows"] + done.json["valid_rows"]) == (2, 4000)

@@ -24,7 +24,11 @@ _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"} | {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_NOT_DATA = re.compile(r"^(readme|licen[sc]e)|\.(md|jsonl?|crc|toml|safetensors)$", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"^(readme|licen[sc]e)|\.(md|jsonl?|crc|toml|safetensors|png)$", re.IGNORECASE
+)
+# Also checkpoints and rows on SSD, since a run may lie inside the folder that it was trained on.
+_HIDDEN = re.compile(r"[._].*|generation-\d+-[0-9a-f]{8}|longtail-[0-9a-f]{16}", re.DOTALL)
 
 
 def _as_western(error: UnicodeError) -> tuple[str, int]:
@@ -59,7 +63,7 @@ def _files_in(path: Path) -> list[Path]:
         for file in path.rglob("*")
         if file.is_file()
         and not _NOT_DATA.search(file.name)
-        and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
+        and not any(map(_HIDDEN.fullmatch, file.relative_to(path).parts))
     ]
 
 

@@ -85,6 +85,8 @@ def _ascending(holding: Holding) -> Rows:
     def read(ids: np.ndarray) -> np.ndarray:
         return holding.read(torch.from_numpy(ids))[WEIGHT].cpu().numpy()
 
+    if table.rows is not None and holding.part >= table.rows:
+        return  # more parts than rows
     if table.rows is None and table.storage is None:
         parts = [ids.cpu().numpy() for ids, _ in holding.scan(size)]
         ids = np.concatenate([np.empty(0, np.int64), *parts])
