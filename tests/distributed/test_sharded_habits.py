@@ -217,7 +217,7 @@ def test_only_one_rank_may_have_weights():
 
 
 def one_rank_runs_out():
-    """As the manual does it. Rank 0 has three batches, and rank 1 has one."""
+    """Rank 0 has three batches, and rank 1 has one."""
     table, rank = lt.Table("t", 20, init=lt.Uniform(0, 0)), dist.get_rank()
     sharded = lt.ShardedEmbeddings([table], lt.rules.SGD(0.01), plan=plan_of([table], ["row_wise"]))
     batches = [lt.Ids.from_dict({"t": own}) for own in [[[0], [1], [2]], [[3], [], []]][rank]]
@@ -232,6 +232,31 @@ def one_rank_runs_out():
 
 def test_a_rank_that_runs_out_passes_empty_batches_and_each_row_counts_once():
     ranks.run(2, one_rank_runs_out, timeout=LIMIT)
+
+
+def stale_overflows():
+    """The second backward pass finds the first one's infinities where its batch is padded."""
+    (sharded, _), rng = sharded_and_single(), np.random.default_rng(0)
+    full, padded = (sharded(global_batch(rng, TABLES, s, False)[1]) for s in ([3, 3], [3, 0]))
+    (full.pooled.sum() * float("inf")).backward()
+    sharded.zero_grad()
+    padded.pooled.sum().backward()
+    sharded.optimizer.step()
+    assert {holding.step for holding in sharded._holdings()} == {1}
+
+
+def test_padding_never_counts_as_an_overflow():
+    ranks.run(2, stale_overflows, timeout=LIMIT)
+
+
+def time_outs():
+    groups = dist.group.WORLD, sharded_and_single()[0]._engine.wire.group
+    assert groups[0] is not groups[1]
+    return [group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups]
+
+
+def test_the_tables_own_group_keeps_the_users_time_out():
+    assert ranks.run(2, time_outs, timeout=LIMIT) == [[ranks.START_SECONDS] * 2] * 2
 
 
 def going_their_own_ways():

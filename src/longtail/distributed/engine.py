@@ -222,7 +222,9 @@ class ShardedEngine:
     def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None:
         self.check()
         wire, host, stages = self.wire, self._host, self._row_sums.stages
-        scale, spans = scale / wire.size, []
+        scale = scale / wire.size
+        bounds = [source.bounds for source, _ in waiting if source.bounds is not None]
+        spans = host.spans(bounds) if host is not None and stages else []
 
         def add_sums(sums: Tensor, stage: int) -> None:
             wire.agree("step", len(waiting))
@@ -233,8 +235,6 @@ class ShardedEngine:
                 for stage in range(1, stages + 1):
                     add_sums(scale.new_empty(0, 0), stage)
             else:
-                if stages:
-                    spans += host.spans([s.bounds for s, _ in waiting if s.bounds is not None])
                 own = _waiting_for(host.operator, waiting)
                 host.operator.step(own, scale, raises, stages, add_sums)
             if self._replicas and (own := _waiting_for(self._replicas.operator, waiting)):

@@ -67,12 +67,12 @@ def stats(engine: ShardedEngine) -> dict[str, TableStats]:
     shards = [shard for rank in engine.wire.share(own) for shard in rank]
     result = {}
     for table in engine.tables:
-        _, rows, sizes, caches = zip(
+        _, counts, sizes, caches = zip(
             *(shard for shard in shards if shard[0] == table.name), strict=True
         )
         sums = [sum(column) for column in zip(*filter(None, caches), strict=True)]
         result[table.name] = TableStats(
-            table.rows or sum(rows), sum(sizes), CacheStats(*sums) if sums else None
+            table.rows or sum(counts), sum(sizes), CacheStats(*sums) if sums else None
         )
     return result
 

@@ -133,7 +133,7 @@ class ShardedEmbeddings(TableModule):
         wire.agree("prune", _digest((table, min_uses, max_age)))
         with wire.together("prune"):
             removed = self._prune_holdings(table, min_uses, max_age)
-        return torch.cat(wire.share(removed)).unique()  # type: ignore[no-any-return]
+        return torch.cat(wire.share(removed)).unique()  # type: ignore[no-any-return, no-untyped-call]
 
     def stats(self) -> dict[str, TableStats]:
         """Each table's figures, summed over the ranks."""

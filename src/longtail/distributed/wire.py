@@ -180,21 +180,21 @@ class Wire:
 
 def _out_of_step(doings: Sequence[tuple[int, int, int]]) -> PeerError:
     rank = next(rank for rank, own in enumerate(doings) if own != doings[0])
-    first, other = _CALLS[doings[0][0]], _CALLS[doings[rank][0]]
+    first, other, how = _CALLS[doings[0][0]], _CALLS[doings[rank][0]], ""
     if doings[0][1] != doings[rank][1]:
-        other += " of another module"
+        how = " of another module"
     elif first == other:
-        other += " in another mode, or for other lookups"
+        how = " in another mode, or for other lookups"
     remedy = (
         "Every rank's loss must use the output of every lookup; where it does not, add "
         "0 * out.pooled.sum() to it."
-        if "backward" in (first, _CALLS[doings[rank][0]])
+        if "backward" in (first, other)
         else "All must make the same calls in the same order and mode (train or eval, with or "
         "without gradients); a rank that has run out of data passes an empty batch."
     )
     return PeerError(
         f"The ranks are not making the same call: rank 0 is in {first}, and rank {rank} in "
-        f"{other}. {remedy}"
+        f"{other}{how}. {remedy}"
     )
 
 
