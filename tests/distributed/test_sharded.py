@@ -316,7 +316,9 @@ def traffic():
             # A replica's own batch is counted in the plan, and never enters a collective.
             own = [s for s in plan.shards if s.rank == dist.get_rank() and sharding != "replicated"]
             assert (wire_dtype, ids_in) == (dtype, sum(shard.input_mb for shard in own) * MB)
-            assert rows_out == backward[1][2] == sum(shard.output_mb for shard in own) * MB
+            # The pooled sums that a rank gives to itself do not enter the collective.
+            to_others = sum(shard.output_mb for shard in own) * MB * (size - 1) / size
+            assert rows_out == backward[1][2] == to_others
 
     # Every row of this table is in every batch. What a rank sends to itself is not in sync_mb.
     few, ids = [lt.Table("t", 20, rows=16)], lt.Ids.from_dict({"t": ids.values.view(256, 16) % 16})

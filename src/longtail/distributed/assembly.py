@@ -12,7 +12,10 @@ from longtail.kernels.routing import Outputs
 
 
 class Assembly:
-    """Answers are flat: each rank's pooled rows or sequences, one rank after another."""
+    """Answers are flat: each rank's pooled rows or sequences, one rank after another.
+
+    This rank's pooled answers to itself, `own`, lie apart, because they do not travel.
+    """
 
     def __init__(self, links: Links, dispatch: Dispatch, device: torch.device) -> None:
         self._links, self._dispatch, self._device = links, dispatch, device
@@ -23,11 +26,12 @@ class Assembly:
         }
         self.sequence_lengths = [span.stop - span.start for span in self._spans.values()]
         self.pooled_sizes = [dispatch.padded_size * width for width in links.widths[:-1]]
+        self.own_size, self.pooled_sizes[links.rank] = self.pooled_sizes[links.rank], 0
 
-    def gather(self, answers: Outputs, replicas: Outputs) -> Outputs:
+    def gather(self, answers: Outputs, own: Tensor, replicas: Outputs) -> Outputs:
         """The output, in float32."""
         output = Outputs(self._new_pooled(), self._new_sequences())
-        self._links.strips.move(self._blocks(answers, replicas), output.pooled, gathers=True)
+        self._links.strips.move(self._blocks(answers, own, replicas), output.pooled, gathers=True)
         self._divide_means(output.pooled)
         for answer, place, rows in self._sequences(answers, replicas, output):
             place[rows] = answer.float()
@@ -40,8 +44,8 @@ class Assembly:
             self._new_sequences().zero_() if sequences is None else sequences.contiguous(),
         )
 
-    def scatter(self, grads: Outputs, pooled: Tensor) -> tuple[Outputs, Outputs]:
-        """The gradients of the ranks' answers, with `pooled` filled in, and of the replicas'."""
+    def scatter(self, grads: Outputs, pooled: Tensor, own: Tensor) -> tuple[Outputs, Outputs]:
+        """Fills in `pooled` and `own`. Returns the gradients for the ranks and for the replicas."""
         links, dispatch = self._links, self._dispatch
         if links.split_means:
             grads = Outputs(grads.pooled.to(torch.float32, copy=True), grads.sequences)
@@ -54,14 +58,15 @@ class Assembly:
         replicas = Outputs(
             self._empty(dispatch.batch_size, links.widths[-1]), self._empty(sum(replicated))
         )
-        links.strips.move(self._blocks(answers, replicas), grads.pooled, gathers=False)
+        links.strips.move(self._blocks(answers, own, replicas), grads.pooled, gathers=False)
         for answer, place, rows in self._sequences(answers, replicas, grads):
             answer.copy_(place[rows])
         return answers, replicas
 
-    def _blocks(self, answers: Outputs, replicas: Outputs) -> list[Tensor]:
+    def _blocks(self, answers: Outputs, own: Tensor, replicas: Outputs) -> list[Tensor]:
         """Each rank's pooled answers, without their padding, and then the replicas'."""
-        dispatch, parts = self._dispatch, answers.pooled.split_with_sizes(self.pooled_sizes)
+        dispatch, parts = self._dispatch, [*answers.pooled.split_with_sizes(self.pooled_sizes)]
+        parts[self._links.rank] = own
         blocks = [
             part.view(dispatch.padded_size, width)[: dispatch.batch_size]
             for part, width in zip(parts, self._links.widths, strict=False)

@@ -147,7 +147,10 @@ class ShardedEngine:
                 replicas = self._replicas.operator.pool(
                     trip.replicated, torch.float32, trip.training
                 )
-        return trip.assembly.gather(self._carry(trip, answers, to_askers=True), replicas)
+        others, own = self._apart(trip, answers.pooled)
+        asked = self._asked.take(sum(trip.assembly.pooled_sizes))
+        answers = self._carry(trip, Outputs(others, answers.sequences), asked, to_askers=True)
+        return trip.assembly.gather(answers, own, replicas)
 
     def backward(
         self, trip: Trip, grads: Outputs | None, tables_learn: bool
@@ -162,14 +165,16 @@ class ShardedEngine:
         with wire.together("backward", 2 * trip.number + tables_learn) as meeting:
             meeting.own = [grads is not None]
             grads = grads or trip.assembly.with_zeros()
-            pooled = self._asked.take(sum(trip.assembly.pooled_sizes))
-            sent, replica_grads = trip.assembly.scatter(grads, pooled)
+            asked = self._asked.take(sum(trip.assembly.pooled_sizes))
+            answered = self._answered.take(wire.size * trip.assembly.own_size)
+            others, own = self._apart(trip, answered)
+            sent, replica_grads = trip.assembly.scatter(grads, asked, own)
             if replicas is not None and trip.replicated is not None:
-                own = replicas.sum_by_row(dispatch, trip.replicated.batch.weights, replica_grads)
+                rows = replicas.sum_by_row(dispatch, trip.replicated.batch.weights, replica_grads)
         if not any(meeting.numbers[0]):
             return torch.zeros_like(self.pending.probe) if tables_learn else None, None
-        arrived = self._carry(trip, sent, to_askers=False)
-        summed = None if replicas is None else replicas.share(*own)
+        arrived = Outputs(answered, self._carry(trip, sent, others, to_askers=False).sequences)
+        summed = None if replicas is None else replicas.share(*rows)
 
         health, weight_grad = self.pending.new_health(), None
         gradients = [(_Source(None), health.new_empty(0))]
@@ -268,13 +273,18 @@ class ShardedEngine:
             self.holdings.append(Holding(operator, index, named[table.name], is_primary))
             self._copies[table.name].append((operator, index))
 
-    def _carry(self, trip: Trip, outputs: Outputs, to_askers: bool) -> Outputs:
+    def _apart(self, trip: Trip, answered: Tensor) -> Sequence[Tensor]:
+        """This rank's pooled answers to the other ranks, and to itself."""
+        own = trip.assembly.own_size
+        return answered.view(-1).split_with_sizes([own * (self.wire.size - 1), own])
+
+    def _carry(self, trip: Trip, outputs: Outputs, into: Tensor, to_askers: bool) -> Outputs:
         """Carries answers to the ranks that asked, or their gradients the other way."""
         dispatch, wire = trip.dispatch, self.wire
-        answered = [dispatch.padded_size * self._links.widths[wire.rank]] * wire.size
+        answered = [trip.assembly.own_size * (rank != wire.rank) for rank in range(wire.size)]
         pooled = answered, trip.assembly.pooled_sizes
         sequences = dispatch.sequences_answered, dispatch.sequences_asked
-        direction, into = (1, self._asked) if to_askers else (-1, self._answered)
+        direction = 1 if to_askers else -1
         sizes_out, sizes_in = pooled[::direction]
         arrival = wire.send(outputs.pooled, sizes_out, sizes_in, into)
         if self._links.has_sequences:

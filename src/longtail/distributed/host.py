@@ -4,15 +4,16 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from longtail.core.table import Pooling
+from longtail.core.table import Pooling, Table
 from longtail.distributed.dispatch import Dispatch
 from longtail.distributed.links import Links
 from longtail.distributed.placement import Storages, local_table
 from longtail.distributed.wire import Scratch, Wire
 from longtail.embeddings.operator import Operator
-from longtail.kernels.routing import Outputs, Routing
+from longtail.kernels.routing import SEQUENCE, Outputs, Routing
 from longtail.rules import Rule
 from longtail.stores.store import Lookup
 
@@ -53,14 +54,7 @@ class ShardHost:
         is_sequence = [how is None for table in tables for how in table.features.values()]
         self._sequence_positions = self._positions[is_sequence]
         self._routing = functools.lru_cache(_SHAPES_REMEMBERED)(
-            functools.partial(
-                Routing,
-                tables,
-                catalog.entries["trains"],
-                positions,
-                device=wire.device,
-                senders=wire.size,
-            )
+            functools.partial(_routing, tables, catalog.entries["trains"], self._positions, wire)
         )
 
     def resolve(self, dispatch: Dispatch, weights: Tensor | None) -> Lookup:
@@ -90,3 +84,23 @@ class ShardHost:
     def _route(self, dispatch: Dispatch) -> Routing:
         lengths = np.diff(dispatch.bounds_in)[self._sequence_positions]
         return self._routing(dispatch.padded_size, tuple(lengths.tolist()))
+
+
+def _routing(
+    tables: Sequence[Table],
+    trains: np.ndarray,
+    positions: np.ndarray,
+    wire: Wire,
+    batch_size: int,
+    sequence_lengths: Sequence[int],
+) -> Routing:
+    """This rank's own pooled answers come last, so that the others' can travel without them."""
+    routing = Routing(
+        tables, trains, positions.tolist(), batch_size, sequence_lengths, wire.device, wire.size
+    )
+    routes, senders = routing.routes, positions // (len(positions) // wire.size)
+    places = np.where(senders == wire.rank, wire.size - 1, senders - (senders > wire.rank))
+    moves = (places - senders) * batch_size * routing.pooled_width
+    routes["output"] += np.where(routes["pooling"] == SEQUENCE, 0, moves)
+    routing.device_routes.copy_(torch.from_numpy(routes.view(np.int64).reshape(len(routes), -1)))
+    return routing

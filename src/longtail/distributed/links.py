@@ -31,7 +31,7 @@ class Links:
 
     def __init__(self, tables: Sequence[Table], plan: Plan, rank: int) -> None:
         self.features: list[Feature] = []
-        self.pooled_width = 0
+        self.rank, self.pooled_width = rank, 0
         numbers: dict[str, list[int]] = {table.name: [] for table in tables}
         for table in tables:
             for name, pooling in table.features.items():

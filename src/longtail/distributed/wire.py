@@ -100,11 +100,11 @@ class Wire:
         tensor: Tensor,
         sizes_out: Sequence[int],
         sizes_in: Sequence[int],
-        into: Scratch | None = None,
+        into: Tensor | None = None,
     ) -> Arrival:
         """Starts an all-to-all of a flat tensor. Sizes count elements, for each rank in turn."""
         tensor = tensor.to(self.device).view(-1)
-        received = tensor.new_empty(sum(sizes_in)) if into is None else into.take(sum(sizes_in))
+        received = tensor.new_empty(sum(sizes_in)) if into is None else into
         with _explained():
             work = dist.all_to_all_single(
                 received, tensor, list(sizes_in), list(sizes_out), self.group, async_op=True
