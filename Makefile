@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A file's tests share compiled kernels and running ranks, so each stays in one worker.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 READY := $(VENV)/.installed
 
 .PHONY: demo lint test test-full test-gpu bench
@@ -21,10 +23,10 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: lint
-	$(BIN)/pytest --full
+	$(PYTEST) --full
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -238,3 +240,19 @@ def test_pruning_says_what_it_needs():
 def test_a_cached_table_has_no_state_dict():
     with pytest.raises(lt.InputError, match=r"longtail\.save"):
         one_table(lt.HostMemory(cache="1MB")).state_dict()
+
+
+def test_ctrl_c_does_not_split_a_step_of_several_passes(monkeypatch):
+    embeddings = one_table(lt.HostMemory(cache=cache_for(4)))
+    kernels = embeddings._engine.operator.kernels
+    update = kernels.update
+    monkeypatch.setattr(
+        kernels, "update", lambda *a: update(*a) or signal.raise_signal(signal.SIGINT)
+    )
+    for start in range(0, 12, 4):
+        embeddings(lt.Ids.from_dict({"t": range(start, start + 4)})).pooled.sum().backward()
+    with pytest.raises(KeyboardInterrupt):
+        embeddings.optimizer.step()
+    embeddings.optimizer.step()  # Nothing is left to apply twice.
+    momentum2 = embeddings.read_rows("t", range(12))["momentum2"].float()
+    assert momentum2.tolist() == pytest.approx([0.001] * 12, rel=0.01)

@@ -1,5 +1,6 @@
 """What a module and its optimizer share: the operator, and the gradients that wait for it."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from longtail.embeddings.operator import Operator
 from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients, Waiting
 from longtail.kernels.routing import Outputs
 from longtail.rules.rule import Rule
+from longtail.stores.signals import signals_deferred
 from longtail.stores.store import Lookup
 
 
@@ -84,7 +86,9 @@ class LocalEngine:
             return self.operator.squared_norm(waiting)
 
     def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None:
-        with self.operator.lock:
+        # Behind a cache a step may take several passes, and Ctrl-C must not come between them.
+        whole = signals_deferred() if self.operator.has_cache else contextlib.nullcontext()
+        with self.operator.lock, whole:
             self.operator.step(waiting, scale, raises)
 
     def check(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from longtail.core.errors import InputError
 from longtail.embeddings.engine import Engine
+from longtail.embeddings.pending import Waiting
 from longtail.kernels import faults
 from longtail.kernels.interface import capturing
 from longtail.rules.program import trace
@@ -132,21 +133,13 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        engine, pending = self._engine, self._engine.pending
+        pending = self._engine.pending
         if gradients := pending.waiting(warn=True):
-            pending.refuse_half_a_graph()
-            scale, overflow = pending.scale(), getattr(self, "found_inf", None)
-            if (loss_scale := getattr(self, "grad_scale", None)) is not None:
-                scale = scale / loss_scale.to(scale)
-            if overflow is not None:
-                scale = scale.masked_fill(overflow.to(scale.device) != 0, math.nan)
-            raises = overflow is None and self._on_nonfinite == "raise"
-            if engine.never_waits or self._accepts(scale, raises):
-                for index, group in enumerate(self.param_groups):
-                    if isinstance(group["lr"], Tensor):
-                        engine.set_setting(index, 0, group["lr"])
-                engine.step(gradients, scale, raises)
-            pending.drop()
+            try:
+                pending.refuse_half_a_graph()
+                self._apply(gradients, pending.scale())
+            finally:  # Whatever cut the step short, a later one must not apply them again.
+                pending.drop()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -191,6 +184,19 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own = {"_engine": self._engine, "_on_nonfinite": self._on_nonfinite}
         return {**super().__getstate__(), **own}
+
+    def _apply(self, gradients: Waiting, scale: Tensor) -> None:
+        engine, overflow = self._engine, getattr(self, "found_inf", None)
+        if (loss_scale := getattr(self, "grad_scale", None)) is not None:
+            scale = scale / loss_scale.to(scale)
+        if overflow is not None:
+            scale = scale.masked_fill(overflow.to(scale.device) != 0, math.nan)
+        raises = overflow is None and self._on_nonfinite == "raise"
+        if engine.never_waits or self._accepts(scale, raises):
+            for index, group in enumerate(self.param_groups):
+                if isinstance(group["lr"], Tensor):
+                    engine.set_setting(index, 0, group["lr"])
+            engine.step(gradients, scale, raises)
 
     def _accepts(self, scale: Tensor, raises: bool) -> bool:
         if math.isfinite(scale.item()):

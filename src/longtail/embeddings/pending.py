@@ -101,7 +101,6 @@ class PendingGradients:
     def refuse_half_a_graph(self) -> None:
         """A replay runs no Python, so a step outside the graph would find a gradient only once."""
         if self._captured and not capturing(self.probe.device):
-            self.drop()
             raise InputError(
                 "The tables' backward pass was captured in a CUDA graph without their step; "
                 "capture embeddings.optimizer.step() in the same graph."
