@@ -87,9 +87,10 @@ def test_stops_anywhere_and_moves_between_tiers_change_nothing(
 
 def test_a_killed_run_resumes_to_the_same_bits(longtail, long_tail, outcome, start, tmp_path):
     disk, run = tmp_path / "disk", tmp_path / "run"
-    command = [*long_tail, "--epochs", 3, "--out", run, "--ssd", disk, "--memory", "300KB"]
+    command = [*long_tail, "--epochs", 4, "--patience", 4, "--out", run]
+    command += ["--ssd", disk, "--memory", "300KB"]
     process = start(*command, "--checkpoint-every", 0.02)
-    assert any(line.startswith("Epoch 1: training") for line in process.stderr)
+    assert any(line.startswith("Epoch 2: training") for line in process.stderr)
     process.send_signal(signal.SIGSTOP)
     assert "Another longtail" in longtail(*command, "--resume", code=1).err
     # Another run may share the folder, and leaves this one's rows alone.
@@ -98,6 +99,7 @@ def test_a_killed_run_resumes_to_the_same_bits(longtail, long_tail, outcome, sta
     process.kill()
     process.wait()
     assert list(disk.iterdir()) == [live]
+    assert longtail("evaluate", run, long_tail[1], "--json").json["auc"] > 0.6
     assert "Resuming" in longtail(*command, "--resume").err
     assert outcome(run) == outcome(tmp_path / "whole")
     assert not list(disk.iterdir())

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from longtail.core.errors import LongtailError, PeerError
 
@@ -88,7 +89,7 @@ def start_process_group(device: torch.device, store: Path | None = None) -> None
     """The ranks meet through the file `store`, or else where the launcher says."""
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    meeting = None if store is None else dist.FileStore(str(store), size)
+    meeting = None if store is None else FileStore(str(store), size)
     dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
 
 
