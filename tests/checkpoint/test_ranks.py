@@ -92,11 +92,11 @@ def test_an_error_on_one_rank_raises_on_all_and_changes_nothing(tmp_path):
 def _save_in_a_group_of_one(folder):
     group = dist.new_group([1])
     if dist.get_rank() == 1:
-        lt.save(folder, {"box": Box("rank 1")}, group=group)
+        lt.save(folder, {"box": Box("rank 1")}, process_group=group)
         dist.destroy_process_group(group)
     else:
-        with pytest.raises(lt.InputError, match="not in `group`"):
-            lt.save(folder, {"box": Box("rank 0")}, group=group)
+        with pytest.raises(lt.InputError, match="not in `process_group`"):
+            lt.save(folder, {"box": Box("rank 0")}, process_group=group)
 
 
 def test_a_group_saves_without_the_other_ranks(tmp_path):

@@ -27,7 +27,7 @@ def load(
     path: str | os.PathLike[str],
     objects: Mapping[str, Stateful],
     *,
-    group: "dist.ProcessGroup | None" = None,
+    process_group: "dist.ProcessGroup | None" = None,
 ) -> None:
     """Loads the checkpoint at `path` into `objects`, whatever their storage, device or sharding.
 
@@ -36,11 +36,11 @@ def load(
     Args:
         objects: Some or all of what was saved, under the same names. A frozen table takes only
             its weights.
-        group: When torch.distributed is initialized, every rank of this group, by default all,
+        process_group: Under torch.distributed, every rank of this group, by default all,
             must make the call.
     """
     folder = folders.checked_path(path)
-    team = Team(group, "load", folder)
+    team = Team(process_group, "load", folder)
     members = team.run(members_of, objects, "load_state_dict")
     team.agree("the objects", [member.outline() for member in members])
     with ExitStack() as claim:

@@ -35,18 +35,18 @@ def save(
     path: str | os.PathLike[str],
     objects: Mapping[str, Stateful],
     *,
-    group: "dist.ProcessGroup | None" = None,
+    process_group: "dist.ProcessGroup | None" = None,
 ) -> None:
     """Writes a checkpoint to the folder `path`. One that is there stays whole until this one is.
 
     Args:
         objects: Anything with a `state_dict`, by name. The embedding modules inside a model are
             streamed, with their optimizer's settings.
-        group: When torch.distributed is initialized, every rank of this group, by default all,
+        process_group: Under torch.distributed, every rank of this group, by default all,
             must make the call. They share the tables' work, and rank 0 writes everything else.
     """
     folder = folders.checked_path(path)
-    team = Team(group, "save", folder)
+    team = Team(process_group, "save", folder)
     members = team.run(members_of, objects, "state_dict")
     team.agree("the objects", [member.outline() for member in members])
     modules = list(dict.fromkeys(m for member in members for m in member.modules.values()))

@@ -21,7 +21,9 @@ class Team:
         if dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
-            raise InputError(f"This rank is not in `group`; call {action} only on its ranks.")
+            raise InputError(
+                f"This rank is not in `process_group`; call {action} only on its ranks."
+            )
 
     def run(self, stage: Callable[..., _Result], *args: Any) -> _Result:
         """Returns this rank's result, once every rank has one."""

@@ -153,7 +153,7 @@ def _restore(job: Job, objects: dict[str, Any]) -> None:
     assert saved is not None
     if not saved.settings["compress"]:
         objects = {name: target for name, target in objects.items() if name != "powersgd"}
-    load(job.writer.folder / CHECKPOINT, objects, group=job.team.group)
+    load(job.writer.folder / CHECKPOINT, objects, process_group=job.team.group)
     job.progress.note(f"Resuming in epoch {saved.epoch}, after step {saved.steps:,}.")
 
 

@@ -91,7 +91,7 @@ def identity_of(dataset: Dataset) -> dict[str, Any]:
 def saved_position(folder: Path, team: Team) -> Position | None:
     if not team.lead(has_checkpoint, folder):
         return None
-    load(folder / CHECKPOINT, {POSITION: (position := Position())}, group=team.group)
+    load(folder / CHECKPOINT, {POSITION: (position := Position())}, process_group=team.group)
     return position
 
 

@@ -132,7 +132,7 @@ class Trainer:
             self._learner.embeddings.check()
             self._at.loss = _finite(sum(self._team.gather(total.item())))
             self._at.seconds = time.perf_counter() - self._started
-            save(self._job.writer.folder / CHECKPOINT, self.objects, group=self._team.group)
+            save(self._job.writer.folder / CHECKPOINT, self.objects, process_group=self._team.group)
             self._saved = time.perf_counter()
         if signal:
             raise Interrupted(signal, saved=True)
