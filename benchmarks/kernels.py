@@ -22,7 +22,7 @@ from workloads import (
 
 import longtail as lt
 
-BATCHES = 8
+BATCHES, UNTIMED = 16, 4
 AWKWARD = {
     "one table": Shape(1, 2_000_000, 64, 4096, 20, 1.05),
     "batch 64": dataclasses.replace(SHAPES["one-hot"], batch=64),
@@ -48,7 +48,7 @@ def beside_peers(shapes, rounds):
             calls = {name: contender.train for name, contender in contenders.items()}
             calls["forward"] = contenders["fixed"].infer
             calls["fbgemm forward"] = contenders["fbgemm"].infer
-            ms = race(calls, batches, grad, rounds)
+            ms = race(calls, batches, grad, rounds, untimed=UNTIMED)
             row_bytes = contenders["fixed"].embeddings.stats()["t0"].bytes // shape.rows
             yield {
                 "shape": shape_name,
@@ -103,7 +103,13 @@ def precisions(rounds):
             "nearest": Longtail(shape, kind(LR, stochastic_rounding=False, **state), dtype=dtype),
             "stochastic": Longtail(shape, kind(LR, **state), dtype=dtype),
         }
-        ms = race({name: own.train for name, own in contenders.items()}, batches, grad, rounds)
+        ms = race(
+            {name: own.train for name, own in contenders.items()},
+            batches,
+            grad,
+            rounds,
+            untimed=UNTIMED,
+        )
         ratios = {f"{name} / float32": ms[name] / ms["float32"] for name in list(ms)[1:]}
         yield {"rule": kind.__name__, "bfloat16": what, **ms, **ratios}
 
@@ -114,7 +120,7 @@ def rules(rounds):
         sgd = Longtail(shape, RULES["sgd"])
         for name, kind in list(lt.rules.BY_NAME.items())[1:]:
             own = Longtail(shape, kind(LR))
-            ms = race({"ms": own.train, "sgd": sgd.train}, batches, grad, rounds)
+            ms = race({"ms": own.train, "sgd": sgd.train}, batches, grad, rounds, untimed=UNTIMED)
             size = own.embeddings.stats()["t0"].bytes / sgd.embeddings.stats()["t0"].bytes
             yield {
                 "shape": shape_name,

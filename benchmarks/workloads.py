@@ -128,17 +128,22 @@ class SparseBags(Contender):
         self.optimizer.zero_grad()
 
 
-def race(calls, batches, grad, rounds, wait=lambda: None):
-    """The median ms of each call. They take turns, each going through all the batches."""
+def race(calls, batches, grad, rounds, wait=lambda: None, untimed=0):
+    """The median ms of each call. They take turns, each going through all the batches.
+
+    A turn's first `untimed` batches pay for the caches and the heap that the last contender left.
+    """
     times = {name: [] for name in calls}
     for _ in range(1 + rounds):
         for name, call in calls.items():
-            wait()
-            start = time.perf_counter()
-            for ids in batches:
+            for ids in batches[:untimed]:
                 call(ids, grad)
             wait()
-            times[name].append((time.perf_counter() - start) / len(batches) * 1e3)
+            start = time.perf_counter()
+            for ids in batches[untimed:]:
+                call(ids, grad)
+            wait()
+            times[name].append((time.perf_counter() - start) / (len(batches) - untimed) * 1e3)
     return {name: statistics.median(own[1:]) for name, own in times.items()}
 
 

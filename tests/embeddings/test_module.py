@@ -156,9 +156,9 @@ def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 embeddings = lt.Embeddings([lt.Table("t", 300)], None)
 ones = torch.ones(1000, 300)
-embeddings.write_rows("t", range(1000), ones)
+embeddings.write_rows("t", range(4000), ones.repeat(4, 1))
 before = peak()
-for start in range(0, 260_000, 1000):  # The last growth comes at 255,000 rows.
+for start in range(0, 270_000, 1000):  # The last growth comes at 264,000 rows.
     embeddings.write_rows("t", torch.arange(start, start + 1000), ones)
 assert embeddings.read_rows("t", range(0, 260_000, 100))["weight"].min() == 1
 assert not {"rocksdict", "typer", "pyarrow"} & set(sys.modules)
@@ -184,7 +184,7 @@ def test_ctrl_c_waits_until_a_table_has_grown(monkeypatch):
 
     monkeypatch.setattr(Buffer, "move_into", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        embeddings.write_rows("t", range(-100_000, 0), torch.ones(100_000, 10))
+        embeddings.write_rows("t", range(-500_000, 0), torch.ones(500_000, 10))
     assert embeddings.read_rows("t", range(60_000))["weight"].min() == 1
 
 

@@ -146,8 +146,8 @@ class PendingGradients:
                 health += 0 * self._settle_scale()
             self._gradients.append(gradient)
             self.probe.grad, self._probe_version = health, health._version
-        assert self.marker.grad is not None
-        self._marker_as_left = self.marker.grad, self.marker.grad._version
+        if self.marker.grad is not None:
+            self._marker_as_left = self.marker.grad, self.marker.grad._version
         self._unstepped += len(arrived)
         if self._unstepped > PILE_UP and not self._warned_of_pile_up:
             self._warned_of_pile_up = True

@@ -17,6 +17,7 @@ from longtail.stores.slab import Rows, Slab
 from longtail.stores.store import Lookup, Store, TableStats
 
 _FIRST_CAPACITY = 256
+_AMPLE_SPARE_BYTES = 1 << 30
 _ROWS_MOVED = 1 << 16
 
 
@@ -127,7 +128,9 @@ class GrowingStore(Store):
         slab = self._slabs[table]
         if rows > slab.capacity:
             # On the host, spare slots cost nothing until they are written. On a GPU they do.
-            spare = rows if self.catalog.device.type == "cpu" else rows // 4
+            spare = rows // 4
+            if self.catalog.device.type == "cpu":
+                spare = max(rows, min(7 * rows, _AMPLE_SPARE_BYTES // slab.layout.row_bytes))
             try:
                 slab.grow(rows + spare, int(self._indexes.rows[table]))
             except CapacityError:
