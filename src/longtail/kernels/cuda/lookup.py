@@ -25,6 +25,7 @@ from longtail.kernels.cuda.records import (
     ROUTE_SIZE,
     TABLE,
     bag_bounds,
+    only_if,
 )
 from longtail.kernels.cuda.rows import first_rows, load_rows, plane_at, to_nearest, typed, widen
 
@@ -67,7 +68,8 @@ def _rows_of(
     pointers = plane + (slot[:, None].to(tl.int64) * DIM + columns)
     rows = load_rows(pointers, (slot[:, None] >= 0) & (columns < DIM), KIND)
     if ids is not None:
-        generated = live & (slot < 0) & ((training != 0) | (tl.load(entry + GROWS) == 0))
+        generates = (training != 0) | (tl.load(entry + GROWS) == 0)
+        generated = only_if(live & (slot < 0), generates)
         first = first_rows(
             entry, tl.load(ids + at, mask=generated, other=0)[:, None], columns, KIND
         )

@@ -46,6 +46,12 @@ def report(
 
 
 @triton.jit
+def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """`mask & condition` for a scalar condition, which the interpreter would make integers."""
+    return mask.to(tl.int32) * condition.to(tl.int32) != 0
+
+
+@triton.jit
 def is_sound(offsets: tl.tensor) -> tl.tensor:
     """A batch that failed a check has a negative first offset, and no kernel touches its rows."""
     return tl.load(offsets) == 0
@@ -62,7 +68,7 @@ def bag_bounds(
 ) -> tl.tuple:
     """Where the ids of some rows of output start, and how many there are."""
     own = offsets + tl.load(route + POSITION) * batch_size
-    live = live & is_sound(offsets)
+    live = only_if(live, is_sound(offsets))
     if IS_SEQUENCE:
         starts = tl.load(own) + bags
         lengths = live.to(tl.int32)

@@ -5,7 +5,15 @@ import triton.language as tl
 
 from longtail.kernels.cuda.grouping import run_gradients
 from longtail.kernels.cuda.programs import count_of, evaluate, field
-from longtail.kernels.cuda.records import ENTRY_SIZE, IDS, NON_FINITE, PLANES, TRAINS, report
+from longtail.kernels.cuda.records import (
+    ENTRY_SIZE,
+    IDS,
+    NON_FINITE,
+    PLANES,
+    TRAINS,
+    only_if,
+    report,
+)
 from longtail.kernels.cuda.rows import (
     at_random,
     load_rows,
@@ -39,7 +47,7 @@ def count_step(
     live = tables < table_count
     trains = tl.load(entries + tables * ENTRY_SIZE + TRAINS, mask=live, other=0)
     # Atomic, because threads may hold copies of one element and must not each add to it.
-    tl.atomic_add(steps + tables, trains, mask=live & goes)
+    tl.atomic_add(steps + tables, trains, mask=only_if(live, goes))
     if (raises != 0) & (finite == 0):
         report(fault, alarm, NON_FINITE, 0, 0)
 
@@ -133,7 +141,7 @@ def _store_fields(
 ) -> None:
     slot_ids = tl.load(entry + IDS)
     ids = tl.load(
-        slot_ids.to(tl.pointer_type(tl.int64)) + slots, mask=live & (slot_ids != 0), other=0
+        slot_ids.to(tl.pointer_type(tl.int64)) + slots, mask=only_if(live, slot_ids != 0), other=0
     )
     keys = row_keys(entry, tl.where(slot_ids != 0, ids, slots))[:, None]
     for at in tl.static_range(count_of(PROGRAM, "fields")):
