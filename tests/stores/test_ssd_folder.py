@@ -243,3 +243,27 @@ def test_one_folder_needs_one_set_of_settings(tmp_path):
     tables = [lt.Table(name, 10, storage=lt.SSD(tmp_path, cache=name)) for name in ("1MB", "2MB")]
     with pytest.raises(lt.InputError, match="different settings"):
         lt.Embeddings(tables, None)
+
+
+@pytest.mark.parametrize("loads_again", [False, True])
+def test_a_folder_that_is_half_loaded_is_not_trusted(tmp_path, monkeypatch, loads_again):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    source = lt.Embeddings(TABLES, NARROW_ADAM)
+    train(source, 2)
+    lt.save(tmp_path / "saved", {"tables": source})
+    with build(tmp_path / "live") as embeddings:
+        train(embeddings, 2, seed=1, batch_size=3)
+        with monkeypatch.context() as patch:
+            patch.setattr("longtail.embeddings.holdings.Holding.write", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                lt.load(tmp_path / "saved", {"tables": embeddings})
+        if loads_again:
+            lt.load(tmp_path / "saved", {"tables": embeddings})
+    if loads_again:
+        with build(tmp_path / "live") as reopened:
+            assert_same_bits(all_rows(reopened), all_rows(source))
+    else:
+        with pytest.raises(lt.StorageError, match="not closed cleanly"):
+            build(tmp_path / "live")

@@ -59,11 +59,16 @@ def load(
         tables = [transfer for of_module in transfers.values() for transfer in of_module]
         team.run(_verify, reader, tables)
         _restore_all_or_none(team, states)
+        holdings = [holding for table in tables for holding in table.holdings]
+        for holding in holdings:
+            holding.mark_half_loaded(True)
         try:
             team.run(_stream, reader, list(pairs), tables)
         except BaseException as error:
             error.add_note("The tables are partly loaded; load them again before using them.")
             raise
+        for holding in holdings:
+            holding.mark_half_loaded(False)
 
 
 def _resumed(transfers: Mapping[TableModule, Sequence[Transfer]]) -> list[list[str]]:

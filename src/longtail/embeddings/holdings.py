@@ -99,6 +99,9 @@ class Holding:
         with self._operator.lock:
             self._store.reset(self._index)
 
+    def mark_half_loaded(self, is_half_loaded: bool) -> None:
+        self._store.is_half_loaded = is_half_loaded
+
     def prune(self, min_uses: int, max_age: float) -> Tensor:
         """Removes the rows with too few uses or none lately, and returns their ids."""
         oldest, parts = self.step - max_age + 1, [torch.empty(0, dtype=torch.int64, device=CPU)]

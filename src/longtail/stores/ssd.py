@@ -24,10 +24,11 @@ class SsdStore(CachedStore):
         self._database.snapshot(folder)
 
     def _close(self) -> None:
-        """Leaves the folder whole, unless rows were lost."""
+        """Leaves the folder whole, unless rows were lost or a load was cut short."""
         with self._resources:
             self._resources.callback(super()._close)
-            if not self._traffic.failure_is_known and self._folder.is_in_use:
+            is_spoilt = self._traffic.failure_is_known or self.is_half_loaded
+            if self._folder.is_in_use and not is_spoilt:
                 self._write_everything()
 
     def _write_everything(self) -> None:

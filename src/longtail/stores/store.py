@@ -55,6 +55,8 @@ class Lookup:
 class Store(ABC):
     resolves_on_host: bool
     """Whether `find` reads `Lookup.host` and writes its slots, instead of the device's."""
+    is_half_loaded = False
+    """Its rows are from two different states, so they must not outlive it as if they were whole."""
 
     def __init__(self, catalog: Catalog, kernels: Kernels, tables: Sequence[int]) -> None:
         self.catalog, self.kernels, self.tables = catalog, kernels, tuple(tables)
