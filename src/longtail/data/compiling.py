@@ -1,9 +1,12 @@
 """How the readers' loops are compiled: serial, cached on disk, and free of the GIL."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from numba import njit
+
+from longtail.kernel_cache import KernelCache, digest_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -11,13 +14,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 def kernel(function: F, **options: Any) -> F:
     """Kernels allocate nothing, so they do without reference counts, which cost more than a cell.
 
-    Numba's cache misses a change in another file, so a kernel calls only those in its own.
+    The cache would miss a change in another file, so a kernel calls only those in its own.
     """
-    options |= {"nogil": True, "_nrt": False}
-    try:
-        return cast(F, njit(cache=True, **options)(function))
-    except RuntimeError:  # there is no folder that the cache can be written to
-        return cast(F, njit(**options)(function))
+    dispatcher = njit(nogil=True, _nrt=False, **options)(function)
+    dispatcher._cache = KernelCache(function, digest_of(Path(__file__)))
+    return cast(F, dispatcher)
 
 
 def inlined(function: F) -> F:

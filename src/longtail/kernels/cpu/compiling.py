@@ -7,11 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 from numba import types
+from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 
+from longtail.kernel_cache import KernelCache, digest_of
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FOLDER = Path(__file__).parent
+# Read now, beside the import, since an upgrade may replace the files while this process runs.
+_SOURCES = digest_of(*sorted([*_FOLDER.glob("*.py"), *_FOLDER.parent.glob("*.py")]))
 
 _specs: dict[str, Any] = {}
 _lock = threading.RLock()
@@ -25,7 +31,7 @@ def helper(function: Function) -> Function:
 def token_for(spec: object) -> str:
     """A name for `spec` that is the same in every process.
 
-    Numba's disk cache hits only for closures over plain values, so a kernel holds this token and
+    The disk cache hits only for closures over plain values, so a kernel holds this token and
     its intrinsics look the spec up.
     """
     token = hashlib.blake2b(repr(spec).encode(), digest_size=8).hexdigest()
@@ -39,25 +45,15 @@ def spec_for(token: Any) -> Any:
 
 def compile_kernel(function: Callable[..., None], token: str = "") -> Any:
     """Compiles a function of int64 arguments into a C function, with `address` and `ctypes`."""
-    signature = types.void(*[types.int64] * function.__code__.co_argcount)
-    options = {"error_model": "numpy", "_nrt": False}
+    signature = (types.int64,) * function.__code__.co_argcount, types.void
     with _lock:
-        # The name keys the cache. Numba does not notice a change to a callee in another file.
-        function.__qualname__ = f"{function.__name__}_{token}_{_source_digest()}"
-        try:
-            return numba.cfunc(signature, cache=True, **options)(function)
-        except (OSError, RuntimeError):  # No cache folder can be written.
-            return numba.cfunc(signature, **options)(function)
+        # Specializations of one function, loaded from different processes, need distinct symbols.
+        function.__qualname__ = f"{function.__name__}_{token}"
+        kernel: Any = CFunc(function, signature, {}, {"error_model": "numpy", "_nrt": False})
+        kernel._cache = KernelCache(function, _SOURCES)
+        kernel.compile()
+    return kernel
 
 
 compiled = functools.cache(compile_kernel)
 """`compile_kernel`, once, for a function that needs no specializing."""
-
-
-@functools.cache
-def _source_digest() -> str:
-    folder = Path(__file__).parent
-    digest = hashlib.blake2b(digest_size=6)
-    for path in sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
