@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 READY := $(VENV)/.installed
 
-.PHONY: demo lint test test-full test-gpu bench
+.PHONY: demo lint wheel-check test test-full test-gpu bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -22,10 +22,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+wheel-check: $(READY)
+	$(BIN)/python tests/wheel_check.py
+
+test: lint wheel-check
 	$(PYTEST)
 
-test-full: lint
+test-full: lint wheel-check
 	$(PYTEST) --full
 
 test-gpu: $(READY)
