@@ -214,6 +214,24 @@ def planned_onto_ssd(folder):
         assert sharded.stats()["large"].bytes <= sum(shard.cache_bytes for shard in plan.shards)
 
 
+def planned_folders(folder):
+    dims = {"a": 10, "b": 10, "narrow": 4, "copied": 10, "own": 10}
+    tables = [lt.Table(name, dim, rows=1000) for name, dim in dims.items()]
+    tables[-1] = dataclasses.replace(tables[-1], storage=lt.SSD(folder / "own", cache="1MB"))
+    constraints = {name: lt.Constraint("row_wise", tier="ssd") for name in dims}
+    constraints["copied"] = lt.Constraint("replicated", tier="ssd")
+    constraints["narrow"] = lt.Constraint("table_wise", ranks=[1], tier="ssd")
+    plan = lt.plan(tables, ADAGRAD, lt.Topology(1, 2, "cuda", "1GB"), lt.Workload(4), constraints)
+    lt.ShardedEmbeddings(tables, ADAGRAD, plan=plan, ssd=folder).close()
+    return [stats.host_bytes // (192 << 20) for stats in plan.rank_stats()]
+
+
+def test_the_plan_counts_write_buffers_for_the_folders_that_a_rank_opens(tmp_path):
+    planned, _ = ranks.run(2, planned_folders, tmp_path, timeout=200)
+    opened = [path.parent.name.split("-")[1] for path in tmp_path.rglob("longtail-ssd.json")]
+    assert planned == [opened.count("0"), opened.count("1")] == [3, 4]
+
+
 def test_the_planners_ssd_tier_runs(tmp_path):
     ranks.run(2, planned_onto_ssd, tmp_path, timeout=200)
 

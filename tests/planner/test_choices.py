@@ -68,6 +68,36 @@ def test_a_table_with_storage_keeps_its_tier_and_its_cache():
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize(
+    ("dims", "paths", "folders"),
+    [([8], "-", 1), ([8] * 5, "-----", 1), ([8, 4, 8], "---", 2), ([8, 4, 8, 8], "aab-", 3)],
+)
+def test_write_buffers_count_once_for_each_folder_of_a_rank(device, dims, paths, folders):
+    tables = [
+        Table(f"t{at}", dim, rows=20_000, storage=None if path == "-" else SSD(path, cache="1MB"))
+        for at, (dim, path) in enumerate(zip(dims, paths, strict=True))
+    ]
+    wishes = {table.name: Constraint("row_wise", tier="ssd") for table in tables}
+
+    def planned(ram):
+        topology = Topology(2, 2, device, "1GB", host_memory=2 * ram)
+        return plan(tables, SGD, topology, Workload(64, dense_memory=0), wishes)
+
+    for stats in planned(folders * 192 * MB + 8 * MB).rank_stats():
+        beside_caches = stats.device_bytes + stats.host_bytes - stats.cache_bytes
+        assert beside_caches == folders * 192 * MB + 3 * 5000 * len(tables)
+    with pytest.raises(CapacityError, match="write buffers take 192 MB"):
+        planned(folders * 192 * MB - 8 * MB)
+
+
+def test_many_tables_go_to_ssd_where_there_is_room_for_one_folder():
+    tables = [Table(f"t{at}", **ONE_GB) for at in range(20)]
+    made = plan(tables, SGD, Topology(1, 1, "cpu", "600MB", ssd_capacity="1TB"), Workload(512))
+    assert set(tiers(made).values()) == {"ssd"}
+    assert made.rank_stats()[0].total_device_bytes <= 600 * MB
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_a_table_in_host_memory_stays_there_behind_its_cache(device):
     table = Table("t", **ONE_GB, storage=HostMemory(cache="128MB"))
     made = plan_one(table, topology=Topology(1, 1, device, "40GB", ssd_capacity="1TB"))

@@ -158,7 +158,7 @@ def test_unusable_files_are_named(run, monkeypatch):
     assert "not UTF-8" in run("binary.toml", code=1).err
     assert ".png, .svg, .pdf" in run("config.toml", "--plot", "plan.txt", code=1).err
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "longtail[plot]" in run("config.toml", "--plot", "plan.png", code=1).err
+    assert "pip install matplotlib" in run("config.toml", "--plot", "plan.png", code=1).err
 
 
 def test_a_tables_name_stays_text(run):

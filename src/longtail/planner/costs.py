@@ -3,6 +3,7 @@
 import bisect
 import functools
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from longtail.core.layout import RowLayout
@@ -19,7 +20,12 @@ from longtail.planner.inputs import (
     Workload,
 )
 from longtail.planner.popularity import Popularity
-from longtail.stores.footprint import cache_bytes, fixed_bytes, growing_bytes
+from longtail.stores.footprint import (
+    SSD_INDEX_BYTES_PER_ROW,
+    cache_bytes,
+    fixed_bytes,
+    growing_bytes,
+)
 
 LINE_BYTES = 64
 LENGTH_BYTES = 4
@@ -27,9 +33,6 @@ LENGTH_BYTES = 4
 SCRATCH_BYTES_PER_ID = 16
 # Even an idle shard has to be visited, so nothing is split for no gain.
 SHARD_MS = 0.002
-# RocksDB's own use of host memory.
-SSD_INDEX_BYTES_PER_ROW = 3
-SSD_WRITE_BUFFER_BYTES = 3 * 64 * MB
 KEY_BYTES = 8
 SLOT_BYTES = 4
 SMALLEST_CACHE_ROWS = 1024
@@ -50,7 +53,7 @@ class Block(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """The statistics of a `Shard`."""
+    """The statistics of a `Shard`, without the write buffers that it may share with others."""
 
     cache_bytes: int
     device_bytes: int
@@ -83,8 +86,7 @@ class TableModel:
         self.rows = table.rows or workload.expected_ids.get(table.name, ASSUMED_IDS)
         self.fields = signature.layout.fields
         self.trains = signature.program is not None
-        instructions = signature.program.instructions if signature.program else ()
-        self.row_sums = sum(instruction.op == "sum" for instruction in instructions)
+        self.row_sums = len(signature.program.sums) if signature.program else 0
 
         # Counts for one rank's batch.
         means = [
@@ -147,6 +149,12 @@ class TableModel:
     def rows_in_cache(self, columns: int, size: int, most: int) -> int:
         counts = range(1, min(most, size) + 1)
         return bisect.bisect_right(counts, size, key=lambda rows: self.cache_size(columns, rows))
+
+    def folder_of(self, block: Block) -> Hashable | None:
+        """It is equal for the shards that share an SSD folder when they lie on one rank."""
+        if block.tier != "ssd":
+            return None
+        return block.sharding == "replicated", self.table.storage or self.layout(block.columns)
 
     def local(self, sharding: Sharding, parts: int, column_blocks: int) -> tuple[int, float]:
         """The bytes and the milliseconds that the table costs every rank, for its own batch."""
@@ -240,7 +248,6 @@ class TableModel:
                 host += growing_bytes(RowLayout(block.columns, self.fields[1:]), block.rows)
                 layout = RowLayout(block.columns, self.fields[:1])
             stored = block.rows * (KEY_BYTES + layout.row_bytes)
-            host += min(stored, SSD_WRITE_BUFFER_BYTES)
         if self.topology.device == "cpu":
             return cache, cache + host, 0, stored
         return cache, cache, host, stored

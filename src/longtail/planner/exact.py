@@ -1,5 +1,6 @@
 """Branch and bound over every placement, for the small problems where greed errs most."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ import numpy as np
 
 from longtail.planner.menu import Menu
 from longtail.planner.options import Option, sites_in_reach
-from longtail.planner.packing import Placement, Solution
+from longtail.planner.packing import Packing, Placement, Solution
 
 _MOST_RANKS = 8
 _MOST_TABLES = 10
@@ -36,10 +37,11 @@ def refine(menu: Menu, known: Solution | None) -> Solution | None:
         return known
 
     # Each placement as one vector: time by rank, then bytes by device, host memory and SSD.
+    # Tables may share write buffers, so those are left out here, and checked in a whole plan.
     choices: list[list[Placement]] = [[] for _ in menu.options]
     vectors: list[list[np.ndarray]] = [[] for _ in menu.options]
     for table, placement in listed:
-        alone = empty.holding(placement)
+        alone = empty.holding(placement, with_folders=False)
         choices[table].append(placement)
         vectors[table].append(np.concatenate([alone.ns, alone.device, alone.host, alone.ssd]))
     costs = [np.array(rows) for rows in vectors]
@@ -49,8 +51,11 @@ def refine(menu: Menu, known: Solution | None) -> Solution | None:
     starts = np.cumsum([0, world, world, len(empty.host)])
     least = np.array([np.add.reduceat(costs[table], starts, axis=1).min(0) for table in order])
     later = least[::-1].cumsum(axis=0)[::-1] - least
-    best: list[int] | None = None
-    nodes = 0
+    best, nodes = known, 0
+
+    def solution(path: list[int]) -> Solution:
+        placements = [choices[table][at] for table, at in sorted(zip(order, path, strict=True))]
+        return Solution(functools.reduce(Packing.holding, placements, empty), placements)
 
     def descend(used: np.ndarray, path: list[int]) -> None:
         nonlocal best, limit, nodes
@@ -63,19 +68,15 @@ def refine(menu: Menu, known: Solution | None) -> Solution | None:
         for at in hopeful[bounds[hopeful].argsort(kind="stable")].tolist():
             if bounds[at] >= limit or nodes >= _MOST_NODES:
                 return
-            if len(path) + 1 == len(order):
-                best, limit = [*path, at], _GAIN * bounds[at]
-            else:
+            if len(path) + 1 < len(order):
                 descend(after[at], [*path, at])
+            elif (whole := solution([*path, at])).packing.fits:
+                best, limit = whole, _GAIN * bounds[at]
+            else:
+                nodes += 1
 
     descend(np.zeros(costs[0].shape[1]), [])
-    if best is None:
-        return known
-    placements = [choices[table][at] for table, at in sorted(zip(order, best, strict=True))]
-    packing = empty
-    for placement in placements:
-        packing = packing.holding(placement)
-    return Solution(packing, placements)
+    return best
 
 
 def _placements(option: Option) -> Iterator[Placement]:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ class Load(NamedTuple):
     host: np.ndarray
     ssd: np.ndarray
     """[hosts that the site spans], like `host`."""
+    folder: Hashable | None
+    """Its SSD folder, whose write buffers a rank pays for once."""
 
 
 class Option:
@@ -106,8 +108,10 @@ class Option:
                 device = c.device_bytes + c.buffer_bytes
                 amounts[span] = round(c.total_ms * 1e6), device, c.host_bytes, c.ssd_bytes
             ns, device_bytes, *lower = amounts.T
-            by_host = (np.bincount(self.sites.host_of_part, size) for size in lower)
-            loads.append(Load(ns, device_bytes, *by_host))
+            host, ssd = (np.bincount(self.sites.host_of_part, size) for size in lower)
+            loads.append(
+                Load(ns, device_bytes, host, ssd, self.model.folder_of(self.block(0, columns)))
+            )
         return loads
 
 

@@ -1,12 +1,14 @@
 """What the ranks and hosts hold so far, and where one more table goes."""
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from longtail.planner.inputs import Topology
 from longtail.planner.options import Load, Option, sites_in_reach
+from longtail.stores.footprint import SSD_FOLDER_BYTES
 
 # Besides the slowest rank, the score weighs the other slow ranks...
 _EVENNESS = 0.1
@@ -59,6 +61,9 @@ class Packing:
         self.budget = budget
         self.ns, self.device = np.zeros((2, topology.world_size))
         self.host, self.ssd = np.zeros((2, topology.hosts))
+        self._ram_is_the_devices = topology.device == "cpu"
+        self._folders: dict[Hashable, np.ndarray] = {}
+        """Each folder's shards on each rank. Copies share it, so it is replaced, never changed."""
         self.floor = floor
         """The score does not mind how full a device is, up to these bytes."""
         self.tables = self.split_tables = 0
@@ -96,17 +101,35 @@ class Packing:
         below = math.pow(min(fullest, ceiling) / self.floor, MEMORY_WEIGHT)
         return time * below * max(1, fullest / ceiling)
 
-    def holding(self, placement: Placement, sign: int = 1) -> "Packing":
+    @property
+    def fits(self) -> bool:
+        most = self.fullest, self.host.max(), self.ssd.max()
+        return all(used <= limit for used, limit in zip(most, self.budget, strict=True))
+
+    def load_at(self, option: Option, load: Load) -> tuple[np.ndarray, np.ndarray]:
+        """The device and host bytes that a block would add at each site, with any new folder."""
+        if load.folder is None:
+            return load.device, load.host
+        sites, shards = option.sites, self._folders.get(load.folder)
+        is_new = np.ones(sites.ranks.shape) if shards is None else shards[sites.ranks] == 0
+        buffers = is_new * float(SSD_FOLDER_BYTES)
+        if self._ram_is_the_devices:
+            return load.device + buffers, load.host
+        firsts = sites.host_of_part.searchsorted(np.arange(len(load.host)))
+        return load.device, load.host + np.add.reduceat(buffers, firsts, axis=1)
+
+    def holding(self, placement: Placement, sign: int = 1, with_folders: bool = True) -> "Packing":
         """With the table added, or removed if `sign` is -1. Budgets are not checked."""
         option = placement.option
         packing = self._with_local_costs(option, sign)
         for load, sites in zip(option.loads, placement.sites, strict=True):
-            signed = load if sign == 1 else Load(*(-amount for amount in load))
+            if not with_folders:
+                load = load._replace(folder=None)
             if option.tier == "device" and option.most_per_site == 1:
-                packing._add(option, signed, np.array(sites))
+                packing._add(option, load, np.array(sites), sign)
             else:
                 for site in sites:
-                    packing._add(option, signed, site)
+                    packing._add(option, load, site, sign)
         return packing
 
     def place(self, option: Option, aim: Aim) -> tuple["Packing", Placement] | None:
@@ -166,7 +189,8 @@ class Packing:
     def _busyness(self, option: Option, load: Load, aim: Aim) -> np.ndarray:
         """For each site, how busy its busiest rank would be. Infinite where there is no room."""
         ranks, hosts = option.sites.ranks, option.sites.hosts
-        used, ns = self.device[ranks] + load.device, self.ns[ranks] + load.ns
+        device, host = self.load_at(option, load)
+        used, ns = self.device[ranks] + device, self.ns[ranks] + load.ns
         # Most sites are one rank, and reducing them would be much of the whole search's time.
         used, ns = (used.max(1), ns.max(1)) if ranks.shape[1] > 1 else (used.ravel(), ns.ravel())
         busy: np.ndarray = ns + aim.byte_ns * used
@@ -175,18 +199,26 @@ class Packing:
             busy += _LATE * np.maximum(ns - aim.target_ns, 0) + _HEAVY * heavy
         busy[used > self.budget.device - self.promised - self.margin] = math.inf
         if option.tier != "device":
-            busy[(self.host[hosts] + load.host).max(axis=1) > self.budget.host] = math.inf
+            busy[(self.host[hosts] + host).max(axis=1) > self.budget.host] = math.inf
             busy[(self.ssd[hosts] + load.ssd).max(axis=1) > self.budget.ssd] = math.inf
         return busy
 
-    def _add(self, option: Option, load: Load, sites: int | np.ndarray) -> None:
+    def _add(self, option: Option, load: Load, sites: int | np.ndarray, sign: int = 1) -> None:
         ranks = option.sites.ranks[sites]
-        self.ns[ranks] += load.ns
-        self.device[ranks] += load.device
+        self.ns[ranks] += sign * load.ns
+        self.device[ranks] += sign * load.device
         if option.tier != "device":
             hosts = option.sites.hosts[sites]
-            self.host[hosts] += load.host
-            self.ssd[hosts] += load.ssd
+            self.host[hosts] += sign * load.host
+            self.ssd[hosts] += sign * load.ssd
+        if load.folder is not None:
+            before = self._folders.get(load.folder, np.zeros(len(self.ns)))
+            after = before.copy()
+            after[ranks] += sign
+            self._folders = {**self._folders, load.folder: after}
+            memory = self.device if self._ram_is_the_devices else self.host
+            opened = np.sign(after) - np.sign(before)
+            memory += SSD_FOLDER_BYTES * opened.reshape(len(memory), -1).sum(axis=1)
 
 
 class Solution(NamedTuple):

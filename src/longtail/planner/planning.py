@@ -18,6 +18,7 @@ from longtail.planner.search import search
 from longtail.planner.settings import require, require_known
 from longtail.planner.shards import PlannedTable, Shard
 from longtail.rules.rule import Rule
+from longtail.stores.footprint import SSD_FOLDER_BYTES
 
 
 def plan(
@@ -169,8 +170,14 @@ def _shards(solution: Solution) -> Iterable[Shard]:
         }
         return {"table": model.table.name, **shape, **model.cost(block)._asdict()}
 
+    folders = set()
     for (model, rank, part, first_column), block in zip(spots, blocks, strict=True):
-        yield Shard(rank=rank, part=part, first_column=first_column, **shared(model, block))
+        figures = shared(model, block)
+        if (folder := model.folder_of(block)) is not None and (rank, folder) not in folders:
+            folders.add((rank, folder))  # Its first shard carries the write buffers.
+            ram = "device_bytes" if model.topology.device == "cpu" else "host_bytes"
+            figures = figures | {ram: figures[ram] + SSD_FOLDER_BYTES}
+        yield Shard(rank=rank, part=part, first_column=first_column, **figures)
 
 
 def _notes(tables: Sequence[Table], workload: Workload) -> Iterable[str]:

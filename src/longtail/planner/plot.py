@@ -39,9 +39,7 @@ def require_plotting(path: Path) -> None:
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError:
-        raise InputError(
-            "Drawing a plan needs matplotlib; run `pip install 'longtail[plot]'`."
-        ) from None
+        raise InputError("Drawing a plan needs matplotlib; run `pip install matplotlib`.") from None
 
 
 def draw(plan: "Plan") -> "Figure":

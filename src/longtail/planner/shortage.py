@@ -12,6 +12,7 @@ from longtail.planner.inputs import Constraint
 from longtail.planner.menu import Menu
 from longtail.planner.options import Option
 from longtail.planner.packing import Aim, Packing, Placement, Solution
+from longtail.stores.footprint import SSD_FOLDER_BYTES
 
 _EVEN_MEMORY = Aim(byte_ns=1e6)
 
@@ -51,16 +52,18 @@ def _need(packing: Packing, option: Option) -> _Need:
     device = np.sort(packing.device[sites.ranks].max(axis=1))[used - 1]
     hosts = 1 if option.sharding == "table_column_wise" else len(np.unique(sites.hosts[:, 0]))
     on_a_host = -(-option.blocks // hosts)
+    with_folder = packing.load_at(option, load)
+    device_bytes, host_bytes = (np.atleast_2d(own).max(axis=1).min() for own in with_folder)
     amounts = [
         (
             "device_memory",
-            option.most_per_site * load.device.max() + option.local_bytes,
+            device_bytes + (option.most_per_site - 1) * load.device.max() + option.local_bytes,
             budget.device - device,
         ),
         ("device_memory", option.local_bytes, budget.device - packing.device.max()),
         (
             "host_memory",
-            on_a_host * load.host.max(),
+            host_bytes + (on_a_host - 1) * load.host.max(),
             budget.host - packing.host[sites.hosts].max(axis=1).min(),
         ),
         (
@@ -91,6 +94,9 @@ def _error(
         taken.append(f"the {before} tables before it" if before > 1 else "the table before it")
     after = f" after {' and '.join(taken)}" if taken else ""
     size = format_bytes(model.whole_bytes)
+    ram = "device_memory" if topology.device == "cpu" else "host_memory"
+    if option.tier == "ssd" and need.setting == ram and need.needed >= SSD_FOLDER_BYTES:
+        place += f" (an SSD folder's write buffers take {format_bytes(SSD_FOLDER_BYTES)})"
     return CapacityError(
         f"Table {model.table.name!r} ({size} of weights and state) does not fit. "
         f"At best ({option.sharding}, {option.tier} tier) it needs {format_bytes(need.needed)} "

@@ -8,6 +8,12 @@ CELL_BYTES = 16
 CACHE_SLOT_BYTES = 8
 _SMALLEST_INDEX_BITS = 6
 
+# RocksDB's use of host memory. A folder has its buffers however many tables share it and however
+# small they are, since each write of a row takes new room in them.
+SSD_WRITE_BUFFERS, SSD_WRITE_BUFFER_BYTES = 3, 64 << 20
+SSD_FOLDER_BYTES = SSD_WRITE_BUFFERS * SSD_WRITE_BUFFER_BYTES
+SSD_INDEX_BYTES_PER_ROW = 3
+
 
 def index_bits(rows: int) -> int:
     """An index has `2**bits` cells, and is at most five eighths full."""

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from longtail.core.errors import StorageError
 from longtail.core.layout import RowLayout
+from longtail.stores.footprint import SSD_WRITE_BUFFER_BYTES, SSD_WRITE_BUFFERS
 from longtail.stores.records import from_records
 
 _KEY = np.dtype([("prefix", ">u2"), ("id", ">u8")])
@@ -59,8 +60,8 @@ def _options(create: bool) -> Any:
     options.create_if_missing(create)
     options.set_block_based_table_factory(blocks)
     options.set_compression_type(rocksdict.DBCompressionType.none())
-    options.set_write_buffer_size(64 * _MB)
-    options.set_max_write_buffer_number(3)
+    options.set_write_buffer_size(SSD_WRITE_BUFFER_BYTES)
+    options.set_max_write_buffer_number(SSD_WRITE_BUFFERS)
     # Larger files keep a large table within the usual limit on open files.
     options.set_target_file_size_base(256 * _MB)
     # Compaction competes with training for cores. These halve its work, for some more disk.
