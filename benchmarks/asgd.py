@@ -8,12 +8,11 @@ The two take turns on the same parameters, so that a change in the machine's spe
 import argparse
 import itertools
 import json
-import platform
 import statistics
 import time
-from pathlib import Path
 
 import torch
+from hardware import processor
 
 from longtail.optim import ASGD
 
@@ -76,10 +75,7 @@ def compare(params, settings, rounds, device):
 def hardware(device):
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, {torch.get_num_threads()} threads"
+    return f"{processor()}, {torch.get_num_threads()} threads"
 
 
 def main():

@@ -11,13 +11,13 @@ import argparse
 import dataclasses
 import json
 import warnings
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from powersgd import RANKS, hardware, launch, positive
+from hardware import processor
+from ranks import RANKS, be_rank, launch, positive
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from workloads import LR, RULES, SHAPES, print_table, race
@@ -239,16 +239,6 @@ def measure_link(args):
 MEASURES = {"steps": measure_steps, "link": measure_link}
 
 
-def be_rank(args):
-    store = (args.folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=300), RANKS, args.rank)
-    results = list(MEASURES[args.measure](args))
-    if args.rank == 0:
-        (args.folder / "results.json").write_text(json.dumps(results))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -264,10 +254,11 @@ def main():
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rank is not None:
-        be_rank(args)
+        be_rank(args, MEASURES[args.measure])
         return
 
-    results, setup = launch(args), {"hardware": hardware(), "torch": torch.__version__}
+    results = launch(args)
+    setup = {"hardware": f"{processor()}, {RANKS} ranks of 1 thread", "torch": torch.__version__}
     if args.json:
         print(json.dumps({**setup, "results": results}, indent=2))
     else:

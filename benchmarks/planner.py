@@ -14,7 +14,6 @@ One function here scores both plans from their blocks alone, so neither marks it
 import argparse
 import json
 import logging
-import platform
 import random
 import statistics
 import time
@@ -24,6 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from hardware import processor
 
 from longtail.core.table import Table
 from longtail.planner import Topology, Workload, plan
@@ -150,13 +150,6 @@ def many_tables(count):
     return tables, {table.name: round(10 ** draw.uniform(0, 2)) for table in tables}
 
 
-def hardware():
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--hosts", type=int, default=8, help="of 8 GPUs, for the Criteo tables")
@@ -172,7 +165,7 @@ def main():
     topology = Topology(args.hosts, 8, "cuda", DEVICE_MEMORY)
     case = f"26 tables, {topology.world_size} GPUs"
     ours = with_longtail(*problem, topology, args.rounds)
-    summary = {"hardware": hardware(), "results": [{"case": case, "planner": "longtail", **ours}]}
+    summary = {"hardware": processor(), "results": [{"case": case, "planner": "longtail", **ours}]}
     results = summary["results"]
     if not args.no_peer:
         peer = with_torchrec(*problem, topology, args.rounds)

@@ -8,32 +8,26 @@ Rivals take turns within one run, so that a change in the machine's speed reache
 """
 
 import argparse
-import contextlib
 import csv
 import gzip
 import itertools
 import json
-import os
-import platform
-import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from hardware import processor
+from ranks import RANKS, be_rank, launch, positive
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as torch_powersgd
 from torch.nn.parallel import DistributedDataParallel
+from workloads import print_table
 
 from longtail.distributed.powersgd import PowerSGD
 
-RANKS = 2
 BATCH = 512  # for each rank
 MODELS = {
     "512-256 MLP": [512, 512, 256, 1],
@@ -184,79 +178,6 @@ def measure_link(args):
 MEASURES = {"hook": measure_hook, "quality": measure_quality, "link": measure_link}
 
 
-# Starting the ranks
-
-
-@contextlib.contextmanager
-def slow_link(mbit):
-    """Yield a command prefix for each of two new namespaces, joined by the device `link0`."""
-
-    def call(command):
-        done = subprocess.run(command.split(), capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"Cannot set up the link, which needs root: {command}: {done.stderr.strip()}")
-
-    if not (shutil.which("ip") and shutil.which("tc")):
-        sys.exit("The link needs ip and tc. Install iproute2.")
-    spaces = [f"longtail-{os.getpid()}-{rank}" for rank in range(RANKS)]
-    with contextlib.ExitStack() as cleanup:
-        for space in spaces:
-            call(f"ip netns add {space}")
-            cleanup.callback(call, f"ip netns delete {space}")
-        call(f"ip -n {spaces[0]} link add name link0 type veth peer name link0 netns {spaces[1]}")
-        for rank, space in enumerate(spaces):
-            call(f"ip -n {space} address add 192.0.2.{rank + 1}/30 dev link0")
-            call(f"ip -n {space} link set dev lo up")
-            call(f"ip -n {space} link set dev link0 up")
-            # A burst well below one compressed message, so that those are slowed too.
-            shape = f"tbf rate {mbit}mbit burst 4kb latency 200ms"
-            call(f"tc -n {space} qdisc add dev link0 root {shape}")
-        yield [["ip", "netns", "exec", space] for space in spaces]
-
-
-def launch(args):
-    """Run this script as each rank, and return rank 0's results."""
-    with contextlib.ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        if args.measure == "link":
-            prefixes, device = cleanup.enter_context(slow_link(args.mbit)), "link0"
-        else:
-            prefixes, device = [[]] * RANKS, "lo0" if sys.platform == "darwin" else "lo"
-        environment = {**os.environ, "GLOO_SOCKET_IFNAME": device, "OMP_NUM_THREADS": "1"}
-        processes = []
-        for rank, prefix in enumerate(prefixes):
-            command = [*prefix, sys.executable, *sys.argv, f"--rank={rank}", f"--folder={folder}"]
-            processes.append(cleanup.enter_context(subprocess.Popen(command, env=environment)))
-            cleanup.callback(processes[-1].kill)
-        # A rank whose peer fails ends too, at the latest by its group's time-out.
-        if any(process.wait() for process in processes):
-            sys.exit("A rank failed.")
-        return json.loads((folder / "results.json").read_text())
-
-
-def be_rank(args):
-    store = (args.folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=60), RANKS, args.rank)
-    results = list(MEASURES[args.measure](args))
-    if args.rank == 0:
-        (args.folder / "results.json").write_text(json.dumps(results))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def hardware():
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, {RANKS} ranks of 1 thread"
-
-
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
 def main():
     data = Path(__file__).resolve().parents[2] / "shared" / "data"
     parser = argparse.ArgumentParser(
@@ -277,20 +198,23 @@ def main():
     if args.measure != "hook" and not (args.data / CENSUS).exists():
         parser.error(f"{args.data / CENSUS} is missing. Give --data the folder that holds it.")
     if args.rank is not None:
-        be_rank(args)
+        be_rank(args, MEASURES[args.measure])
         return
 
     results = launch(args)
-    setup = {"hardware": hardware(), "torch": torch.__version__, "matrix_rank": args.matrix_rank}
+    setup = {
+        "hardware": f"{processor()}, {RANKS} ranks of 1 thread",
+        "torch": torch.__version__,
+        "matrix_rank": args.matrix_rank,
+    }
     if args.json:
         print(json.dumps({**setup, "results": results}, indent=2))
         return
-    print("{hardware}; torch {torch}; matrix rank {matrix_rank}".format(**setup))
-    rows = [list(results[0])]
-    rows += [[f"{v:.4g}" if isinstance(v, float) else str(v) for v in r.values()] for r in results]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+    title = "{hardware}; torch {torch}; matrix rank {matrix_rank}".format(**setup)
+    print_table(
+        title,
+        [{k: f"{v:.4g}" if isinstance(v, float) else v for k, v in r.items()} for r in results],
+    )
 
 
 if __name__ == "__main__":
