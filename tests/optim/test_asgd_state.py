@@ -1,7 +1,6 @@
 """Where ASGD keeps its state, how it is saved, and the averaged weights."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -19,13 +18,7 @@ from tests.optim.helpers import (
     params_of,
     run,
 )
-
-
-def through_a_file(state_dict):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True, map_location="cpu")
+from tests.saving import through_a_file
 
 
 def twin_params(optimizer):

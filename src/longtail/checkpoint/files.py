@@ -1,10 +1,8 @@
 """Single files of a checkpoint: written with a checksum, synced, and verified before use."""
 
-import errno
 import itertools
 import json
 import os
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +15,7 @@ import torch
 from torch import Tensor
 
 from longtail.core.errors import StorageError
+from longtail.stores.disk import sync, sync_and_close
 
 # The dtypes that every release of safetensors reads.
 DTYPE_CODES = {
@@ -51,13 +50,6 @@ def damaged(path: Path, cause: str) -> StorageError:
     )
 
 
-def _sync_now(descriptor: int) -> None:
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def syncing_behind() -> Iterator[Sync]:
     """Lets the disk take one file while the next is prepared. All are synced by the end."""
@@ -65,9 +57,9 @@ def syncing_behind() -> Iterator[Sync]:
 
     def sync_later(descriptor: int) -> None:
         try:
-            waiting.append(thread.submit(_sync_now, descriptor))
+            waiting.append(thread.submit(sync_and_close, descriptor))
         except RuntimeError:  # An `atexit` handler may save, and can start no thread.
-            _sync_now(descriptor)
+            sync_and_close(descriptor)
         if len(waiting) > 1:
             waiting.pop(0).result()
 
@@ -77,7 +69,7 @@ def syncing_behind() -> Iterator[Sync]:
             last.result()
 
 
-def write(path: Path, blocks: Iterable[bytes | memoryview], finish: Sync = _sync_now) -> File:
+def write(path: Path, blocks: Iterable[bytes | memoryview], finish: Sync = sync_and_close) -> File:
     checksum = 0
     with path.open("xb") as file:
         for block in blocks:
@@ -88,7 +80,7 @@ def write(path: Path, blocks: Iterable[bytes | memoryview], finish: Sync = _sync
         return File(path.name, file.tell(), checksum)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], finish: Sync = _sync_now) -> File:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], finish: Sync = sync_and_close) -> File:
     """Writes a safetensors file.
 
     The library's writer would copy every tensor, refuse those that share memory, hide the cause
@@ -140,18 +132,6 @@ def verify(folder: Path, file: File) -> None:
         raise damaged(path, f"has {size:,} bytes, not {file.bytes:,}")
     if file.crc32 is not None and _checksum(path) != file.crc32:
         raise damaged(path, "does not match its checksum")
-
-
-def sync(path: Path) -> None:
-    windows = sys.platform == "win32"
-    if windows and path.is_dir():
-        return
-    try:
-        _sync_now(os.open(path, os.O_RDWR if windows else os.O_RDONLY))
-    except OSError as error:
-        # Some network file systems cannot sync a folder.
-        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
-            raise
 
 
 def _checksum(path: Path) -> int:

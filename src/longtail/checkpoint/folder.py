@@ -17,12 +17,12 @@ from typing import Literal
 from longtail.checkpoint import files, manifest
 from longtail.checkpoint.manifest import GENERATION, NAME, Manifest
 from longtail.core.errors import InputError, StorageError
+from longtail.stores.disk import LITTER, sync
 
 # What saves put in a generation. RocksDB builds its checkpoint under a name that ends in `.tmp`.
 _OWN_FILE = re.compile(
     r"(object|settings|rows)(-[0-9]+)+\.(json|safetensors)|rocksdb(-[0-9]+)+(\.tmp)?|next\.json"
 )
-_MADE_BY_THE_SYSTEM = ("lost+found", ".DS_Store")
 
 
 def checked_path(path: object) -> Path:
@@ -40,7 +40,7 @@ def writing(folder: Path) -> Iterator[str]:
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in created:
-        files.sync(path.parent)
+        sync(path.parent)
     with _locked(folder, "write") as held:
         if not held:
             raise StorageError(
@@ -68,10 +68,10 @@ def commit(folder: Path, content: Manifest) -> None:
     generation = folder / content.generation
     staged = generation / "next.json"
     files.write(staged, [manifest.dump(content)])
-    files.sync(generation)
-    files.sync(folder)
+    sync(generation)
+    sync(folder)
     staged.replace(folder / NAME)
-    files.sync(folder)
+    sync(folder)
 
 
 @contextmanager
@@ -115,7 +115,7 @@ def _refuse_if_foreign(folder: Path) -> None:
     if others := sorted(
         path.name
         for path in folder.iterdir()
-        if path not in generations and path.name not in _MADE_BY_THE_SYSTEM
+        if path not in generations and path.name not in LITTER
     ):
         raise InputError(
             f"{folder} holds files that are not a checkpoint's, such as {others[0]!r}. "
@@ -144,7 +144,7 @@ def _sweep(folder: Path) -> None:
     if current is None and (folder / NAME).exists():
         return  # A damaged manifest does not say which generation matters.
     if stale := [path for path in _generations(folder) if path.name != current]:
-        files.sync(folder)  # A save that was killed may not have synced its commit.
+        sync(folder)  # A save that was killed may not have synced its commit.
     for generation in stale:
         with suppress(OSError), _locked(generation, "write") as held:
             if held:
@@ -153,7 +153,7 @@ def _sweep(folder: Path) -> None:
 
 def _remove(generation: Path) -> None:
     for path in generation.iterdir():
-        if _OWN_FILE.fullmatch(path.name) or path.name in _MADE_BY_THE_SYSTEM:
+        if _OWN_FILE.fullmatch(path.name) or path.name in LITTER:
             if path.is_dir():
                 shutil.rmtree(path)
             else:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -15,13 +15,13 @@ from longtail.core.errors import StorageError
 from longtail.core.layout import RowLayout
 from longtail.core.storage import SSD
 from longtail.embeddings.holdings import Holding
+from longtail.stores import disk
+from longtail.stores.slab import Rows
 
 CHUNK_BYTES = 32 << 20
 # Rows pass through RocksDB as Python objects, which cost more than a narrow row does.
 _ROCKSDB_ROWS = 1 << 16
 _IDS = "ids"
-
-Rows = Mapping[str, Tensor]
 
 
 def _rows_at_once(layout: RowLayout, from_rocksdb: bool = False) -> int:
@@ -67,7 +67,7 @@ class PartWriter:
                 files.adopt(path, has_own_checksums=path.suffix == ".sst")
                 for path in sorted(folder.iterdir())
             ]
-            files.sync(folder)
+            disk.sync(folder)
             self._snapshots[id(holding.disk)] = folder.name
         return self._snapshots[id(holding.disk)]
 

@@ -117,7 +117,7 @@ class Storages:
 def local_table(
     table: Table, shard: Shard, features: dict[str, Pooling], storage: Storage | None
 ) -> tuple[Table, Block]:
-    rows = table.rows and max(1, len(range(shard.part, table.rows, shard.parts)))
+    rows = table.rows and max(1, shard.rows)
     local = dataclasses.replace(
         table, dim=shard.columns, rows=rows, features=features, storage=storage
     )

@@ -1,10 +1,9 @@
 """A cache of rows of one layout, shared by some tables, in front of their shelves."""
 
-import ctypes
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from longtail.kernels.memory import CPU, Buffer
 from longtail.stores.footprint import CELL_BYTES, index_bits
 from longtail.stores.id_index import segment_of
 from longtail.stores.records import from_records, to_records
+from longtail.stores.segments import number_rows
 from longtail.stores.shelf import Shelf
 from longtail.stores.slab import Slab
 from longtail.stores.traffic import Job, Traffic
@@ -45,26 +45,6 @@ class OutOfRange(Exception):
 class _Load(NamedTuple):
     arrivals: np.ndarray
     job: Job[tuple[Callable[[], Tensor], np.ndarray]]
-
-
-def segment_array(segment: Any, field: str) -> np.ndarray:
-    """A view of a segment's `"ids"` or `"slots"`."""
-    element = ctypes.c_int64 if field == "ids" else ctypes.c_int32
-    return np.ctypeslib.as_array(
-        (element * int(segment["count"])).from_address(int(segment[field]))
-    )
-
-
-def number_rows(segments: np.ndarray) -> tuple[int, list[np.ndarray]]:
-    """The count of distinct rows in segments ordered by table, and a number for each id's row."""
-    count, numbers = 0, []
-    for table in np.unique(segments["table"]):
-        own = segments[segments["table"] == table]
-        ids = np.concatenate([segment_array(segment, "ids") for segment in own])
-        distinct, inverse = np.unique(ids, return_inverse=True)
-        numbers += np.split(count + inverse, own["count"].cumsum()[:-1])
-        count += len(distinct)
-    return count, numbers
 
 
 class Cache:

@@ -1,62 +1,32 @@
 """Tables behind a cache of a set size. This file keeps them in host memory; ssd.py, on disk."""
 
-import bisect
 import contextlib
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from longtail.core.errors import CapacityError, IdError
-from longtail.core.layout import RowLayout
 from longtail.core.sizes import format_bytes
 from longtail.kernels import faults
-from longtail.kernels.catalog import MAX_SLOTS, Catalog
+from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu.cache import MAX_TABLES, WANTED
 from longtail.kernels.interface import ABSENT, Batch, Kernels
 from longtail.kernels.memory import CPU, device_memory
-from longtail.stores.cache import Cache, OutOfRange, Tallies, number_rows, segment_array
+from longtail.stores.budget import Budget
+from longtail.stores.cache import Cache, OutOfRange, Tallies
 from longtail.stores.footprint import cache_bytes
 from longtail.stores.id_index import segment_of, segments_of
+from longtail.stores.segments import number_rows, segment_array
 from longtail.stores.shelf import MemoryShelf, Shelf
 from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows
 from longtail.stores.store import CacheStats, Lookup, Store, TableStats
 from longtail.stores.traffic import Traffic
 
-_MOST_SLOTS = MAX_SLOTS // 2
 _MOST_HINTS = 4
-
-
-class Budget:
-    """Divides bytes among layouts, so that each table brings the same share of rows.
-
-    A small fixed table brings only the rows that it has.
-    """
-
-    def __init__(self, catalog: Catalog, tables: Sequence[int]) -> None:
-        self._catalog = catalog
-        self.groups: dict[RowLayout, list[int]] = defaultdict(list)
-        for table in tables:
-            self.groups[catalog.signatures[table].layout].append(table)
-
-    def capacity(self, layout: RowLayout, share: int) -> int:
-        limits = (self._catalog.tables[table].rows or share for table in self.groups[layout])
-        return min(_MOST_SLOTS, sum(min(limit, share) for limit in limits))
-
-    def bytes_at(self, share: int) -> int:
-        return sum(cache_bytes(layout, self.capacity(layout, share)) for layout in self.groups)
-
-    def share_within(self, size: int) -> int:
-        return bisect.bisect_right(range(1, _MOST_SLOTS), size, key=self.bytes_at)
-
-    def bytes_to_hold(self, layout: RowLayout, rows: int) -> int:
-        shares = range(_MOST_SLOTS)
-        return self.bytes_at(
-            bisect.bisect_left(shares, rows, key=lambda share: self.capacity(layout, share))
-        )
 
 
 class CachedStore(Store):

@@ -15,12 +15,11 @@ from longtail.core.storage import SSD
 from longtail.core.table import Uniform
 from longtail.kernels import generator
 from longtail.kernels.catalog import Catalog
+from longtail.stores.disk import LITTER, sync
 
 VERSION = 1
 MANIFEST, LOCK, ROWS = "longtail-ssd.json", "longtail-ssd.lock", "rows"
 _DRAFT = MANIFEST + ".draft"
-# What a file system or a file manager puts in a folder that its owner sees as empty.
-_LITTER = ("lost+found", ".DS_Store")
 _LARGEST_MANIFEST = 64 << 20
 _START_OVER = "give SSD(..., fresh=True) to delete its rows"
 
@@ -116,7 +115,7 @@ class Folder:
         self._lock.close()
 
     def _refuse_foreign_files(self) -> None:
-        names = {entry.name for entry in self.path.iterdir()} - {LOCK, _DRAFT, *_LITTER}
+        names = {entry.name for entry in self.path.iterdir()} - {LOCK, _DRAFT, *LITTER}
         if names and MANIFEST not in names:
             raise StorageError(
                 f"{self.path} holds files that are not longtail's rows, such as {min(names)!r}; "
@@ -195,11 +194,7 @@ class Folder:
                 file.flush()
                 os.fsync(file.fileno())
             (self.path / _DRAFT).replace(self.path / MANIFEST)
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync(self.path)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

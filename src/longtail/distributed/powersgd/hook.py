@@ -1,4 +1,4 @@
-"""PowerSGD as a DDP communication hook: its settings, its collectives and its saved state."""
+"""PowerSGD as a DDP communication hook: its settings and its collectives."""
 
 import math
 from collections import defaultdict
@@ -12,13 +12,11 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import GradBucket
 from torch.amp.grad_scaler import GradScaler
 from torch.futures import Future
-from torch.nn.parallel import DistributedDataParallel
 
 from longtail.core.errors import InputError
-from longtail.distributed.low_rank import Matrix, average_compressed
-
-_VERSION = 1
-_STATS = ("steps", "bytes_before", "bytes_after", "total_bytes_before", "total_bytes_after")
+from longtail.distributed.powersgd.ddp import checked_ddp, gradients_in, managed_parameters
+from longtail.distributed.powersgd.low_rank import Matrix, average_compressed
+from longtail.distributed.powersgd.saved import STATS, VERSION, check_saved, saved_generator
 
 
 class PowerSGD:
@@ -66,7 +64,7 @@ class PowerSGD:
         self._warm_start = warm_start
         self._min_compression = float(min_compression)
         self._generator = torch.Generator("cpu").manual_seed(self._seed)
-        self._stats = dict.fromkeys(_STATS, 0)
+        self._stats = dict.fromkeys(STATS, 0)
         self._loaded_early: Mapping[str, Any] | None = None
 
         # Set by attach().
@@ -93,8 +91,8 @@ class PowerSGD:
             raise InputError("This PowerSGD is already attached. Make a new one for each model.")
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise InputError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
-        ddp = _checked_ddp(ddp_model)
-        params = _managed_parameters(ddp)
+        ddp = checked_ddp(ddp_model)
+        params = managed_parameters(ddp)
         self._device = next(iter(params.values())).device
         self._check_ranks_agree(ddp.process_group)
 
@@ -135,7 +133,7 @@ class PowerSGD:
             raise InputError("This PowerSGD has no state yet. Call attach(ddp_model) first.")
         matrices = self._matrices.items()
         return {
-            "version": _VERSION,
+            "version": VERSION,
             "stats": self.stats(),
             "generator": self._generator.get_state(),
             "factors": {name: matrix.factor.to("cpu", copy=True) for name, matrix in matrices},
@@ -188,7 +186,7 @@ class PowerSGD:
         future: Future[Tensor] = Future(
             devices=None if self._device.type == "cpu" else [self._device]
         )
-        self._gradients.update(_gradients_in(bucket))
+        self._gradients.update(gradients_in(bucket))
         self._waiting.append((future, bucket.buffer()))
         if bucket.is_last():
             with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
@@ -260,17 +258,9 @@ class PowerSGD:
 
     def _load(self, saved: Mapping[str, Any], group: dist.ProcessGroup) -> None:
         """Check everything before changing anything."""
-        _check_saved(saved, self._matrices)
-        generator = torch.Generator("cpu")
-        try:
-            generator.set_state(saved["generator"].cpu())
-        except (AttributeError, RuntimeError, TypeError) as error:
-            raise InputError(
-                "The generator in this PowerSGD state dict is damaged. Load another checkpoint."
-            ) from error
-
-        self._generator = generator
-        self._stats = {name: int(saved["stats"][name]) for name in _STATS}
+        check_saved(saved, self._matrices)
+        self._generator = saved_generator(saved)
+        self._stats = {name: int(saved["stats"][name]) for name in STATS}
         for name, matrix in self._matrices.items():
             errors = saved["errors"][name].detach()
             same_ranks = len(errors) == group.size()
@@ -289,101 +279,8 @@ def _integer(name: str, value: Any, *, least: int) -> int:
     return int(value)
 
 
-def _checked_ddp(model: nn.Module) -> DistributedDataParallel:
-    ddp = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
-    if not isinstance(ddp, DistributedDataParallel):
-        raise InputError(
-            f"PowerSGD attaches to a DistributedDataParallel, not to {type(ddp).__name__}. "
-            "Wrap the model first: attach(DistributedDataParallel(model))."
-        )
-    if ddp._comm_hooks:
-        raise InputError(
-            "This model already has a communication hook, and DDP allows one. Leave the other out."
-        )
-    if ddp.skip_all_reduce_unused_params:
-        raise InputError(
-            "PowerSGD must see every bucket. Build DDP with skip_all_reduce_unused_params=False."
-        )
-    if ddp._use_python_reducer:
-        raise InputError(
-            "PowerSGD needs DDP's buckets, which the Python reducer lacks. "
-            "Leave torch._dynamo.config.optimize_ddp at its default."
-        )
-    return ddp
-
-
-def _managed_parameters(ddp: DistributedDataParallel) -> dict[str, Tensor]:
-    """The parameters that DDP manages, by names that torch.compile does not change."""
-    params: dict[str, Tensor] = {
-        name.replace("_orig_mod.", ""): param
-        for name, param in ddp.module.named_parameters()
-        if name not in ddp.parameters_to_ignore
-    }
-    if len({param.device for param in params.values()}) > 1:
-        raise InputError(
-            "PowerSGD needs a rank's parameters on one device. Use one rank for each device."
-        )
-    for name, param in params.items():
-        if param.is_complex() and param.requires_grad:
-            raise InputError(
-                f"PowerSGD cannot send the complex parameter {name!r}. Hold it as a real one, "
-                "and use torch.view_as_complex in forward."
-            )
-    return params
-
-
-def _gradients_in(bucket: GradBucket) -> dict[Tensor, Tensor]:
-    """Views of a bucket, by parameter."""
-    if bucket.buffer().is_sparse:
-        return {bucket.parameters()[0]: bucket.buffer()}
-    views = {}
-    for param, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
-        # DDP lays out a gradient as its parameter, if that has no gaps, yet hands it over as if
-        # it were contiguous. A transposed matrix read that way would lose its low rank.
-        permuted = not param.is_contiguous() and (
-            torch.empty_like(param, device="meta").stride() == param.stride()
-        )
-        views[param] = view.as_strided(param.shape, param.stride()) if permuted else view
-    return views
-
-
 def _gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Every rank's tensor, stacked on the CPU."""
     stacked = tensor.new_empty(group.size(), *tensor.shape)
     dist.all_gather(list(stacked.unbind()), tensor, group=group)
     return stacked.cpu()
-
-
-def _check_saved(saved: Mapping[str, Any], matrices: Mapping[str, Matrix]) -> None:
-    if not (
-        isinstance(saved, Mapping)
-        and {"version", "generator"} <= saved.keys()
-        and all(isinstance(saved.get(part), Mapping) for part in ("stats", "factors", "errors"))
-        and all(isinstance(saved["stats"].get(name), int) for name in _STATS)
-    ):
-        raise InputError("This is not a PowerSGD state dict. Pass what state_dict() returned.")
-    if saved["version"] != _VERSION:
-        raise InputError(
-            f"This PowerSGD state dict has version {saved['version']!r}, and this longtail reads "
-            f"version {_VERSION}. Load it with the longtail that saved it."
-        )
-    remedy = "Use the model, matrix_rank and min_compression that it was saved with."
-    for part in ("factors", "errors"):
-        if unmatched := saved[part].keys() ^ matrices.keys():
-            name = min(unmatched)
-            problem = "lacks" if name in matrices else "has the unexpected matrix"
-            raise InputError(f"The PowerSGD state dict {problem} {name!r}. {remedy}")
-    for name, matrix in matrices.items():
-        factor, errors = saved["factors"][name], saved["errors"][name]
-        if not (
-            isinstance(factor, Tensor)
-            and isinstance(errors, Tensor)
-            and factor.shape == matrix.factor.shape
-            and errors.shape[1:] == matrix.error.shape
-            and len(errors) > 0
-        ):
-            rows, columns = matrix.error.shape
-            raise InputError(
-                f"The PowerSGD state dict does not fit {name!r}, which is {rows} × {columns} at "
-                f"matrix_rank={len(matrix.factor)}. {remedy}"
-            )
