@@ -91,6 +91,14 @@ def test_every_operation_of_the_arithmetic(device):
         (lambda rule, row: row.state.update(s=row.grad), (), r"sets the state \['s'\]"),
         (lambda rule, row: row.state.update(s=row.grad), (Field("s", per_row=True),), "row_mean"),
         (lambda rule, row: None, (Field("step"),), "distinct identifiers other than"),
+        (lambda rule, row: None, ("square",), r"fields\(\) gives \('square',\)"),
+        (lambda rule, row: None, (Field("s"),), "changes nothing"),
+        (lambda rule, row: row.weight - rule.lr * row.grad, (), "returns a value"),
+        (lambda rule, row: setattr(row, "weights", row.grad), (), "no attribute 'weights'"),
+        (lambda rule, row: setattr(row, "weight", None), (), "NoneType.*stand-ins"),
+        (lambda rule, row: row.state["s"], (), "KeyError: 's'.*stand-ins"),
+        (lambda rule, row: torch.sqrt(row.grad), (), "stand-ins, not tensors"),
+        (lambda rule, row: row.grad * torch.ones(10), (), "stand-ins, not tensors"),
     ],
 )
 def test_a_rule_that_cannot_be_compiled_is_told_why(update, fields, message):

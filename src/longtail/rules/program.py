@@ -72,7 +72,7 @@ def trace(rule: Rule, track_usage: bool = False) -> Program:
         step=Value("step", Level.TABLE),
     )
     symbolic = _with_symbolic_settings(rule)
-    symbolic.update(row)
+    _record(symbolic, row)
     if symbolic.max_norm is not None:
         norm = row_norm(row.weight)
         row.weight *= if_positive(norm - symbolic.max_norm, symbolic.max_norm / norm, 1)
@@ -88,6 +88,25 @@ def trace(rule: Rule, track_usage: bool = False) -> Program:
     if track_usage:
         results += [Value("field", Level.ROW, number=len(results)) + 1, row.step]
     return _linearize(results, rule.stochastic_rounding)
+
+
+def _record(rule: Rule, row: Row) -> None:
+    """Runs the update, and refuses one after which a table would silently never learn."""
+    name, before = type(rule).__name__, [row.weight, *row.state.values()]
+    try:
+        returned: object = rule.update(row)
+        after = [as_value(value) for value in (row.weight, *row.state.values())]
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name}.update failed ({type(error).__name__}: {error}). It runs on stand-ins, not "
+            "tensors: use only row.weight, row.grad, row.step, the row.state that fields() names, "
+            "numbers, and the functions of longtail.rules, such as sqrt and row_mean."
+        ) from error
+    if returned is not None or list(map(id, after)) == list(map(id, before)):
+        fault = "changes nothing" if returned is None else "returns a value, which would be ignored"
+        raise InputError(f"{name}.update {fault}; assign to row.weight and to row.state[...].")
 
 
 def _with_symbolic_settings(rule: Rule) -> Rule:

@@ -16,7 +16,7 @@ Setting = float | tuple[float, ...]
 SMALLEST_EPS = 1e-37
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
     """One row during an update. A rule assigns to `weight` and to the entries of `state`."""
 
@@ -84,7 +84,13 @@ class Rule(ABC):
             self.max_norm is None or (is_number(self.max_norm) and self.max_norm > 0),
             "a positive number, or None for no limit",
         )
-        for field in self.fields():
+        fields = self.fields()
+        if not (isinstance(fields, tuple | list) and all(isinstance(f, Field) for f in fields)):
+            raise InputError(
+                f"{type(self).__name__}: fields() gives {fields!r}; give a tuple such as "
+                "(Field('square'),)."
+            )
+        for field in fields:
             if field.dtype not in STATE_DTYPES:
                 raise InputError(
                     f"{type(self).__name__}: {field.name}_dtype is {field.dtype!r}; give "
