@@ -163,7 +163,8 @@ def test_bad_arguments_are_explained(tmp_path, call):
         (nn.Linear(1, 1), "give a dict of them by name"),
         ({}, "an empty dict"),
         ({1: Box()}, "name is 1"),
-        ({"epoch": 3}, "'epoch' is a int, which has no"),
+        ({"epoch": 3}, "'epoch' is of type int, which has no"),
+        ({"model": nn.Linear}, "'model' is the class Linear"),
         ({"model": nn.Linear(1, 1).state_dict()}, "Give a model or optimizer itself"),
     ]:
         with pytest.raises(lt.InputError, match=message):
@@ -171,3 +172,17 @@ def test_bad_arguments_are_explained(tmp_path, call):
     with pytest.raises(lt.InputError, match="path is a dict"):
         call({"box": Box()}, tmp_path / "new")
     assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("state", [[1], None, {"weight": 1}])
+@pytest.mark.parametrize("kind", ["model", "optimizer"])
+def test_a_state_of_another_kind_of_object_is_refused(tmp_path, state, kind):
+    class Plain(Box):
+        def state_dict(self):
+            return state
+
+    model = nn.Linear(1, 1)
+    target = model if kind == "model" else torch.optim.SGD(model.parameters())
+    lt.save(tmp_path, {"it": Plain()})
+    with pytest.raises(lt.InputError, match="'it' cannot load its saved state"):
+        lt.load(tmp_path, {"it": target})

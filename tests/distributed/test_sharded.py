@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -207,11 +208,20 @@ def planned_onto_ssd(folder):
     plan = lt.plan(tables, RULE, topology, lt.Workload(4), {"large": lt.Constraint("row_wise")})
     with pytest.raises(lt.InputError, match="ssd=folder"):
         lt.ShardedEmbeddings(tables, RULE, plan=plan)
+    for mistake in (lt.SSD(folder, cache="1MB"), True, ""):
+        with pytest.raises(lt.InputError, match="give a folder's path"):
+            lt.ShardedEmbeddings(tables, RULE, plan=plan, ssd=mistake)
     with lt.ShardedEmbeddings(tables, RULE, plan=plan, ssd=folder) as sharded:
         sharded(lt.Ids.from_dict({"large": [10**8 - 1]})).pooled.sum().backward()
         sharded.optimizer.step()
         assert sharded.read_rows("large", [10**8 - 1])["momentum2"] > 0
         assert sharded.stats()["large"].bytes <= sum(shard.cache_bytes for shard in plan.shards)
+        own, crashed = f"rank-{dist.get_rank()}-layout-0", folder / "crashed"
+        shutil.copytree(folder / own, crashed / own)
+    with pytest.raises(lt.StorageError, match=r"not closed cleanly.*delete them from .*crashed"):
+        lt.ShardedEmbeddings(tables, RULE, plan=plan, ssd=crashed)
+    shutil.rmtree(crashed / own)
+    lt.ShardedEmbeddings(tables, RULE, plan=plan, ssd=crashed).close()
 
 
 def planned_folders(folder):

@@ -209,7 +209,7 @@ def test_hooks_run_as_on_any_optimizer():
     ("make_members", "message"),
     [
         (lambda params: [], "no optimizers"),
-        (lambda params: [[Adam(params)]], "got a list"),
+        (lambda params: [[Adam(params)]], "of type list"),
         (lambda params: [torch.optim.LBFGS(params)], "LBFGS"),
         (lambda params: [Adam(params), SGD(params[:1])], "0 and 1 .* share"),
         (lambda params: [Picky([])] * 2, "0 and 1 .* share"),

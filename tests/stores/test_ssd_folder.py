@@ -1,6 +1,9 @@
+import errno
 import gc
 import json
+import os
 import shutil
+import stat
 import threading
 
 import numpy as np
@@ -267,3 +270,24 @@ def test_a_folder_that_is_half_loaded_is_not_trusted(tmp_path, monkeypatch, load
     else:
         with pytest.raises(lt.StorageError, match="not closed cleanly"):
             build(tmp_path / "live")
+
+
+def test_a_path_that_rocksdb_cannot_name_is_explained(tmp_path):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    with pytest.raises(lt.StorageError, match="not UTF-8"):
+        build(odd / "rows")
+    with build(tmp_path / "rows") as embeddings, pytest.raises(lt.StorageError, match="not UTF-8"):
+        lt.save(odd / "checkpoint", {"tables": embeddings})
+
+
+def test_a_file_system_that_cannot_sync_a_folder_serves(tmp_path, monkeypatch):
+    def fsync(descriptor, real=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with build(tmp_path) as embeddings:
+        embeddings.write_rows("grows", [7], torch.ones(1, 10))
+    with build(tmp_path) as embeddings:
+        assert embeddings.read_rows("grows", [7])["weight"].tolist() == [[1] * 10]

@@ -123,7 +123,7 @@ def _restore(member: Member, state: Any) -> None:
         member.restore(state)
     except LongtailError:
         raise
-    except (KeyError, RuntimeError, ValueError) as error:
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise InputError(
             f"{member.name!r} cannot load its saved state ({type(error).__name__}: {cause}). "

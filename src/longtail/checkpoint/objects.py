@@ -98,16 +98,20 @@ def _metadata(state: Any) -> Mapping[str, Any]:
 def members_of(objects: object, method: str) -> list[Member]:
     example = "such as {'model': model, 'dense': optimizer}"
     if not isinstance(objects, Mapping) or not objects:
-        given = "an empty dict" if isinstance(objects, Mapping) else f"a {type(objects).__name__}"
+        given = (
+            "an empty dict" if isinstance(objects, Mapping) else f"of type {type(objects).__name__}"
+        )
         raise InputError(f"The objects are {given}; give a dict of them by name, {example}.")
     for name, target in objects.items():
         if not isinstance(name, str):
             raise InputError(f"An object's name is {name!r}; give text, {example}.")
+        if isinstance(target, type):
+            raise InputError(f"{name!r} is the class {target.__name__}; give an object of it.")
         if not callable(getattr(target, method, None)):
             raise InputError(
-                f"{name!r} is a {type(target).__name__}, which has no {method}(). Give a model or "
-                "optimizer itself, and keep plain values in an object with state_dict() and "
-                "load_state_dict()."
+                f"{name!r} is of type {type(target).__name__}, which has no {method}(). Give a "
+                "model or optimizer itself, and keep plain values in an object with state_dict() "
+                "and load_state_dict()."
             )
     return [Member(name, target) for name, target in objects.items()]
 

@@ -1,14 +1,15 @@
 """From a plan to the tables that one rank builds, and a plan for those who bring none."""
 
+import contextlib
 import dataclasses
 import os
 import socket
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from longtail.core.block import Block
-from longtail.core.errors import CapacityError, InputError
+from longtail.core.errors import CapacityError, InputError, StorageError
 from longtail.core.storage import SSD, HostMemory, Storage
 from longtail.core.table import Pooling, Table
 from longtail.distributed.wire import Wire
@@ -112,6 +113,20 @@ class Storages:
                 "ShardedEmbeddings(..., ssd=folder), or give the table a storage."
             )
         return SSD(Path(self._ssd, f"{self._name}-layout-{number}"), cache=cache)
+
+
+@contextlib.contextmanager
+def explaining_folders(ssd: str | os.PathLike[str] | None) -> Iterator[None]:
+    """The stores advise `fresh=True`, which nobody can give to the folders that a plan adds."""
+    try:
+        yield
+    except StorageError as error:
+        if ssd is None or "fresh=True" not in str(error):
+            raise
+        raise StorageError(
+            f"{error} The plan's own folders have no SSD: in place of fresh=True, delete them from "
+            f"{os.fspath(ssd)} on every host."
+        ) from error
 
 
 def local_table(

@@ -17,7 +17,7 @@ from longtail.core.ids import Ids, as_ids
 from longtail.core.table import Table
 from longtail.distributed import ddp, row_access
 from longtail.distributed.engine import ShardedEngine, Trip
-from longtail.distributed.placement import plan_for, topology_of
+from longtail.distributed.placement import explaining_folders, plan_for, topology_of
 from longtail.distributed.wire import Wire, wire_for
 from longtail.embeddings import declaration
 from longtail.embeddings.base import TableModule
@@ -63,7 +63,13 @@ class ShardedEmbeddings(TableModule):
             rules, seed = declaration.rules_of(checked, rule), declaration.checked_seed(seed)
             output_dtype = declaration.checked_output_dtype(output_dtype)
             if exchange_dtype not in (torch.float32, torch.bfloat16):
-                raise InputError(f"exchange_dtype is {exchange_dtype}; give float32 or bfloat16.")
+                raise InputError(
+                    f"exchange_dtype is {exchange_dtype!r}; give torch.float32 or bfloat16."
+                )
+            if ssd is not None and not (isinstance(ssd, str | os.PathLike) and os.fspath(ssd)):
+                raise InputError(
+                    f"ssd is {ssd!r}; give a folder's path. An SSD goes in a table's storage."
+                )
             if not isinstance(plan, Plan | None):
                 raise InputError(
                     f"The plan is a {type(plan).__name__}; make one with longtail.plan."
@@ -87,7 +93,8 @@ class ShardedEmbeddings(TableModule):
         with contextlib.ExitStack() as on_failure:
             with wire.together("the constructor"):
                 plan.check(checked, wire.size)
-                engine = ShardedEngine(checked, rules, plan, seed, wire, exchange_dtype, ssd)
+                with explaining_folders(ssd):
+                    engine = ShardedEngine(checked, rules, plan, seed, wire, exchange_dtype, ssd)
                 on_failure.callback(engine.close)
             on_failure.pop_all()
         super().__init__(checked, engine, output_dtype)

@@ -34,7 +34,7 @@ def combine(*optimizers: Optimizer) -> "CombinedOptimizer":
     for position, optimizer in enumerate(optimizers):
         if not isinstance(optimizer, Optimizer):
             raise InputError(
-                f"combine() got a {type(optimizer).__name__}, which is not an optimizer. Give "
+                f"combine() got a value of type {type(optimizer).__name__}, not an optimizer. Give "
                 "each as its own argument, as in `combine(dense, embeddings.optimizer)`."
             )
         if isinstance(optimizer, LBFGS):

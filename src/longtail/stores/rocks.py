@@ -80,6 +80,10 @@ def _options(create: bool) -> Any:
 def _explained(folder: Path) -> Iterator[None]:
     try:
         yield
+    except UnicodeEncodeError:
+        raise StorageError(
+            f"RocksDB cannot use {str(folder)!a}, which is not UTF-8; rename it, or give another."
+        ) from None
     except Exception as error:
         if type(error) is not Exception:  # That bare type is how rocksdict reports everything.
             raise
