@@ -1,32 +1,131 @@
-"""The first example of a page runs as written, and the public names stay as they are."""
+"""The manual's code runs, its links lead somewhere, and the public names stay as they are."""
 
+import copy
+import csv
 import inspect
+import itertools
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
 
 import longtail as lt
 
 ROOT = Path(__file__).parents[1]
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def run_block(page, position=0, **names):
+    exec(blocks(page, "python")[position], names)
+    return names
+
+
+def run_commands(page, folder):
+    """Runs the page's `longtail` lines in a shell. Of `make` it asks only that targets exist."""
+    commands = shlex.quote(str(Path(sys.executable).parent))
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("make "):
+            subprocess.run(f"make --dry-run {line[5:]}", shell=True, cwd=ROOT, check=True)
+        elif line.startswith("longtail "):
+            subprocess.run(f"{commands}/{line}", shell=True, cwd=folder, check=True, timeout=300)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
 def test_the_first_example_trains(page):
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[1], names)
-    assert names["embeddings"].stats()["user"].rows == 2
+    assert run_block(page)["embeddings"].stats()["user"].rows == 2
 
 
-def test_every_link_between_pages_leads_somewhere():
+def test_the_readmes_commands_train_and_predict(tmp_path):
+    """Even users rate highly, and odd users do not."""
+    rows = [f"u{at % 40},m{at % 7},{5 - at % 2 * 3 - at % 3 // 2}" for at in range(4000)]
+    (tmp_path / "ratings.csv").write_text("\n".join(["user,movie,rating", *rows]))
+    (tmp_path / "new.csv").write_text("user,movie\nu2,m1\nu3,m1\n")
+    run_commands("README.md", tmp_path)
+    even, odd = csv.DictReader((tmp_path / "scores.csv").read_text().splitlines())
+    assert float(even["score"]) > 0.5 > float(odd["score"])
+
+
+def test_the_planners_page_runs(tmp_path):
+    assert {shard.table for shard in run_block("docs/planner.md")["plan"].shards} == {
+        "user",
+        "item",
+    }
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    run_commands("docs/planner.md", tmp_path)
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_ssd_pages_loop_trains_all_but_the_last_batch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    batches = [lt.Ids.from_dict({"user": [at], "item": [at]}) for at in range(4)]
+    given = {"batches": batches, "loss_of": lambda out: out.pooled.sum()}
+    tables = run_block("docs/ssd.md", lt=lt, itertools=itertools, **given)["tables"]
+    with lt.Embeddings(tables, lt.rules.RowwiseAdagrad(0.05)) as embeddings:
+        assert embeddings.read_rows("item", range(4))["momentum1"].tolist() == [1, 1, 1, 0]
+
+
+def test_a_model_moved_from_torch_takes_the_step_that_it_would_have_taken():
+    names = run_block("docs/migrating.md")
+    modules = names["modules"]
+    inputs = {"history": names["history"], "word": names["words"]}
+    sum(modules[name](ids).square().sum() for name, ids in inputs.items()).backward()
+    torch.optim.Adagrad(modules.parameters(), lr=0.05, eps=1e-8).step()
+    for name, module in modules.items():
+        moved = names["embeddings"].read_rows(name, range(module.num_embeddings))
+        assert_close(moved["weight"], module.weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        (torch.optim.SGD, lt.rules.SGD(0.1)),
+        (torch.optim.SparseAdam, lt.rules.Adam(0.1)),
+    ],
+)
+def test_torchs_sparse_optimizers_have_the_rules_that_the_manual_names(kind, rule):
+    bag = nn.EmbeddingBag(9, 16, mode="sum", sparse=True, include_last_offset=True)
+    embeddings = lt.Embeddings.from_modules({"t": copy.deepcopy(bag)}, rule)
+    optimizer = lt.optim.combine(kind(bag.parameters(), 0.1), embeddings.optimizer)
+    for ids in torch.tensor([[1, 2, 2], [3, 1, 4], [2, 5, 1]]):
+        offsets = torch.tensor([0, 1, 3])
+        (bag(ids, offsets) + embeddings(lt.Ids(["t"], ids, offsets))["t"]).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(embeddings.read_rows("t", range(9))["weight"], bag.weight)
+
+
+def test_a_model_moved_from_torchrec_gives_its_output():
+    pytest.importorskip("torchrec")
+    names = run_block("docs/migrating.md", 1)
+    ours, theirs = (names[name](names["batch"]) for name in ("embeddings", "collection"))
+    assert_close(dict(ours), theirs.to_dict())
+
+
+def test_every_link_leads_to_a_file_and_to_a_heading_in_it():
+    def leads_somewhere(page, file, anchor):
+        if not (target := page.parent / file if file else page).exists():
+            return False
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        return anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]
+
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     links = [
-        (page, link)
+        (page, *link)
         for page in pages
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+        for prose in page.read_text().split("```")[::2]
+        for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose)
     ]
     assert len(links) > len(pages)
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [link for link in links if not leads_somewhere(*link)] == []
 
 
 def outline(function):

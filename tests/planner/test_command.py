@@ -92,8 +92,8 @@ def test_a_saved_plan_prints_as_its_config_does(run):
 
 def test_criteo_fits_a_laptop_by_its_ssd_and_eight_gpus_by_their_memory(run):
     laptop, gpus = (
-        Plan.from_json(run(EXAMPLES / f"criteo-{name}.toml", "--json").out)
-        for name in ("laptop", "8-gpus")
+        Plan.from_json(run(EXAMPLES / name, "--json").out)
+        for name in ("criteo-laptop.toml", "criteo-8-gpus.toml")
     )
     assert laptop.tables[20].input_mb == 2048 * 100 * 8 / 2**20
     assert round(sum(table.rows * table.dim * 4 for table in laptop.tables) / GB) == 97
