@@ -1,5 +1,6 @@
 """Sets up the jobs that the CPU's workers run."""
 
+import ctypes
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -25,8 +26,10 @@ _SPANS_A_THREAD = 8
 def checked_offsets(offsets: Tensor, id_count: int) -> Tensor:
     offsets = with_memory(offsets.to(CPU, torch.int64))
     copy = torch.empty_like(offsets)
-    compiled(lookup.copy_offsets).ctypes(offsets.data_ptr(), copy.data_ptr(), len(copy), id_count)
-    if copy.numpy()[0] != 0:
+    compiled(lookup.copy_offsets).ctypes(
+        offsets.data_ptr(), copy.data_ptr(), copy.numel(), id_count
+    )
+    if ctypes.c_int64.from_address(copy.data_ptr()).value != 0:
         raise faults.bad_offsets()
     return copy
 
@@ -48,7 +51,7 @@ class CpuKernels:
         self._catalog = catalog
         self._entries = catalog.entries.ctypes.data
         self._shapes = [RowShape(table.dim, table.dtype) for table in catalog.tables]
-        self._trains = catalog.entries["trains"].copy()
+        self._trains, self._steps = catalog.entries["trains"].copy(), catalog.steps.numpy()
         self._cost_of_an_id = int(catalog.entries["dim"].mean()) + grouping.COST_OF_AN_ID
         self._kernel_lists: dict[Hashable, tuple[int, np.ndarray]] = {}
         # Fresh memory faults in page by page, which takes longer than the work done in it.
@@ -130,7 +133,7 @@ class CpuKernels:
 
     def count_step(self, scale: Tensor, raises: bool) -> None:
         assert math.isfinite(scale.item()), "the host can see the scale, so it skips by itself"
-        self._catalog.steps.numpy()[:] += self._trains
+        self._steps += self._trains
 
     def sum_stage(
         self, gradients: Sequence[Gradient], scale: Tensor, sums: Tensor, stage: int
@@ -211,6 +214,8 @@ class CpuKernels:
             [batch_fields(batch, packed.data_ptr()) for batch, packed in gradients], BATCH
         )
         tasks = np.empty(len(self._shapes) + 2 * grouping.TASKS_A_THREAD * count, grouping.TASK)
+        weighted = any(batch.weights is not None for batch, _ in gradients)
+        is_plain = len(gradients) == 1 and not weighted and sums is None
         fields = (
             *(0, 0, 0, 0, 0),
             count,
@@ -220,7 +225,8 @@ class CpuKernels:
             kernels,
             batches.ctypes.data,
             len(batches),
-            any(batch.weights is not None for batch, _ in gradients),
+            weighted,
+            is_plain and gradients[0].batch.routing.packed_elements <= grouping.LOW_HALF,
             catalog.settings.data_ptr(),
             catalog.settings.shape[1],
             catalog.steps.data_ptr(),

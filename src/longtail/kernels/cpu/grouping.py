@@ -15,10 +15,12 @@ from longtail.kernels.cpu.pointers import (
     int32s,
     int64_record,
     int64s,
+    prefetch,
     record_reader,
     take_next,
 )
 from longtail.kernels.cpu.records import bag_start, bags_of, batch_at, entry_at, route_at
+from longtail.kernels.cpu.vectors import CACHE_LINE
 
 JOB = int64_record(
     "next_task",
@@ -34,6 +36,7 @@ JOB = int64_record(
     "batches",
     "batch_count",
     "weighted",
+    "direct",  # whether items say where their gradients lie, with no list of sources
     "settings",
     "settings_a_table",
     "steps",
@@ -45,9 +48,9 @@ JOB = int64_record(
 TASK = int64_record("table", "part", "parts", "work")
 # What a table's kernel gets. Run `r` is `items[starts[r]:starts[r + 1]]`; an item is a slot in its
 # high half and, in its low half, a place in `sources` (addresses of gradients), `factors` (per-id
-# weights) and `positions` (among all the step's ids).
+# weights) and `positions` (among all the step's ids). Without those, it is a place in `packed`.
 RUNS = int64_record(
-    "table", "thread", "count", "starts", "items", "sources", "factors", "positions"
+    "table", "thread", "count", "starts", "items", "packed", "sources", "factors", "positions"
 )
 job_at, task_at, runs_at = record_reader(JOB), record_reader(TASK), record_reader(RUNS)
 
@@ -110,36 +113,55 @@ def plan_tasks(address: int) -> None:
 
 
 @helper
-def _gather(job: Any, task: Any, runs: Any) -> tuple[int, int]:
-    """Lists the task's occurrences. Returns their number, and their slots' bits or-ed together."""
+def gradient_of(item: Any, packed: int, sources: int) -> Any:
+    """The address of an item's gradient."""
+    return int64s(sources)[item & LOW_HALF] if sources else packed + 4 * (item & LOW_HALF)
+
+
+@helper
+def factor_of(item: Any, factors: int) -> Any:
+    return float32s(factors)[item & LOW_HALF] if factors else ONE
+
+
+@helper
+def _is_in_part(slot: Any, part: int, parts: int) -> Any:
+    """Sixteen neighbours stay together: their per-row state shares a cache line."""
+    return (((slot >> 4) * 40503 & 0xFFFF) * parts >> 16 == part) & (slot >= 0)
+
+
+@helper
+def _gather(job: Any, task: Any, runs: Any) -> int:
+    """Lists the task's occurrences, and returns their number."""
     entry = entry_at(job.entries, task.table)
-    items, sources, factors = int64s(runs.items), int64s(runs.sources), runs.factors
-    part, parts, row_bytes = task.part, task.parts, 4 * entry.dim
-    positions, count, seen, ids_before = runs.positions, 0, 0, 0
+    items, sources, factors = int64s(runs.items), runs.sources, runs.factors
+    part, parts, dim = task.part, task.parts, entry.dim
+    positions, count, ids_before = runs.positions, 0, 0
     for index in range(job.batch_count):
         batch = batch_at(job.batches, index)
-        slots, weights = int32s(batch.slots), batch.weights
+        slots, weights, packed = int32s(batch.slots), batch.weights, batch.packed
         for route_index in range(entry.first_route, entry.first_route + entry.route_count):
             route = route_at(batch.routes, route_index)
-            bags, source = bags_of(batch, route), batch.packed + 4 * route.packed
+            bags, place = bags_of(batch, route), route.packed
             at = bags.first
             for bag in range(route.length):
                 stop = bag_start(bags, bag + 1)
-                while at < stop:
+                while at < stop and not sources:
                     slot: Any = np.int64(slots[at])
-                    items[count], sources[count] = slot << 32 | count, source
+                    items[count] = slot << 32 | place
+                    count += _is_in_part(slot, part, parts)
+                    at += 1
+                while at < stop:
+                    slot = np.int64(slots[at])
+                    items[count], int64s(sources)[count] = slot << 32 | count, packed + 4 * place
                     if factors:
                         float32s(factors)[count] = float32s(weights)[at] if weights else ONE
                     if positions:
                         int32s(positions)[count] = ids_before + at
-                    # Sixteen neighbours stay together: their per-row state shares a cache line.
-                    is_mine = ((slot >> 4) * 40503 & 0xFFFF) * parts >> 16 == part
-                    count += is_mine & (slot >= 0)
-                    seen |= max(slot, 0)
+                    count += _is_in_part(slot, part, parts)
                     at += 1
-                source += row_bytes
+                place += dim
         ids_before += batch.id_count
-    return count, seen
+    return count
 
 
 @helper
@@ -161,9 +183,12 @@ def _bit_length(number: int) -> int:
 
 
 @helper
-def _radix_sort(source: int, spare: int, count: int, slot_bits: int, histogram: Any) -> int:
+def _radix_sort(source: int, spare: int, count: int, histogram: Any) -> int:
     """Sorts items by slot, and returns whichever of the two arrays holds the result."""
-    widest = min(_WIDEST_DIGIT, _bit_length(count))
+    seen = 0
+    for at in range(count):
+        seen |= int64s(source)[at]
+    slot_bits, widest = _bit_length(seen >> 32), min(_WIDEST_DIGIT, _bit_length(count))
     passes = (slot_bits + widest - 1) // widest
     width = (slot_bits + passes - 1) // max(passes, 1)
     mask = (1 << width) - 1
@@ -181,6 +206,7 @@ def _radix_sort(source: int, spare: int, count: int, slot_bits: int, histogram: 
             place = histogram[item >> shift & mask]
             histogram[item >> shift & mask] = place + 1
             target[place] = item
+            prefetch(spare + 8 * place + CACHE_LINE)
         source, spare = spare, source
     return source
 
@@ -202,7 +228,8 @@ def each_part(address: int) -> None:
     header = job.scratch + thread * scratch_bytes(capacity)
     items = header + _HEADER_BYTES
     runs = runs_at(header, 0)
-    runs.thread, runs.sources, runs.starts = thread, items + 16 * capacity, items + 24 * capacity
+    runs.thread, runs.packed = thread, batch_at(job.batches, 0).packed
+    runs.sources, runs.starts = 0 if job.direct else items + 16 * capacity, items + 24 * capacity
     runs.factors = items + 28 * capacity if job.weighted else 0
     runs.positions = items + 32 * capacity if job.sums else 0
     while True:
@@ -211,11 +238,11 @@ def each_part(address: int) -> None:
             return
         task = task_at(job.tasks, index)
         runs.table, runs.items = task.table, items
-        count, seen = _gather(job, task, runs)
+        count = _gather(job, task, runs)
         if count < _SHORTEST_RADIX_SORT:
             _insertion_sort(int64s(items), count)
         else:
             spare, histogram = items + 8 * capacity, int32s(header + 128)
-            runs.items = _radix_sort(items, spare, count, _bit_length(seen), histogram)
+            runs.items = _radix_sort(items, spare, count, histogram)
         _find_runs(runs, count)
         call(int64s(job.kernels)[task.table], (address, header))

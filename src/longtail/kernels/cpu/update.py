@@ -8,7 +8,7 @@ import torch
 
 from longtail.kernels.catalog import Signature
 from longtail.kernels.cpu.compiling import compile_kernel, token_for
-from longtail.kernels.cpu.grouping import LOW_HALF, job_at, runs_at
+from longtail.kernels.cpu.grouping import LOW_HALF, factor_of, gradient_of, job_at, runs_at
 from longtail.kernels.cpu.pointers import float32s, int32s, int64s, prefetch
 from longtail.kernels.cpu.records import entry_at, origin_of
 from longtail.kernels.cpu.row_ops import (
@@ -22,7 +22,6 @@ from longtail.kernels.cpu.row_ops import (
 )
 from longtail.kernels.cpu.rule_ops import RowTask, prefetch_fields, table_values, update_row
 
-ONE = np.float32(1)
 EXPONENTS = 256
 
 
@@ -46,8 +45,8 @@ def update_kernel(signature: Signature, stage: int | None = None) -> Any:
         shared = table_values(rule, job.settings + 8 * job.settings_a_table * runs.table, step)
         scale, plane = float32s(job.scale)[0], entry.planes
         planes = plane[0], plane[1], plane[2], plane[3], plane[4], plane[5], plane[6]
-        items, starts, sources = int64s(runs.items), int32s(runs.starts), int64s(runs.sources)
-        count, factors, total = runs.count, runs.factors, new_total(grad)
+        items, starts, sources = int64s(runs.items), int32s(runs.starts), runs.sources
+        count, packed, factors, total = runs.count, runs.packed, runs.factors, new_total(grad)
         last, stride = starts[count] - 1, job.sums_stride
         for run in range(count):
             coming = items[starts[min(run + ahead, count - 1)]] >> 32
@@ -56,9 +55,13 @@ def update_kernel(signature: Signature, stage: int | None = None) -> Any:
                 prefetch(ids + 8 * coming)
             clear(grad, total)
             for at in range(starts[run], starts[run + 1]):
-                prefetch_row(grad, sources[items[min(at + grads_ahead, last)] & LOW_HALF])
-                place = items[at] & LOW_HALF
-                add_row(grad, total, sources[place], float32s(factors)[place] if factors else ONE)
+                prefetch_row(grad, gradient_of(items[min(at + grads_ahead, last)], packed, sources))
+                add_row(
+                    grad,
+                    total,
+                    gradient_of(items[at], packed, sources),
+                    factor_of(items[at], factors),
+                )
             slot = items[starts[run]] >> 32
             id_ = int64s(ids)[slot] if needs_ids and ids else slot
             sums = 0
@@ -79,14 +82,18 @@ def measure_kernel(dim: int) -> Any:
 
     def measure(job_address: int, runs_address: int) -> None:
         job, runs = job_at(job_address, 0), runs_at(runs_address, 0)
-        items, starts, sources = int64s(runs.items), int32s(runs.starts), int64s(runs.sources)
+        items, starts, sources = int64s(runs.items), int32s(runs.starts), runs.sources
         bins = int64s(job.bins + 8 * EXPONENTS * runs.thread)
-        factors, total = runs.factors, new_total(grad)
+        packed, factors, total = runs.packed, runs.factors, new_total(grad)
         for run in range(runs.count):
             clear(grad, total)
             for at in range(starts[run], starts[run + 1]):
-                place = items[at] & LOW_HALF
-                add_row(grad, total, sources[place], float32s(factors)[place] if factors else ONE)
+                add_row(
+                    grad,
+                    total,
+                    gradient_of(items[at], packed, sources),
+                    factor_of(items[at], factors),
+                )
             bits: Any = np.float32(dot(grad, total, total)).view(np.int32)
             exponent = bits >> 23 & 0xFF
             bins[max(exponent, 1)] += (bits & 0x7FFFFF) | (exponent > 0) << 23
