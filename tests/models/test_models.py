@@ -49,3 +49,14 @@ def test_a_lone_feature_gets_a_gradient_and_a_wrong_shape_an_error(kind):
     assert model(pooled[:0]).shape == (0,)
     with pytest.raises(InputError, match=r"expects pooled \[batch, [45]\]"):
         model(torch.randn(5, 9))
+
+
+def test_dlrm_takes_the_widths_of_its_bottom():
+    def shapes(**options):
+        return [tuple(layer.weight.shape) for layer in DLRM(3, 4, 2, [9, 7], **options).bottom[::2]]
+
+    assert shapes() == [(9, 2), (4, 9)]
+    assert shapes(bottom=[6, 5]) == [(6, 2), (5, 6), (4, 5)]
+    assert shapes(bottom=[]) == [(4, 2)]
+    with pytest.raises(InputError, match="bottom"):
+        shapes(bottom=[0])

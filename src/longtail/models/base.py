@@ -47,5 +47,5 @@ class Model(nn.Module):
 
 
 def mlp(*widths: int) -> nn.Sequential:
-    layers = [(nn.Linear(a, b), nn.ReLU()) for a, b in itertools.pairwise(widths)]
+    layers = [(nn.Linear(a, b), nn.ReLU(inplace=True)) for a, b in itertools.pairwise(widths)]
     return nn.Sequential(*itertools.chain.from_iterable(layers))

@@ -48,9 +48,24 @@ def clear(_: Any, shape: Any, total: Any) -> Any:
     return types.void(shape, TOTAL), emit
 
 
+@intrinsic
+def load_row(_: Any, shape: Any, total: Any, address: Any) -> Any:
+    """`total = row`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        dim, dtype = spec_for(shape)
+        for block in blocks(builder, dim):
+            block.store(args[1], block.load(args[2], dtype))
+
+    return types.void(shape, TOTAL, types.int64), emit
+
+
+def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return builder.fadd(total, builder.fmul(left, right, flags=FUSABLE), flags=FUSABLE)
+
+
 def _add_scaled(block: Any, total: Any, value: Any, factor: Any) -> None:
-    scaled = block.builder.fmul(value, block.splat(factor), flags=FUSABLE)
-    block.store(total, block.builder.fadd(block.load(total), scaled, flags=FUSABLE))
+    block.store(total, multiply_add(block.builder, value, block.splat(factor), block.load(total)))
 
 
 @intrinsic

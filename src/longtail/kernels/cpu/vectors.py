@@ -81,6 +81,19 @@ class Block:
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, [F32(-0.0), value], fastmath=("reassoc",))
 
+    def totals(self, values: list[Any]) -> Any:
+        """Each value's total, in one vector. There are `width` values, a power of two."""
+        while len(values) > 1:
+            # Lanes whose numbers differ in this bit are added, and two values share the result.
+            bit = len(values) // 2
+            low = [lane + self.width - bit if lane & bit else lane for lane in range(self.width)]
+            masks = [self.vector(I32)([I32(at + step) for at in low]) for step in (0, bit)]
+            values = [
+                self.builder.fadd(*[self.builder.shuffle_vector(a, b, mask) for mask in masks])
+                for a, b in zip(values[:bit], values[bit:], strict=True)
+            ]
+        return values[0]
+
     def random_bits(self, key: Any, first_column: Any) -> Any:
         builder, ints = self.builder, self._ints
 
@@ -140,16 +153,16 @@ class Block:
         return self.builder.bitcast(start, self.vector(element).as_pointer())
 
 
-def blocks(builder: Any, dim: int) -> Iterator[Block]:
+def blocks(builder: Any, dim: int, width: int = BLOCK_COLUMNS) -> Iterator[Block]:
     """Covers a row. The body of the caller's loop is emitted for each block, or inside a loop."""
-    whole, rest = divmod(dim, BLOCK_COLUMNS)
+    whole, rest = divmod(dim, width)
     if whole == 1:
-        yield Block(builder, BLOCK_COLUMNS)
+        yield Block(builder, width)
     elif whole > 1:
         with cgutils.for_range(builder, I64(whole)) as loop:
-            yield Block(builder, BLOCK_COLUMNS, builder.mul(loop.index, I64(BLOCK_COLUMNS)))
+            yield Block(builder, width, builder.mul(loop.index, I64(width)))
     if rest:
-        yield Block(builder, rest, I64(whole * BLOCK_COLUMNS))
+        yield Block(builder, rest, I64(whole * width))
 
 
 def rounding_key(builder: Any, row_key: Any, step: Any, draw: int) -> Any:
