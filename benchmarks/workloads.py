@@ -27,7 +27,6 @@ class Shape:
         return [f"t{index}" for index in range(self.tables)]
 
     def batches(self, count, device="cpu"):
-        """Seeded batches. Zipf ranks are scattered, so that hot rows are not neighbours."""
         rng = np.random.default_rng(0)
         size = (count, self.batch * self.bag)
         columns = [self._draw(rng, size) for _ in range(self.tables)]
@@ -38,8 +37,13 @@ class Shape:
     def _draw(self, rng, size):
         if self.zipf is None:
             return rng.integers(0, self.rows, size)
-        shares = np.cumsum(np.arange(1, self.rows + 1) ** -self.zipf)
-        return rng.permutation(self.rows)[shares.searchsorted(rng.random(size) * shares[-1])]
+        return zipf_ids(rng, self.rows, self.zipf, size)
+
+
+def zipf_ids(rng, rows, exponent, size):
+    """The ranks are scattered, so that hot rows are not neighbours."""
+    shares = np.cumsum(np.arange(1, rows + 1) ** -exponent)
+    return rng.permutation(rows)[shares.searchsorted(rng.random(size) * shares[-1])]
 
 
 SHAPES = {
@@ -84,25 +88,50 @@ class Fbgemm(Contender):
 
     def __init__(self, shape, rule_name, device="cpu"):
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
-        from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
         place = (ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)
         if device != "cpu":
             place = (ops.EmbeddingLocation.DEVICE, ops.ComputeDevice.CUDA)
-        optimizers = {
-            "sgd": EmbOptimType.EXACT_SGD,
-            "adagrad": EmbOptimType.EXACT_ADAGRAD,
-            "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-        }
         self.module = ops.SplitTableBatchedEmbeddingBagsCodegen(
-            [(shape.rows, shape.dim, *place)] * shape.tables,
-            optimizer=optimizers[rule_name],
-            learning_rate=LR,
-            bounds_check_mode=ops.BoundsCheckMode.NONE,
+            [(shape.rows, shape.dim, *place)] * shape.tables, **fbgemm_settings(rule_name)
         )
 
     def forward(self, ids):
         return self.module(ids.values, ids.offsets)
+
+
+def fbgemm_settings(rule_name):
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
+
+    optimizers = {
+        "sgd": EmbOptimType.EXACT_SGD,
+        "adagrad": EmbOptimType.EXACT_ADAGRAD,
+        "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    }
+    return {
+        "optimizer": optimizers[rule_name],
+        "learning_rate": LR,
+        "bounds_check_mode": BoundsCheckMode.NONE,
+    }
+
+
+def torchrec_fused(bags, rule_name, places=None):
+    """TorchRec's tables as it trains them: on FBGEMM's kernels, whole on rank 0 unless placed."""
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.types import ShardingPlan
+
+    sharder = EmbeddingBagCollectionSharder(fused_params=fbgemm_settings(rule_name))
+    whole = sharding_plan.table_wise(0, compute_kernel="fused")
+    places = places or {config.name: whole for config in bags.embedding_bag_configs()}
+    ranks = torch.distributed.get_world_size()
+    plan = sharding_plan.construct_module_sharding_plan(
+        bags, places, sharder=sharder, local_size=ranks, world_size=ranks, device_type="cpu"
+    )
+    return DistributedModelParallel(
+        bags, device=torch.device("cpu"), plan=ShardingPlan({"": plan}), sharders=[sharder]
+    )
 
 
 class SparseBags(Contender):
