@@ -129,4 +129,4 @@ def prefetch_row(_: Any, shape: Any, address: Any) -> Any:
 
 def rows_ahead(row_bytes: int) -> int:
     """How far ahead to prefetch, so that a few dozen cache lines are always on their way."""
-    return min(32, max(4, 4096 // row_bytes))
+    return min(64, max(4, 4096 // row_bytes))
