@@ -93,16 +93,16 @@ class Dispatch:
     def _run(self, worker: object, sent: Tensor | None = None) -> int:
         """Returns a feature with an id out of range, or -1."""
         cursors = self.starts[self._links.by_feature]
-        fields = (
+        job = threads.Job(
+            buckets.JOB,
             *(0, len(self._records), self._records.ctypes.data, self._links.by_feature.ctypes.data),
             *(self.batch_size, self.ids.data_ptr(), self.offsets.data_ptr()),
             *(self._lengths.data_ptr(), self.counts.ctypes.data, -1, cursors.ctypes.data),
             *(0 if tensor is None else tensor.data_ptr() for tensor in (sent, self.origins)),
         )
-        job = np.array(fields, buckets.JOB)
         count = threads.thread_count(len(self.ids) * _COST_OF_AN_ID)
-        threads.run(compiled(worker), job.ctypes.data, count)
-        return int(job["bad_feature"])
+        threads.run(compiled(worker), job, count)
+        return job["bad_feature"]
 
 
 class Dispatcher:

@@ -53,8 +53,8 @@ class Strips:
         if output.is_cpu and all(part.dtype == torch.float32 for part in (output, *blocks)):
             output, addresses = output.contiguous(), np.array([own.data_ptr() for own in blocks])
             fields = (0, self._records.ctypes.data, len(self._records), addresses.ctypes.data)
-            job = np.array((*fields, output.data_ptr(), *output.shape, gathers), _JOB)
-            threads.run(compiled(_move_rows), job.ctypes.data, threads.thread_count(output.numel()))
+            job = threads.Job(_JOB, *fields, output.data_ptr(), *output.shape, gathers)
+            threads.run(compiled(_move_rows), job, threads.thread_count(output.numel()))
             return
         for strip in self._strips:
             answer = blocks[strip.block].narrow(1, strip.answer, strip.width)

@@ -21,6 +21,9 @@ from longtail.kernels.interface import capturing
 # Both are too small to count in a norm, and stay above zero when divided by any loss scale.
 MARKER_GRADIENT = PROBE_UNIT = 2.0**-20
 
+# A tensor, because a product with a Python number takes several times as long.
+_PER_UNIT = torch.tensor(1 / PROBE_UNIT, dtype=torch.float32, device="cpu")
+
 PILE_UP = 512
 
 Waiting = list[tuple[Any, Tensor]]
@@ -109,7 +112,7 @@ class PendingGradients:
     def scale(self) -> Tensor:
         """The factor for all waiting gradients. It is not finite if one of them is not."""
         assert self.probe.grad is not None
-        return self.probe.grad * (1 / PROBE_UNIT)
+        return self.probe.grad * _PER_UNIT
 
     def drop(self) -> None:
         self._gradients, self._arriving, self._unstepped = [], [], 0

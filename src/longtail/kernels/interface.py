@@ -96,4 +96,8 @@ class Kernels(Protocol):
 
 
 def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return (
+        torch.cuda.is_initialized()
+        and device.type == "cuda"
+        and torch.cuda.is_current_stream_capturing()
+    )

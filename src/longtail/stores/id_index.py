@@ -136,5 +136,5 @@ class IdIndexes:
         arrays = self._indexes, segments, claims, claim and claim.new_rows
         addresses = [0 if array is None else array.ctypes.data for array in arrays]
         new_ids = claim.ids.data_ptr() if claim else 0
-        job = np.array((0, tasks, spans, *addresses, new_ids), index.JOB)
-        threads.run(compiled(worker), job.ctypes.data, thread_count if self._threaded else 1)
+        job = threads.Job(index.JOB, 0, tasks, spans, *addresses, new_ids)
+        threads.run(compiled(worker), job, thread_count if self._threaded else 1)

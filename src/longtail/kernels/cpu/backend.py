@@ -1,6 +1,6 @@
 """Sets up the jobs that the CPU's workers run."""
 
-import ctypes
+import array
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from longtail.kernels import faults
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu import creation, grouping, lookup, threads, update
 from longtail.kernels.cpu.compiling import compiled
-from longtail.kernels.cpu.records import BATCH, batch_fields
+from longtail.kernels.cpu.records import batch_fields
 from longtail.kernels.cpu.row_ops import RowShape
 from longtail.kernels.interface import Batch, Gradient
 from longtail.kernels.memory import CPU, Buffer, with_memory
@@ -23,13 +23,18 @@ from longtail.kernels.routing import Outputs
 _SPANS_A_THREAD = 8
 
 
+def _as_host_int64(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_cpu and tensor.dtype == torch.int64 else tensor.to(CPU, torch.int64)
+
+
 def checked_offsets(offsets: Tensor, id_count: int) -> Tensor:
-    offsets = with_memory(offsets.to(CPU, torch.int64))
+    offsets, count = with_memory(_as_host_int64(offsets)), offsets.numel()
     copy = torch.empty_like(offsets)
-    compiled(lookup.copy_offsets).ctypes(
-        offsets.data_ptr(), copy.data_ptr(), copy.numel(), id_count
+    job = threads.Job(
+        lookup.OFFSETS_JOB, 0, 0, offsets.data_ptr(), copy.data_ptr(), count, id_count
     )
-    if ctypes.c_int64.from_address(copy.data_ptr()).value != 0:
+    threads.run(compiled(lookup.copy_offsets), job, threads.thread_count(2 * count))
+    if job["failed"]:
         raise faults.bad_offsets()
     return copy
 
@@ -63,7 +68,7 @@ class CpuKernels:
         kernels = self._kernels(
             "slots", lambda table: limits[table] and compiled(lookup.ids_as_slots)
         )
-        ids = ids.to(CPU, torch.int64)
+        ids = _as_host_int64(ids)
         if not self._each_span(kernels, batch, ids, cost_of_an_id=2):
             return
         size = batch.routing.batch_size
@@ -77,7 +82,8 @@ class CpuKernels:
 
     def create_rows(self, new_rows: np.ndarray, ids: Tensor | None) -> None:
         count = threads.thread_count(int(new_rows["count"].sum()) * self._cost_of_an_id)
-        fields = (
+        job = threads.Job(
+            creation.JOB,
             0,
             new_rows.ctypes.data,
             len(new_rows),
@@ -86,8 +92,7 @@ class CpuKernels:
             self._entries,
             0 if ids is None else ids.data_ptr(),
         )
-        job = np.array(fields, creation.JOB)
-        threads.run(compiled(creation.create_rows), job.ctypes.data, count)
+        threads.run(compiled(creation.create_rows), job, count)
 
     def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
         dtype = outputs.pooled.dtype
@@ -116,7 +121,7 @@ class CpuKernels:
         )
         size = batch.routing.packed_elements
         packed = self._spare_gradients.pop() if self._spare_gradients else None
-        if packed is None or not size <= len(packed) <= 4 * size:
+        if packed is None or not size <= packed.numel() <= 4 * size:
             packed = Buffer((size,), torch.float32).tensor
         if self._each_span(kernels, batch, None, grads, packed.data_ptr()):
             health.fill_(math.nan)
@@ -181,7 +186,8 @@ class CpuKernels:
         routes = len(batch.routing.routes)
         work = max(batch.slots.numel(), batch.offsets.numel())
         count = threads.thread_count(work * (cost_of_an_id or self._cost_of_an_id))
-        fields = (
+        job = threads.Job(
+            lookup.JOB,
             0,
             0,
             routes,
@@ -195,8 +201,7 @@ class CpuKernels:
             0 if outputs is None else outputs.sequences.data_ptr(),
             *batch_fields(batch, packed),
         )
-        job = np.array(fields, lookup.JOB)
-        threads.run(compiled(lookup.each_span), job.ctypes.data, count)
+        threads.run(compiled(lookup.each_span), job, count)
         return bool(job["failed"])
 
     def _each_part(
@@ -210,21 +215,23 @@ class CpuKernels:
         catalog = self._catalog
         id_count = sum(batch.slots.numel() for batch, _ in gradients)
         count = threads.thread_count(id_count * self._cost_of_an_id)
-        batches = np.array(
-            [batch_fields(batch, packed.data_ptr()) for batch, packed in gradients], BATCH
-        )
-        tasks = np.empty(len(self._shapes) + 2 * grouping.TASKS_A_THREAD * count, grouping.TASK)
+        batches = array.array("q")
+        for batch, packed in gradients:
+            batches.extend(batch_fields(batch, packed.data_ptr()))
+        most_tasks = len(self._shapes) + 2 * grouping.TASKS_A_THREAD * count
+        tasks = array.array("q", bytes(most_tasks * grouping.TASK.itemsize))
         weighted = any(batch.weights is not None for batch, _ in gradients)
         is_plain = len(gradients) == 1 and not weighted and sums is None
-        fields = (
+        job = threads.Job(
+            grouping.JOB,
             *(0, 0, 0, 0, 0),
             count,
-            tasks.ctypes.data,
+            tasks.buffer_info()[0],
             len(self._shapes),
             self._entries,
             kernels,
-            batches.ctypes.data,
-            len(batches),
+            batches.buffer_info()[0],
+            len(gradients),
             weighted,
             is_plain and gradients[0].batch.routing.packed_elements <= grouping.LOW_HALF,
             catalog.settings.data_ptr(),
@@ -235,11 +242,9 @@ class CpuKernels:
             0 if sums is None else sums.data_ptr(),
             4 * id_count,
         )
-        job = np.array(fields, grouping.JOB)
-        address = job.ctypes.data
-        compiled(grouping.plan_tasks).ctypes(address)
-        size = count * grouping.scratch_bytes(int(job["capacity"]))
-        if size > len(self._scratch):
+        compiled(grouping.plan_tasks).ctypes(job.address)
+        size = count * grouping.scratch_bytes(job["capacity"])
+        if size > self._scratch.numel():
             self._scratch = Buffer((size + size // 4,), torch.uint8).tensor
         job["scratch"] = self._scratch.data_ptr()
-        threads.run(compiled(grouping.each_part), address, count)
+        threads.run(compiled(grouping.each_part), job, count)

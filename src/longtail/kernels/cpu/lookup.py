@@ -33,6 +33,7 @@ from longtail.kernels.cpu.row_ops import (
     add_row,
     clear,
     dot,
+    load_row,
     new_total,
     prefetch_row,
     rows_ahead,
@@ -54,10 +55,12 @@ JOB = int64_record(
     "sequences",
     *BATCH_FIELDS,
 )
-job_at = record_reader(JOB)
+OFFSETS_JOB = int64_record("next_task", "failed", "source", "target", "count", "id_count")
+job_at, offsets_job_at = record_reader(JOB), record_reader(OFFSETS_JOB)
 
 ONE, ZERO = np.float32(1), np.float32(0)
 _OUTPUT_ROWS_AHEAD = 16
+_OFFSETS_A_TASK = 1 << 13
 
 
 def each_span(address: int) -> None:
@@ -75,14 +78,21 @@ def each_span(address: int) -> None:
             call(kernel, (address, index, begin, end))
 
 
-def copy_offsets(source: int, target: int, count: int, id_count: int) -> None:
-    """Leaves -1 as the first offset of a copy that is not valid."""
-    offsets, copy = int64s(source), int64s(target)
-    bad = (offsets[0] != 0) | (offsets[count - 1] != id_count)
-    for at in range(1, count):
-        copy[at] = offsets[at]
-        bad |= offsets[at] < offsets[at - 1]
-    copy[0] = -1 if bad else 0
+def copy_offsets(address: int) -> None:
+    """Copies offsets, and fails unless they rise from 0 to the number of ids."""
+    job = offsets_job_at(address, 0)
+    offsets, copy, count = int64s(job.source), int64s(job.target), job.count
+    bad = (offsets[0] != 0) | (offsets[count - 1] != job.id_count)
+    copy[0] = 0
+    while True:
+        begin = 1 + take_next(address) * _OFFSETS_A_TASK
+        if begin >= count:
+            break
+        for at in range(begin, min(begin + _OFFSETS_A_TASK, count)):
+            copy[at] = offsets[at]
+            bad |= offsets[at] < offsets[at - 1]
+    if bad:
+        job.failed = 1
 
 
 def ids_as_slots(address: int, index: int, begin: int, end: int) -> None:
@@ -171,8 +181,7 @@ def pack_kernel(gradient: RowShape) -> Any:
             prefetch_row(grad, source + (bag + _OUTPUT_ROWS_AHEAD) * stride)
             length = bag_start(bags, bag + 1) - bag_start(bags, bag)
             if length > 0:
-                clear(grad, total)
-                add_row(grad, total, source + bag * stride, ONE)
+                load_row(grad, total, source + bag * stride)
                 add_row(grad, poison, source + bag * stride, ZERO)
                 store_row(packed, target + bag * 4 * dim, total, _bag_factor(is_mean, length))
         bad = dot(grad, poison, poison) != ZERO

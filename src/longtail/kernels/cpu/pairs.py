@@ -90,9 +90,9 @@ def _run(kernel: Any, places: np.ndarray, pair_first: bool, *given: Tensor) -> N
     size = (count + 1 + _TOGETHER) * _stride(dim) + _stride(width)
     scratch = torch.zeros(thread_count * size, dtype=torch.uint8, device=CPU)
     sizes = samples, count + 1, math.comb(count + pair_first, 2), width
-    fields = (0, 0, *sizes, places.ctypes.data, scratch.data_ptr(), size)
-    job = np.array((*fields, *[own.data_ptr() for own in tensors], 0, 0)[: JOB.itemsize // 8], JOB)
-    threads.run(kernel, job.ctypes.data, thread_count)
+    addresses = [*[own.data_ptr() for own in tensors], 0, 0][:5]
+    job = threads.Job(JOB, 0, 0, *sizes, places.ctypes.data, scratch.data_ptr(), size, *addresses)
+    threads.run(kernel, job, thread_count)
 
 
 def _stride(dim: int) -> int:

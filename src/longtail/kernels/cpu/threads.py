@@ -4,6 +4,7 @@ The threads are torch's own. A second pool, such as Numba's, would fight them fo
 keep spinning for a while after each dense operation.
 """
 
+import array
 import ctypes
 import functools
 from collections.abc import Callable
@@ -11,10 +12,27 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 # Waking threads costs about as much as moving this many values.
 _SMALLEST_SHARED_WORK = 1 << 16
+
+
+class Job:
+    """The int64 record that a worker gets. Building it with numpy takes several times as long."""
+
+    def __init__(self, record: np.dtype, *fields: int) -> None:
+        assert 8 * len(fields) == record.itemsize
+        self._names = record.names or ()
+        self._fields = array.array("q", fields)
+        self.address = self._fields.buffer_info()[0]
+
+    def __getitem__(self, name: str) -> int:
+        return self._fields[self._names.index(name)]
+
+    def __setitem__(self, name: str, value: int) -> None:
+        self._fields[self._names.index(name)] = value
 
 
 def thread_count(work: int) -> int:
@@ -22,16 +40,17 @@ def thread_count(work: int) -> int:
     return torch.get_num_threads() if work >= _SMALLEST_SHARED_WORK else 1
 
 
-def run(worker: Any, job: int, threads: int) -> None:
-    """Calls `worker(job)` on each thread, without the GIL. Workers share out the job's tasks."""
+def run(worker: Any, job: Job, threads: int) -> None:
+    """Calls the worker on each thread, without the GIL. Workers share out the job's tasks."""
+    address = job.address
     if threads == 1:
-        worker.ctypes(job)
+        worker.ctypes(address)
     elif (parallel := _openmp_parallel()) is not None:
-        parallel(worker.address, job, threads, 0)
+        parallel(worker.address, address, threads, 0)
     else:
-        helpers = [_pool(threads - 1).submit(worker.ctypes, job) for _ in range(threads - 1)]
+        helpers = [_pool(threads - 1).submit(worker.ctypes, address) for _ in range(threads - 1)]
         try:
-            worker.ctypes(job)
+            worker.ctypes(address)
         finally:  # The job's memory must outlive every thread that reads it.
             for future in helpers:
                 future.result()
