@@ -136,3 +136,18 @@ def test_a_bad_id_writes_nothing_outside_the_batchs_slots(device):
     with pytest.raises(lt.IdError):
         resolve_badly()
     assert guarded[:4].tolist() == guarded[6:].tolist() == [777] * 4
+
+
+@pytest.mark.parametrize("bag", [1, 8191, 8192, 8193, 40_000, 69_998])
+def test_one_falling_offset_is_found_wherever_threads_cut_a_long_batch(real_device, bag):
+    embeddings = lt.Embeddings([lt.Table("t", 4, rows=1)], None, device=real_device)
+    offsets = torch.arange(70_001)
+    offsets[bag] += 2
+    ids = lt.Ids(["t"], torch.zeros(70_000, dtype=torch.int64), offsets).to(real_device)
+
+    def look_up():
+        embeddings(ids)
+        embeddings.check()
+
+    with pytest.raises(lt.InputError, match="offsets"):
+        look_up()

@@ -96,8 +96,4 @@ class Kernels(Protocol):
 
 
 def capturing(device: torch.device) -> bool:
-    return (
-        torch.cuda.is_initialized()
-        and device.type == "cuda"
-        and torch.cuda.is_current_stream_capturing()
-    )
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
