@@ -1,12 +1,13 @@
 """Times Criteo-format text on its way to batches, beside pandas with hashing.
 
-    python benchmarks/reading.py [--rows 400000] [--json]
+    python benchmarks/reading.py [--rows 400000] [--rounds 3] [--json]
 
-`pandas` reads the file in chunks, hashes the ids and takes logarithms. `longtail` does that job as
-`predict` does, with roles and scaling known, and also checks each cell and bins the numbers.
-`shuffled` is all that `train` does outside its steps: it infers roles, parses, writes the spool
-and reads one shuffled epoch back. Each is timed in a fresh process, after imports and a warm-up.
-A file ten times as long then shows how time and memory grow.
+pandas hashes the ids and takes logarithms, in two ways: `pandas_chunks` streams the file, and
+`pandas_arrow`, its fastest, has Arrow parse all of it on every core and hashes each distinct id
+once. `longtail` does that job as `predict` does, with roles and scaling known, and also checks each
+cell and bins the numbers. `shuffled` is all that `train` does outside its steps: it infers roles,
+measures the scaling, parses, writes the spool and reads one shuffled epoch back. Each is timed in a
+fresh process, after imports and a warm-up. A file ten times as long shows how time and memory grow.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +27,6 @@ import pyarrow as pa
 import pyarrow.csv
 
 BATCH = 4096
-ROUNDS = 3
 
 
 def write_log(path: Path, rows: int) -> None:
@@ -45,52 +46,74 @@ def write_log(path: Path, rows: int) -> None:
             pyarrow.csv.write_csv(pa.table(columns, [f"c{i}" for i in range(40)]), file, options)
 
 
+@contextmanager
+def dataset_of(path: Path):
+    from longtail.training.config import Config
+    from longtail.training.dataset import open_dataset
+    from longtail.training.progress import Progress
+    from longtail.training.team import Team
+
+    config = Config(files=[path], label="c0", valid_fraction=0)
+    with open_dataset(config, path.parent, Progress(), Team()) as data:
+        yield data
+
+
 @functools.cache
 def schema_of(path: Path):
-    from longtail.training.config import Config
-    from longtail.training.dataset import read_dataset
-    from longtail.training.progress import Progress
-
-    with read_dataset(Config(files=[path], label="c0"), path.parent, Progress()) as data:
+    with dataset_of(path) as data:
         return data.schema
 
 
 def with_longtail(path: Path) -> int:
-    from longtail.data.batches import batches
+    from longtail.data.batches import Batcher
     from longtail.data.encode import Encoder
     from longtail.data.labels import LabelReader
     from longtail.data.options import Reading
 
     schema = schema_of(path.with_name("0.tsv"))
     encoder = Encoder(schema, Reading(), LabelReader(schema.label, learning=False))
-    windows = (part.rows for part in encoder.read_files([path]))
-    return sum(len(batch) for batch in batches(windows, schema, BATCH, None))
+    windows = (part.rows for part in encoder.read(encoder.parts([path])))
+    return sum(len(batch) for batch in Batcher(schema, None).batches(windows, BATCH))
 
 
 def with_shuffled(path: Path) -> int:
-    from longtail.data.batches import batches
-    from longtail.training.config import Config
-    from longtail.training.dataset import read_dataset
+    from longtail.data.batches import Batcher
+    from longtail.training.feeding import Feeder
     from longtail.training.progress import Progress
+    from longtail.training.team import Team
 
-    config = Config(files=[path], label="c0", valid_fraction=0)
-    with read_dataset(config, path.parent, Progress()) as data:
-        windows = data.train.windows(np.random.default_rng(0))
-        return sum(len(batch) for batch in batches(windows, data.schema, BATCH, None))
+    with dataset_of(path) as data:
+        feeder = Feeder(data, Batcher(data.schema, None), BATCH, lambda b: b, Team(), Progress())
+        return sum(len(batch) for batch, _ in feeder.epoch(1, 0, 0, "cpu", idle=lambda: None))
 
 
-def with_pandas(path: Path) -> int:
+def with_pandas_chunks(path: Path) -> int:
+    import pandas as pd
+
+    frames = pd.read_csv(path, **pandas_options("object"), chunksize=16 * BATCH)
+    return sum(map(pandas_batches, frames))
+
+
+def with_pandas_arrow(path: Path) -> int:
+    import pandas as pd
+
+    return pandas_batches(pd.read_csv(path, **pandas_options("category"), engine="pyarrow"))
+
+
+def pandas_options(ids: str) -> dict:
+    types = dict.fromkeys(range(14), "float32") | dict.fromkeys(range(14, 40), ids)
+    return {"sep": "\t", "header": None, "dtype": types}
+
+
+def pandas_batches(frame) -> int:
     import pandas as pd
     import torch
 
-    types = dict.fromkeys(range(14), "float32") | dict.fromkeys(range(14, 40), "object")
-    rows = 0
-    for frame in pd.read_csv(path, sep="\t", header=None, dtype=types, chunksize=16 * BATCH):
-        ids = np.stack([pd.util.hash_array(frame[i].to_numpy()) for i in range(14, 40)])
-        numbers = np.log1p(frame.iloc[:, 1:14].fillna(0).to_numpy())
-        for start in range(0, len(frame), BATCH):
-            torch.from_numpy(ids[:, start : start + BATCH].view(np.int64).ravel())
-            rows += len(torch.from_numpy(numbers[start : start + BATCH]))
+    ids = np.stack([pd.util.hash_array(frame[column].values) for column in range(14, 40)])
+    numbers, rows = np.log1p(frame.iloc[:, 1:14].fillna(0).to_numpy()), 0
+    for start in range(0, len(frame), BATCH):
+        torch.from_numpy(ids[:, start : start + BATCH].view(np.int64).ravel())
+        rows += len(torch.from_numpy(numbers[start : start + BATCH]))
     return rows
 
 
@@ -108,6 +131,7 @@ def measure(reader, warm_up: Path, path: Path) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=400_000)
+    parser.add_argument("--rounds", type=int, default=3, help="the best of these counts")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")
@@ -119,21 +143,25 @@ def main() -> None:
         tiny, short, long = paths = [Path(folder, f"{index}.tsv") for index in range(3)]
         for path, rows in zip(paths, sizes, strict=True):
             pool.submit(write_log, path, rows).result()
-        readers = (with_pandas, with_longtail, with_shuffled)
-        jobs = [(reader, short) for reader in readers] * ROUNDS + [(r, long) for r in readers[1:]]
-        runs = [pool.submit(measure, reader, tiny, path).result() for reader, path in jobs]
-    results = [min(runs[at:-2:3], key=lambda run: run["seconds"]) for at in range(3)] + runs[-2:]
-    speedup = results[0]["seconds"] / results[1]["seconds"]
+        fastest = (with_pandas_arrow, with_longtail, with_shuffled)
+        results = []
+        for path, readers in ((short, (with_pandas_chunks, *fastest)), (long, fastest)):
+            rounds = [
+                [pool.submit(measure, reader, tiny, path).result() for reader in readers]
+                for _ in range(arguments.rounds)
+            ]
+            best = [min(runs, key=lambda run: run["seconds"]) for runs in zip(*rounds, strict=True)]
+            pandas = min(run["seconds"] for run in best if run["reader"].startswith("pandas"))
+            results += [run | {"speedup": pandas / run["seconds"]} for run in best]
     if arguments.json:
-        print(json.dumps({"results": results, "speedup": speedup}, indent=2))
+        print(json.dumps(results, indent=2))
         return
-    print(f"{'reader':10}{'rows':>12}{'seconds':>9}{'CPU s':>8}{'rows/s':>11}{'peak MB':>9}")
+    print(f"{'reader':14}{'rows':>10}{'seconds':>9}{'CPU s':>8}{'peak MB':>9}  × best pandas")
     for run in results:
         print(
-            f"{run['reader']:10}{run['rows']:12,}{run['seconds']:9.2f}{run['cpu']:8.2f}"
-            f"{run['rows'] / run['seconds']:11,.0f}{run['peak_mb']:9.0f}"
+            f"{run['reader']:14}{run['rows']:10,}{run['seconds']:9.2f}{run['cpu']:8.2f}"
+            f"{run['peak_mb']:9.0f}{run['speedup']:7.1f}"
         )
-    print(f"longtail is {speedup:.1f}× as fast as pandas (best of {ROUNDS} each)")
 
 
 if __name__ == "__main__":

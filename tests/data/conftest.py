@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -6,6 +8,7 @@ from longtail.data.encode import Encoder
 from longtail.data.infer import survey
 from longtail.data.labels import LabelReader
 from longtail.data.options import Reading
+from longtail.data.rows import Rows
 from longtail.data.schema import Label
 
 
@@ -25,6 +28,28 @@ def write(tmp_path):
     return write
 
 
+def encoded(encoder, path):
+    return [part.rows for part in encoder.read(encoder.parts([path]))]
+
+
+def by_column(rows, schema):
+    values, offsets, weights = rows.bags()
+    named = {"label": rows.labels().tolist()}
+    for column, numbers in zip(schema.numbers, rows.numbers().tolist(), strict=True):
+        named[column.name] = [None if number != number else number for number in numbers]
+    for index, feature in enumerate(schema.features):
+        name = feature.column.name if feature.part != "weekday" else "weekday"
+        bounds = offsets[index * len(rows) : (index + 1) * len(rows) + 1]
+        if feature.is_jagged:
+            items = values.tolist()
+            if feature.part == "weighted":
+                items = [{"id": i, "weight": w} for i, w in zip(items, weights, strict=True)]
+            named[name] = [items[start:end] for start, end in pairwise(bounds)]
+        elif feature.part != "bin":
+            named[name] = values[bounds[0] : bounds[-1]].tolist()
+    return named
+
+
 @pytest.fixture
 def read():
     """Reads a file as training does, or `then` by that file's schema. Returns lists by column."""
@@ -34,16 +59,10 @@ def read():
         reading = Reading(**settings)
         schema = survey([path], reading, Label(name=label, **rules), roles or {}).schema
         labels = LabelReader(schema.label, learning=True)
-        parts = list(Encoder(schema, reading, labels).read_files([path]))
+        windows = encoded(Encoder(schema, reading, labels), path)
         if then:
             labels = LabelReader(labels.label, learning=False)
-            parts = list(Encoder(schema, reading, labels).read_files([then]))
-        rows = pa.Table.from_batches([part.rows for part in parts])
-        named = {"label": rows["label"].to_pylist()}
-        for feature in schema.features:
-            name = feature.column.name if feature.part != "weekday" else "weekday"
-            values = rows[feature.name].to_pylist()
-            named.setdefault(name, [None if value != value else value for value in values])
-        return named
+            windows = encoded(Encoder(schema, reading, labels), then)
+        return by_column(Rows.joined(windows), schema)
 
     return read

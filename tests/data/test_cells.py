@@ -6,8 +6,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longtail.data.batches import bucket
-from longtail.data.cells import BAD, MISSING, MISSING_ID, TEXT, VALUE, parse_ids, parse_numbers
+from longtail.data.cells import (
+    BAD,
+    MISSING,
+    MISSING_ID,
+    TEXT,
+    VALUE,
+    parse_id_columns,
+    parse_ids,
+    parse_number_columns,
+    parse_numbers,
+)
+from longtail.data.hashing import bucket
+from longtail.data.records import TextColumns
+from longtail.data.split import split
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
@@ -78,6 +90,23 @@ def test_an_integer_is_its_own_id(value, form):
 def test_other_text_is_hashed_by_fnv1a(text):
     text = text if len(text) > 18 and text.isdigit() and int(text) >= 2**63 else f"x{text}"
     assert id_of(text) == (fnv(text), TEXT)
+
+
+@seeded
+@given(st.lists(st.text("0123456789", max_size=10) | st.text("09afAZ:/+-._é", max_size=9)))
+def test_cells_parse_alike_in_place_and_whatever_follows_them(texts):
+    lines = "".join(f"x,{text},1234567\n" for text in texts)
+    records = split(lines.encode(), ",", line=1, final=True)[0]
+    columns = TextColumns(records, {"a": 1}, np.zeros(len(texts), np.bool_))
+    ids, numbers = np.empty((1, len(texts)), np.int64), np.empty((1, len(texts)), np.float32)
+    parse_id_columns(columns, ["a"], ids)
+    doubtful = parse_number_columns(columns, ["a"], ["."], numbers)
+    assert ids[0].tolist() == [id_of(f" {text} ")[0] for text in texts]
+    assert bool(doubtful) == any(number(text)[1] == BAD for text in texts)
+    np.testing.assert_array_equal(numbers[0], np.float32([number(f" {t} ")[0] for t in texts]))
+    for text, found in zip(texts, ids[0], strict=True):
+        if text.isdigit():
+            assert found == (int(text) if text == str(int(text)) else fnv(text))
 
 
 def test_ids_with_exponents():

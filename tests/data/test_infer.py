@@ -36,7 +36,9 @@ def test_roles(write, form):
         ("day", "time"): rng.choice(["2024-01-31", "2024-02-01"], ROWS),
         ("request", "ignored"): np.array([f"r{row}" for row in range(ROWS)]),
         ("row", "ignored"): np.arange(ROWS),
-        ("fee", "id"): rng.choice(["$1.50", "$20"], ROWS),
+        ("fee", "number"): rng.choice(["$1.50", "$20"], ROWS),
+        ("parcel", "id"): rng.choice(["5 kg", "6 kg", "300 g"], ROWS),
+        ("network", "id"): rng.choice(["4G", "5G"], ROWS),
         ("price_per_item", "number"): rng.integers(0, 500, ROWS),
         ("rooms", "both"): rng.choice(["1", "2", "3+"], ROWS, p=[0.5, 0.48, 0.02]),
         ("bought", "list"): rng.choice(["1", "2|3"], ROWS, p=[0.96, 0.04]),
@@ -47,7 +49,7 @@ def test_roles(write, form):
     path = write(form({name: cells for (name, _), cells in columns.items()}))
     roles, warnings = look(path)
     assert roles == dict(columns.keys())
-    assert set(warnings) == {"request", "row", "fee", "born", "unused"}
+    assert set(warnings) == {"request", "row", "parcel", "born", "unused"}
     given = {"request": "id", "USERID": "number", "ratio": "ignored", "colour": "list"}
     roles, _ = look(path, roles=given)
     assert [roles[name] for name in ("request", "userId", "ratio", "colour")] == [

@@ -51,6 +51,8 @@ SAVED_AS = {
     "yes and no": CLEAN.replace(",1\n", ",yes\n").replace(",0\n", ",No\n"),
     "plus and minus": CLEAN.replace(",1\n", ",+1\n").replace(",0\n", ",-1.0\n"),
     "printed lists": CLEAN.replace("5|3|4", "[5 3 4]").replace("3|4", "\"['3', '4']\""),
+    "totals": CLEAN + "Total,,1202.5,,,2\n\n",
+    "totals with no line break": CLEAN + ",Grand total:,1202.5,,,",
     "zones": CLEAN.replace("13 10:00:00", "13T12:00:00.5+02:00").replace("30:00", "30:00Z"),
 }
 
@@ -71,6 +73,42 @@ def test_files_as_people_save_them_read_as_the_clean_one(write, read, form):
     clean, saved = write(CLEAN), write(SAVED_AS[form])
     assert read(saved) == read(clean)
     assert read(clean, then=saved) == read(clean)
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["5 kg", "0.5kg", "", "-2 kg"], [5, 0.5, None, -2]),
+        (["$5", "$1,200.50", "NA", "-$2"], [5, 1200.5, None, -2]),
+        (["12%", "0.5 %", "3", "-2%"], [12, 0.5, 3, -2]),
+        (["5,5\u00a0€", "1.200,00\u00a0€", "", "-2 €"], [5.5, 1200, None, -2]),
+        (["USD 5", "USD 0.5", "", "USD -2"], [5, 0.5, None, -2]),
+    ],
+)
+def test_numbers_with_a_unit_are_numbers(write, read, cells, numbers):
+    path = write("x;y;click\n" + "".join(f"{cell};{cell or 1};1\n" for cell in cells))
+    assert read(path)["x"] == read(path, roles={"x": "number"})["x"] == numbers
+
+
+def test_another_unit_is_a_bad_row_and_a_label_may_have_one(write, read):
+    kilos = write("weight,paid\n5 kg,$1.50\n6 kg,$20\n")
+    assert read(kilos, "paid", task="regression") == {"weight": [5, 6], "label": [1.5, 20]}
+    with pytest.raises(InputError, match=r"line 3, column 'weight': '7 g' is not a number in 'kg'"):
+        read(kilos, "paid", task="regression", then=write("weight,paid\n5,2\n7 g,3\n"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept"),
+    [
+        ("Shell,5,1\nEsso,7,0\nTotal,12,1\n", 2),
+        ("Shell,5,1\nEsso,7,0\nTotal,6,1\n", 3),
+        ("Shell,5,1\nEsso,7,0\nAral,6,0\nTotal,8,1\n", 4),
+        ("Total,5,1\nEsso,7,0\nTotal,12,1\n", 3),
+        ("Shell,5,1\nEsso,7,0\nTotal,12,1\nEsso,1,0\n", 4),
+    ],
+)
+def test_a_category_named_total_is_data(write, read, rows, kept):
+    assert len(read(write("brand,litres,click\n" + rows))["label"]) == kept
 
 
 def test_parquet_reads_as_text_does(write, read):

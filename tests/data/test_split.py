@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 
 import pytest
@@ -8,8 +9,10 @@ from hypothesis import strategies as st
 from longtail.core.errors import InputError
 from longtail.data.options import MAX_LINE_BYTES
 from longtail.data.split import split_stream
+from longtail.data.stretches import stretches
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+QUOTED = st.text('a,"\t\n', max_size=3)
 
 
 def records(data, separator=",", step=1 << 20):
@@ -44,6 +47,48 @@ def test_cells_and_lines_agree_with_the_csv_module(rows, separator, quoting, ste
 @given(st.text('a ,:"\r\n', max_size=40), st.sampled_from([",", "::", " "]), st.integers(1, 9))
 def test_any_text_splits_alike_however_it_is_chunked(text, separator, step):
     assert records(text.encode(), separator, step) == records(text.encode(), separator)
+
+
+@seeded
+@given(
+    st.lists(st.lists(st.text("ab1", max_size=70) | QUOTED, min_size=1, max_size=30), max_size=6),
+    st.sampled_from(",\t"),
+)
+def test_long_lines_agree_with_the_csv_module(rows, separator):
+    text = io.StringIO(newline="")
+    csv.writer(text, delimiter=separator).writerows(rows)
+    found = records(text.getvalue().encode(), separator)
+    assert [row for _, row in found] == [row for row in rows if any(row)]
+
+
+@seeded
+@given(st.text('aaa,"\r\n\n', max_size=120), st.integers(2, 40))
+def test_any_file_splits_alike_in_stretches(tmp_path_factory, text, size):
+    (path := tmp_path_factory.getbasetemp() / "cut.csv").write_bytes(data := f"a\n{text}".encode())
+    found = [
+        (stretch.lines_before() + int(lot.lines[index]), lot.row(index))
+        for stretch in stretches(path, None, ",", size)
+        for lot, _ in stretch.records()
+        for index in range(len(lot))
+    ]
+    assert found == records(data)
+
+
+@pytest.mark.parametrize(
+    ("content", "count"),
+    [
+        (b'1,"a\nb"\n' * 1000, 8),
+        (b"1,abcde\r" * 1000, 1),
+        (("1,a\n" * 1000).encode("utf-16"), 1),
+        (gzip.compress(b"1,abcde\n" * 1000, 0), 1),
+    ],
+    ids=["quoted", "CR", "UTF-16", "gzip"],
+)
+def test_a_file_is_cut_only_where_it_can_be_entered(tmp_path, content, count):
+    (path := tmp_path / "a").write_bytes(content)
+    rows = [sum(len(lot) for lot, _ in s.records()) for s in stretches(path, None, ",", 1000)]
+    assert (len(rows), sum(rows)) == (count, 1000)
+    assert min(rows) > 100
 
 
 @pytest.mark.parametrize(

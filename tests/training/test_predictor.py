@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from longtail.core.errors import InputError
-from longtail.data.batches import bucket
+from longtail.data.hashing import bucket
 from longtail.data.options import Reading
 from longtail.training import Predictor, export
 from longtail.training.progress import Progress

@@ -37,8 +37,8 @@ def _config(arguments: Mapping[str, Any]) -> Config:
     given: dict[str, Any] = {k: v for k, v in settings.items() if v not in (None, [], ())}
     for name in given.keys() & {"sparse", "dense", "lists", "times", "ignore"}:
         given[name] = _names(given[name])
-    if "hidden" in given:
-        given["hidden"] = [int(w) if w.isdecimal() else w for w in _names([given["hidden"]])]
+    for name in given.keys() & {"hidden", "bottom"}:
+        given[name] = [int(w) if w.isdecimal() else w for w in _names([given[name]])]
     path = arguments.get("config")
     if arguments.get("resume") and "out" in given and not (path or "files" in given):
         from longtail.training.resuming import saved_config
@@ -92,6 +92,8 @@ def train(
     model: flags.Model = None,
     dim: flags.Dim = None,
     hidden: flags.Hidden = None,
+    bottom: flags.Bottom = None,
+    bins: flags.Bins = None,
     buckets: flags.Buckets = None,
     epochs: flags.Epochs = None,
     batch_size: flags.BatchSize = None,

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from longtail.data.schema import BINS
 from longtail.training.config import DEFAULT_CACHE, DENSE_OPTIMIZERS, MODELS, RULES, Config
 
 
@@ -77,6 +78,13 @@ Patience = Annotated[
 Model = Annotated[Text, _flag("Model", "model", "NAME", f"{', '.join(MODELS)}.")]
 Dim = Annotated[Integer, _flag("Model", "dim", "N", "The width of each embedding.")]
 Hidden = Annotated[Text, _flag("Model", "hidden", "WIDTHS", "The top network's layers.")]
+Bottom = Annotated[
+    Text,
+    _flag("Model", "bottom", "WIDTHS", "DLRM's layers from numbers to --dim.", "the top's first"),
+]
+Bins = Annotated[
+    Integer, _flag("Model", "bins", "N", "Embed each number by its quantile; 0 for none.", BINS)
+]
 Buckets = Annotated[
     Integer, _flag("Model", "buckets", "N", "Hash ids into tables of N rows. They grow otherwise.")
 ]

@@ -20,6 +20,7 @@ _TITLES = {
     "best_auc": "best possible AUC",
     "best_log_loss": "best possible log-loss",
     "out": "wrote",
+    "totals_row": "totals left out",
     "ssd_bytes_read": "read from SSD",
     "ssd_bytes_written": "written to SSD",
 }

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import torch
-from numpy.typing import NDArray
 
 from longtail.core.ids import Ids
-from longtail.data.encode import LABEL
-from longtail.data.scaling import binned, standardized
+from longtail.data.hashing import bucket
+from longtail.data.rows import Rows
+from longtail.data.scaling import Scaler
 from longtail.data.schema import Schema
 
 
@@ -18,144 +17,65 @@ from longtail.data.schema import Schema
 class Batch:
     ids: Ids
     numbers: torch.Tensor  # [batch, numbers]
-    labels: torch.Tensor | None  # [batch]
+    labels: torch.Tensor  # [batch]; NaN where they were not read
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def to(self, device: torch.device) -> "Batch":
-        labels = None if self.labels is None else self.labels.to(device)
-        return Batch(self.ids.to(device), self.numbers.to(device), labels)
+        return Batch(self.ids.to(device), self.numbers.to(device), self.labels.to(device))
 
 
-def scrambled(ids: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """SplitMix64's finalizer. Saved runs rely on it."""
-    mixed = ids.view(np.uint64)
-    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(mixed ^ (mixed >> 31))
+class Batcher:
+    """Scales and bins numbers, and with `buckets` hashes ids into tables of that many rows."""
+
+    def __init__(self, schema: Schema, buckets: int | None) -> None:
+        features = schema.features
+        self._names, self._buckets = tuple(feature.name for feature in features), buckets
+        self._scaler = Scaler(schema)
+        self._bins = np.flatnonzero([feature.part == "bin" for feature in features])
+        self._hashed = np.flatnonzero([bool(buckets) and f.rows is None for f in features])
+
+    def batches(
+        self, windows: Iterable[Rows], size: int, *, rank: int = 0, ranks: int = 1, skipped: int = 0
+    ) -> Iterator[Batch]:
+        """One rank's share of each `size` rows in turn, after `skipped` batches.
+
+        Only the last is smaller. Every rank gets as many as the others, so one may be empty.
+        """
+        for index, rows in enumerate(_regrouped(windows, size)):
+            if index >= skipped:
+                yield self._batch(rows[rank::ranks])
+
+    def _batch(self, rows: Rows) -> Batch:
+        (values, offsets, weights), count = rows.bags(), len(rows)
+        for feature in self._hashed:
+            assert self._buckets is not None
+            own = values[offsets[feature * count] : offsets[(feature + 1) * count]]
+            own[:] = bucket(own, self._buckets)
+        numbers = rows.numbers()
+        self._scaler.write_bins(numbers, values, offsets[self._bins * count])
+        # Products round by their operands' alignment, so torch allocates this. numpy fills it,
+        # since torch would start a second pool of threads for the one that makes batches.
+        dense = torch.empty((count, len(numbers)), dtype=torch.float32)
+        dense.numpy()[:] = self._scaler.standardized(numbers).T
+        factors = None if weights is None else torch.from_numpy(weights)
+        ids = Ids(self._names, torch.from_numpy(values), torch.from_numpy(offsets), factors)
+        return Batch(ids, dense, torch.from_numpy(rows.labels()))
 
 
-def bucket(ids: NDArray[np.int64], buckets: int) -> NDArray[np.int64]:
-    """The row of each id in a fixed table."""
-    return (scrambled(ids) % np.uint64(buckets)).view(np.int64)
-
-
-def shared_batches(
-    windows: Iterable[pa.RecordBatch],
-    schema: Schema,
-    size: int,
-    buckets: int | None,
-    *,
-    rank: int,
-    ranks: int,
-    skipped: int,
-) -> Iterator[Batch]:
-    """One rank's rows of each of `batches`, after the first `skipped` of those.
-
-    Every rank gets as many batches as the others, so one may be empty.
-    """
-    rows = 0
-
-    def own() -> Iterator[pa.RecordBatch]:
-        nonlocal rows
-        for window in windows:
-            first, rows = max(rows, skipped * size), rows + len(window)
-            if first < rows:
-                window = window[len(window) - (rows - first) :]
-                if ranks > 1:
-                    window = window.filter(np.arange(first, rows) % size % ranks == rank)
-                yield window
-
-    own_size, made = len(range(rank, size, ranks)), skipped
-    for batch in batches(
-        (window for window in own() if len(window)), schema, own_size or 1, buckets
-    ):
-        made += 1
-        yield batch
-    names, none = (
-        tuple(feature.name for feature in schema.features),
-        torch.zeros(1, dtype=torch.int64),
-    )
-    weighted = any(feature.part == "weighted" for feature in schema.features)
-    for _ in range(made, -(-rows // size)):
-        ids = Ids(names, none[:0], none, torch.empty(0) if weighted else None)
-        yield Batch(ids, torch.empty(0, len(schema.numbers)), torch.empty(0))
-
-
-def batches(
-    windows: Iterable[pa.RecordBatch], schema: Schema, size: int, buckets: int | None
-) -> Iterator[Batch]:
-    """The rows in order, in batches of `size`; only the last may be smaller."""
-    span = size * max(1, 16_384 // size)  # rows converted at once: they stay in cache
-    left = None
+def _regrouped(windows: Iterable[Rows], size: int) -> Iterator[Rows]:
+    left: Rows | None = None
     for window in windows:
-        if left is not None:
+        if left:
             needed = size - len(left)
-            left = pa.Table.from_batches([left, window[:needed]]).combine_chunks().to_batches()[0]
+            left, window = Rows.joined([left, window[:needed]]), window[needed:]
             if len(left) < size:
                 continue
-            yield from _cut(left, schema, size, buckets)
-            window = window[needed:]
+            yield left
         whole = len(window) // size * size
-        for start in range(0, whole, span):
-            yield from _cut(window[start : min(start + span, whole)], schema, size, buckets)
-        left = window.take(np.arange(whole, len(window))) if whole < len(window) else None
-    if left is not None:
-        yield from _cut(left, schema, size, buckets)
-
-
-def _aligned(values: NDArray[np.float32]) -> torch.Tensor:
-    """Products round by their operands' alignment, which must not depend on where an epoch resumed.
-
-    numpy makes the copy, since torch would start a second pool of threads for this one.
-    """
-    tensor = torch.empty(values.shape, dtype=torch.float32)
-    tensor.numpy()[:] = values
-    return tensor
-
-
-def _cut(rows: pa.RecordBatch, schema: Schema, size: int, buckets: int | None) -> Iterator[Batch]:
-    features = schema.features
-    bags: list[tuple[NDArray[np.int64], NDArray[np.int64]]] = []  # ids and offsets, by feature
-    numbers, weights = [], {}
-    one_each = np.arange(len(rows) + 1)
-    for feature in features:
-        column, offsets = rows[feature.name], one_each
-        if feature.is_jagged:
-            offsets = column.offsets.to_numpy()
-            column, offsets = column.flatten(), offsets - offsets[0]
-        if feature.part == "weighted":
-            column, weights[len(bags)] = column.field("id"), column.field("weight").to_numpy()
-        values = column.to_numpy()
-        if feature.part == "bin":
-            assert feature.column.scaling is not None
-            numbers.append(standardized(values, feature.column.scaling))
-            values = binned(values, feature.column.scaling)
-        elif buckets and feature.rows is None:
-            values = bucket(values, buckets)
-        bags.append((values, offsets))
-    dense = np.stack(numbers, axis=1) if numbers else np.empty((len(rows), 0), np.float32)
-    labels = rows[LABEL].to_numpy().copy() if LABEL in rows.schema.names else None
-    jagged = any(feature.is_jagged for feature in features)
-    feature_names = tuple(feature.name for feature in features)
-
-    for start in range(0, len(rows), size):
-        end = min(start + size, len(rows))
-        spans = [slice(offsets[start], offsets[end]) for _, offsets in bags]
-        values = np.concatenate([ids[span] for (ids, _), span in zip(bags, spans, strict=True)])
-        factors = None
-        if weights:
-            parts = [
-                weights[at][span] if at in weights else np.ones(span.stop - span.start, np.float32)
-                for at, span in enumerate(spans)
-            ]
-            factors = torch.from_numpy(np.concatenate(parts))
-        bounds = np.arange(len(bags) * (end - start) + 1)
-        if jagged:
-            np.cumsum([np.diff(offsets[start : end + 1]) for _, offsets in bags], out=bounds[1:])
-        yield Batch(
-            Ids(feature_names, torch.from_numpy(values), torch.from_numpy(bounds), factors),
-            _aligned(dense[start:end]),
-            None if labels is None else torch.from_numpy(labels[start:end]),
-        )
+        for start in range(0, whole, size):
+            yield window[start : start + size]
+        left = Rows.joined([window[whole:]])  # a copy, so that the window can be freed
+    if left:
+        yield left

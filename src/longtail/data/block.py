@@ -1,7 +1,8 @@
 """A block of rows as they were read, and what is done about the bad ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -33,13 +34,26 @@ class Block:
     faults: Sequence[Fault] = ()
     # By column, where it is not a point. `None` means that 1,234 could be read either way.
     decimals: Mapping[str, str | None] = field(default_factory=dict)
+    # Where reading began inside a text file, the lines before are counted only for a message.
+    places_before: Callable[[], int] = int
+    totals: int | None = None  # the place of a totals row that was left out
 
     def __len__(self) -> int:
         return len(self.places)
 
     def describe(self, fault: Fault, row: int) -> str:
         column = "" if fault.column is None else f", column {fault.column!r}"
-        return f"{self.origin}, {self.unit} {self.places[row]}{column}: {fault.describe(row)}"
+        return f"{self.locate(self.places[row])}{column}: {fault.describe(row)}"
+
+    def locate(self, place: int) -> str:
+        return f"{self.origin}, {self.unit} {self.places_before() + place}"
+
+
+class Part(NamedTuple):
+    """A stretch of a file that can be read without the rest."""
+
+    size: int  # in the file
+    blocks: Callable[[], Iterator[Block]]
 
 
 @dataclass
@@ -49,6 +63,7 @@ class BadRows:
     skip: bool = False
     count: int = 0
     examples: list[str] = field(default_factory=list)
+    totals: list[str] = field(default_factory=list)  # where the first totals rows were left out
 
     def settle(self, block: Block, faults: Sequence[Fault]) -> Mask:
         """The rows of `block` that are good."""
@@ -61,4 +76,13 @@ class BadRows:
                 raise InputError(f"{message} To leave out such rows, use --skip-bad-rows.")
             self.examples.append(message)
         self.count += int(bad.sum())
+        if block.totals is not None and len(self.totals) < _EXAMPLES:
+            self.totals.append(block.locate(block.totals))
         return ~bad
+
+    def notes(self) -> list[str]:
+        """What a user should be told once the reading is done."""
+        notes = [f"Left out a totals row: {place}." for place in self.totals]
+        if self.count:
+            notes.append(f"Bad rows skipped: {self.count:,}. The first:")
+        return notes + [f"  {example}" for example in self.examples]

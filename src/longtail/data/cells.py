@@ -3,6 +3,8 @@
 Saved runs hold the ids made here, so what a cell maps to is part of the stored format.
 """
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longtail.data.compiling import inlined, kernel
+from longtail.data.intrinsics import load_word
+from longtail.data.records import NO_CELL, TextColumns
 
 MISSING_ID = np.iinfo(np.int64).min
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 MISSING_WORDS = ("", "?", "-", "na", "n/a", "nan", "null", "none", "\\n", "#n/a", "<na>")
 
 # What a cell turned out to be.
@@ -33,6 +38,12 @@ _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 # Spreadsheets write numbers of 12 digits or more with an exponent, and drop digits to do so.
 _ROUNDED = 1e11
 
+_FIRST_COMBINING = 0xCC  # NFC changes nothing below U+0300, whose UTF-8 starts with this
+_TILE = 64  # rows, whose text stays in cache while one column after another is parsed
+_IF_EMPTY = np.array([0, np.nan])
+_EACH_BYTE = np.uint64(0x0101010101010101)
+_ZEROS, _TOP_BITS = _EACH_BYTE * np.uint64(_ZERO), _EACH_BYTE * np.uint64(0x80)
+
 _LARGE_STRING = pa.large_string()
 
 Kinds = NDArray[np.uint8]
@@ -52,6 +63,29 @@ def parse_ids(cells: pa.Array) -> tuple[NDArray[np.int64], Kinds]:
     return ids, kinds
 
 
+def parse_id_columns(text: TextColumns, names: Sequence[str], ids: NDArray[np.int64]) -> list[str]:
+    """Fills a row of `ids` for each column. Returns those that need `parse_ids` and `composed`."""
+    places, doubtful = _places(text, names), np.zeros(len(names), np.bool_)
+    _parse_id_columns(text.records.text, text.records.bounds, text.first, places, ids, doubtful)
+    return list(compress(names, doubtful))
+
+
+def parse_number_columns(
+    text: TextColumns, names: Sequence[str], marks: Sequence[str], numbers: NDArray[np.float32]
+) -> list[str]:
+    """Fills a row of `numbers` for each column. Returns those that need `parse_numbers`."""
+    places, doubtful = _places(text, names), np.zeros(len(names), np.bool_)
+    decimals, records = np.array([ord(mark) for mark in marks], np.int64), text.records
+    _parse_number_columns(
+        records.text, records.bounds, text.first, places, decimals, numbers, doubtful
+    )
+    return list(compress(names, doubtful))
+
+
+def _places(text: TextColumns, names: Sequence[str]) -> NDArray[np.int64]:
+    return np.array([text.places[name] for name in names], np.int64)
+
+
 def contains(cells: pa.Array, mark: str) -> bool:
     """Whether any cell holds an ASCII character."""
     data, bounds = _buffers(cells)
@@ -61,7 +95,7 @@ def contains(cells: pa.Array, mark: str) -> bool:
 def composed(cells: pa.Array) -> pa.Array:
     """The cells in Unicode's NFC, so that é is one id however it was typed."""
     data, bounds = _buffers(cells)
-    if data[bounds[0] : bounds[-1]].max(initial=0) < 0xCC:  # NFC changes nothing below U+0300
+    if data[bounds[0] : bounds[-1]].max(initial=0) < _FIRST_COMBINING:
         return cells
     return pc.utf8_normalize(cells, "NFC")
 
@@ -180,21 +214,67 @@ def _number(data: Any, a: int, b: int, decimal: int) -> float:
 
 
 @kernel
+def _any_number(data: Any, a: int, b: int, decimal: int) -> tuple[float, int]:
+    a, b = _trim(data, a, b)
+    value = _number(data, a, b, decimal)
+    if np.isinf(value):
+        return np.nan, MISSING
+    if not np.isnan(value):
+        return value, VALUE
+    word = _word(data, a, b)
+    if word in (_TRUE, _FALSE):
+        return (1.0 if word == _TRUE else 0.0), VALUE
+    if _among(word, _MISSING) or _among(word, _INFINITE):
+        return np.nan, MISSING
+    # A spreadsheet's #DIV/0! or #VALUE! is no value either.
+    return np.nan, MISSING if data[a] == _HASH and data[b - 1] == _BANG else BAD
+
+
+@inlined
+def _short_integer(data: Any, a: int, b: int) -> Any:
+    """The value of up to eight digits, or -1. It does not branch on their number. None give 0."""
+    if b - a > 8 or a + 8 > len(data):
+        return -1
+    half = np.uint64(32 - 4 * (b - a))  # twice, since a shift by 64 is undefined
+    digits = (load_word(data, a) ^ _ZEROS) << half << half
+    if (digits | (digits + _EACH_BYTE * np.uint64(0x80 - 10))) & _TOP_BITS:
+        return -1
+    digits = (digits * np.uint64(10) + (digits >> np.uint64(8))) & np.uint64(0x00FF00FF00FF00FF)
+    digits = (digits * np.uint64(100) + (digits >> np.uint64(16))) & np.uint64(0x0000FFFF0000FFFF)
+    return np.int64((digits * np.uint64(10_000) + (digits >> np.uint64(32))) & np.uint64(2**32 - 1))
+
+
+@inlined
+def _cell_number(data: Any, a: int, b: int, decimal: int) -> tuple[float, int]:
+    whole = _short_integer(data, a, b)
+    if whole < 0:
+        return _any_number(data, a, b, decimal)
+    empty = np.uint64(a == b)  # looked up, since a branch on it would often be guessed wrong
+    return whole + _IF_EMPTY[empty], MISSING * (a == b)
+
+
+@kernel
 def _parse_numbers(data: Any, bounds: Any, decimal: int, values: Any, kinds: Any) -> None:
     for row in range(len(values)):
-        a, b = _trim(data, bounds[row], bounds[row + 1])
-        value, kind = _number(data, a, b, decimal), VALUE
-        if np.isinf(value):
-            value, kind = np.nan, MISSING
-        elif np.isnan(value):
-            word = _word(data, a, b)
-            if word in (_TRUE, _FALSE):
-                value = 1.0 if word == _TRUE else 0.0
-            elif _among(word, _MISSING) or _among(word, _INFINITE):
-                kind = MISSING
-            else:  # a spreadsheet's #DIV/0! or #VALUE! is no value either
-                kind = MISSING if data[a] == _HASH and data[b - 1] == _BANG else BAD
-        values[row], kinds[row] = value, kind
+        values[row], kinds[row] = _cell_number(data, bounds[row], bounds[row + 1], decimal)
+
+
+@kernel
+def _parse_number_columns(
+    data: Any, bounds: Any, first: Any, places: Any, decimals: Any, numbers: Any, doubtful: Any
+) -> None:
+    for tile in range(0, len(first), _TILE):
+        own = first[tile : tile + _TILE]
+        for column in range(len(places)):
+            out, place, decimal, bad = numbers[column, tile:], places[column], decimals[column], 0
+            for row in range(len(own)):
+                if own[row] != NO_CELL:
+                    cell = np.uint64(own[row] + place)
+                    a, b = np.int64(bounds[cell, 0]), np.int64(bounds[cell, 1])
+                    value, kind = _cell_number(data, a, b, decimal)  # type: ignore[arg-type]
+                    out[row] = value
+                    bad |= (kind == BAD) | (abs(value) > FLOAT32_MAX)
+            doubtful[column] |= bad != 0
 
 
 @kernel
@@ -232,17 +312,59 @@ def _id(data: Any, a: int, b: int) -> tuple[int, int]:
 
 
 @kernel
+def _any_id(data: Any, a: int, b: int) -> tuple[int, int, bool]:
+    a, b = _trim(data, a, b)
+    state, plain, largest = _FNV_BASIS, True, 0
+    # Hex ids defeat branch prediction, so sort out the common case without branches.
+    for at in range(a, b):
+        byte = data[np.uint64(at)]
+        state = (state ^ np.uint64(byte)) * _FNV_PRIME
+        plain &= byte != _PLUS
+        largest = max(largest, byte)
+    if plain & (largest > _NINE) & (b - a > _LONGEST_WORD):
+        return np.int64(state), TEXT, largest >= _FIRST_COMBINING  # type: ignore[return-value]
+    value, kind = _id(data, a, b)
+    return value, kind, largest >= _FIRST_COMBINING
+
+
+@inlined
+def _cell_id(data: Any, a: int, b: int) -> tuple[int, int, bool]:
+    """A cell's id and kind, and whether NFC might change it."""
+    if b - a == 8:
+        word = load_word(data, a)
+        # ASCII from "0" up, with a letter: such text is hashed as it stands.
+        high = (word + _EACH_BYTE * np.uint64(0x80 - _ZERO)) & ~word & _TOP_BITS
+        if (high == _TOP_BITS) & ((word & _EACH_BYTE * np.uint64(0x40)) != 0):
+            state = _FNV_BASIS
+            for k in range(8):
+                state = (state ^ np.uint64(data[np.uint64(a + k)])) * _FNV_PRIME
+            return np.int64(state), TEXT, False  # type: ignore[return-value]
+    if a == b:
+        return MISSING_ID, MISSING, False
+    whole = _short_integer(data, a, b)
+    if whole >= 0 and data[a] != _ZERO:
+        return whole, VALUE, False
+    return _any_id(data, a, b)
+
+
+@kernel
 def _parse_ids(data: Any, bounds: Any, ids: Any, kinds: Any) -> None:
     for row in range(len(ids)):
-        a, b = _trim(data, bounds[row], bounds[row + 1])
-        state, plain, lettered = _FNV_BASIS, True, False
-        # Hex ids defeat branch prediction, so sort out the common case without branches.
-        for at in range(a, b):
-            byte = data[np.uint64(at)]
-            state = (state ^ np.uint64(byte)) * _FNV_PRIME
-            plain &= byte != _PLUS
-            lettered |= byte > _NINE
-        if plain & lettered & (b - a > _LONGEST_WORD):
-            ids[row], kinds[row] = np.int64(state), TEXT
-        else:
-            ids[row], kinds[row] = _id(data, a, b)
+        ids[row], kinds[row], _ = _cell_id(data, bounds[row], bounds[row + 1])
+
+
+@kernel
+def _parse_id_columns(
+    data: Any, bounds: Any, first: Any, places: Any, ids: Any, doubtful: Any
+) -> None:
+    for tile in range(0, len(first), _TILE):
+        own = first[tile : tile + _TILE]
+        for column in range(len(places)):
+            out, place, bad = ids[column, tile:], places[column], False
+            for row in range(len(own)):
+                if own[row] != NO_CELL:
+                    cell = np.uint64(own[row] + place)
+                    a, b = np.int64(bounds[cell, 0]), np.int64(bounds[cell, 1])
+                    out[row], kind, accented = _cell_id(data, a, b)  # type: ignore[arg-type]
+                    bad |= (kind == BAD) | accented
+            doubtful[column] |= bad

@@ -10,14 +10,17 @@ from longtail.kernel_cache import KernelCache, digest_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_SOURCES = Path(__file__), Path(__file__).with_name("intrinsics.py")
+
 
 def kernel(function: F, **options: Any) -> F:
     """Kernels allocate nothing, so they do without reference counts, which cost more than a cell.
 
-    The cache would miss a change in another file, so a kernel calls only those in its own.
+    The cache would miss a change in another file, so a kernel calls only those in its own, and
+    the intrinsics.
     """
     dispatcher = njit(nogil=True, _nrt=False, **options)(function)
-    dispatcher._cache = KernelCache(function, digest_of(Path(__file__)))
+    dispatcher._cache = KernelCache(function, digest_of(*_SOURCES))
     return cast(F, dispatcher)
 
 

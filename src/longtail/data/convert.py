@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 
 from longtail.core.errors import InputError
 from longtail.data.block import Block, Fault, Mask
-from longtail.data.cells import BAD, MISSING_ID, composed, parse_ids, parse_numbers
+from longtail.data.cells import BAD, FLOAT32_MAX, MISSING_ID, composed, parse_ids, parse_numbers
 from longtail.data.names import quoted
 from longtail.data.options import MAX_IDS_IN_CELL
+from longtail.data.rows import Bags
+from longtail.data.units import without_unit
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BRACKETED = r"(?s)^\s*\[.*\]\s*$"
@@ -63,21 +65,25 @@ def flags(array: pa.Array) -> Mask:
     return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False), np.bool_)
 
 
+def no_fault(block: Block) -> Fault:
+    return Fault(np.zeros(len(block), np.bool_), str)
+
+
 def cell_fault(block: Block, name: str, rows: Mask, problem: str) -> Fault:
     return Fault(rows, lambda row: f"{quoted(block.columns[name][row].as_py())} {problem}", name)
 
 
 def to_numbers(
-    block: Block, name: str, remedy: str = "If the column holds ids, train with it in --sparse."
+    block: Block, name: str, unit: str | None, remedy: str
 ) -> tuple[NDArray[np.float64], Fault]:
     """NaN stands for a missing or infinite value."""
     cells = plain(block.columns[name])
     if pa.types.is_integer(cells.type) or cells.type == pa.float64():
         values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         values = np.where(np.isfinite(values), values, np.nan)
-        return values, Fault(np.zeros(len(cells), np.bool_), str)
+        return values, no_fault(block)
     # A float32 goes by its shortest text, so that 0.1 is 0.1 against a threshold.
-    text, decimal = text_of(block, name), block.decimals.get(name, ".")
+    text, decimal = without_unit(text_of(block, name), unit), block.decimals.get(name, ".")
     values, kinds = parse_numbers(text, decimal or ".")
     if decimal is None:
         unsure = flags(pc.match_substring(text, ",")) & (kinds != BAD)
@@ -85,7 +91,19 @@ def to_numbers(
             problem = "has a decimal comma or a comma between thousands. Name the --decimal mark."
             fault = cell_fault(block, name, unsure, problem)
             raise InputError(block.describe(fault, int(unsure.argmax())))
-    return values, cell_fault(block, name, kinds == BAD, f"is not a number. {remedy}")
+    problem = f"is not a number in {quoted(unit)}." if unit else "is not a number."
+    return values, cell_fault(block, name, kinds == BAD, f"{problem} {remedy}")
+
+
+def to_floats(block: Block, name: str, unit: str | None) -> tuple[NDArray[np.float32], Fault]:
+    """Numbers as a model takes them."""
+    cells = plain(block.columns[name])
+    if cells.type == pa.float32():
+        narrow = cells.to_numpy(zero_copy_only=False)
+        return np.where(np.isinf(narrow), np.float32("nan"), narrow), no_fault(block)
+    remedy = "If the column holds ids, train with it in --sparse."
+    values, fault = to_numbers(block, name, unit, remedy)
+    return values.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32), fault
 
 
 def to_ids(block: Block, name: str) -> tuple[NDArray[np.int64], Fault]:
@@ -97,7 +115,9 @@ def to_ids(block: Block, name: str) -> tuple[NDArray[np.int64], Fault]:
 def _ids(block: Block, name: str, cells: pa.Array) -> tuple[NDArray[np.int64], Mask]:
     cells = plain(cells)
     if pa.types.is_integer(cells.type) and cells.type != pa.uint64():
-        ids = cells.cast(pa.int64()).fill_null(MISSING_ID).to_numpy()
+        if cells.null_count:
+            cells = cells.cast(pa.int64()).fill_null(MISSING_ID)
+        ids = cells.to_numpy().astype(np.int64, copy=False)
         return ids, np.zeros(len(ids), np.bool_)
     text = text_of(block, name, cells)
     ids, kinds = parse_ids(composed(text) if cells.type in _STRINGS else text)
@@ -110,46 +130,42 @@ def _ids(block: Block, name: str, cells: pa.Array) -> tuple[NDArray[np.int64], M
     return ids, ~exact & np.isfinite(values)
 
 
-def rows_with(marked: Mask, rows: NDArray[np.int64], count: int) -> Mask:
-    """Which of `count` rows own a marked item, given each item's row."""
-    return np.bincount(rows[marked], minlength=count) > 0
-
-
-def to_lists(
-    block: Block, name: str, separator: str, weighted: bool
-) -> tuple[pa.LargeListArray, Fault]:
+def to_lists(block: Block, name: str, separator: str, weighted: bool) -> tuple[Bags, Fault]:
     """Lists of ids, without the missing ones, from lists or from text.
 
-    `weighted` items are `id:weight`, and become structs of those two.
+    `weighted` items are `id:weight`.
     """
     cells = plain(block.columns[name])
     if not is_list(cells.type):
         cells = split_lists(text_of(block, name), separator)
-    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-    items, rows = cells.flatten(), np.repeat(np.arange(len(cells)), lengths)
+    lengths, items, weights = pc.list_value_length(cells), cells.flatten(), None
+    lengths = (lengths.fill_null(0) if cells.null_count else lengths).to_numpy()
+    offsets = np.zeros(len(cells) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
     if weighted:
         parts = pc.extract_regex(text_of(block, name, items), "^(?P<id>.*?)(?::(?P<weight>.*))?$")
         ids, bad = _ids(block, name, pc.struct_field(parts, "id"))
-        weights = parse_numbers(pc.struct_field(parts, "weight"))[0]
-        present = (ids != MISSING_ID) & (weights != 0)
-        bad |= present & np.isnan(weights)
+        given = parse_numbers(pc.struct_field(parts, "weight"))[0]
+        present = (ids != MISSING_ID) & (given != 0)
+        bad |= present & np.isnan(given)
         # A weight of 1 stays 1, and a large one cannot blow up a step.
-        weights = np.copysign(np.log2(1 + np.abs(weights)), weights).astype(np.float32)
-        values = pa.StructArray.from_arrays([ids[present], weights[present]], ["id", "weight"])
+        weights = np.copysign(np.log2(1 + np.abs(given)), given).astype(np.float32)[present]
     else:
         ids, bad = _ids(block, name, items)
-        values = ids[present := ids != MISSING_ID]
-    offsets = np.searchsorted(rows[present], np.arange(len(cells) + 1))
-    long = lengths > MAX_IDS_IN_CELL
+        present = ids != MISSING_ID
+    bags = Bags(ids, offsets, weights)
+    if not present.all():
+        bags = Bags(ids[present], np.searchsorted(np.flatnonzero(present), offsets), weights)
+    faulty = lengths > MAX_IDS_IN_CELL
+    faulty[np.searchsorted(offsets, np.flatnonzero(bad), "right") - 1] = True
 
     def describe(row: int) -> str:
-        if long[row]:
+        if lengths[row] > MAX_IDS_IN_CELL:
             return f"more than the limit of {MAX_IDS_IN_CELL:,} ids. Keep the latest ones."
-        item = quoted(items[int((bad & (rows == row)).argmax())].as_py())
+        item = quoted(items[int(offsets[row] + bad[offsets[row] :].argmax())].as_py())
         return f"{item} {'is not id:weight.' if weighted else _ROUNDED_ID}"
 
-    fault = Fault(long | rows_with(bad, rows, len(cells)), describe, name)
-    return pa.LargeListArray.from_arrays(offsets, values), fault
+    return bags, Fault(faulty, describe, name)
 
 
 def split_lists(text: pa.Array, separator: str) -> pa.Array:

@@ -11,7 +11,8 @@ from longtail.core.errors import InputError
 from longtail.data import names
 from longtail.data.cells import MISSING_WORDS
 from longtail.data.options import MAX_COLUMNS, Reading
-from longtail.data.split import Records, split
+from longtail.data.records import Records
+from longtail.data.split import split
 
 # On a tie the earlier wins: commas and bars also occur inside cells.
 _SEPARATORS = ("\t", "\x01", "::", ";", ",", "|", " ")

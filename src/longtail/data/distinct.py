@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from longtail.data.batches import scrambled
+from longtail.data.hashing import scrambled
 
 
 class DistinctCount:

@@ -1,32 +1,30 @@
-"""Blocks to encoded rows: an Arrow batch with a column for each feature, and the label."""
+"""Blocks to encoded rows, by a schema."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from longtail.core.errors import InputError
 from longtail.data import names
 from longtail.data.ahead import ahead
-from longtail.data.block import BadRows, Block, Fault, Mask
-from longtail.data.convert import to_ids, to_lists, to_numbers
+from longtail.data.block import BadRows, Block, Fault, Mask, Part
+from longtail.data.cells import parse_id_columns, parse_number_columns
+from longtail.data.convert import to_floats, to_ids, to_lists
 from longtail.data.labels import LabelReader
 from longtail.data.options import Reading
-from longtail.data.schema import Column, Schema
+from longtail.data.records import TextColumns
+from longtail.data.rows import Float32s, Int64s, Layout, Rows
+from longtail.data.schema import Schema
 from longtail.data.sources import Source, open_source
-from longtail.data.times import to_seconds
-
-LABEL = "label"
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+from longtail.data.times import hours_and_weekdays, to_seconds
 
 
 @dataclass(frozen=True)
 class Encoded:
-    rows: pa.RecordBatch  # the good rows only
+    rows: Rows  # the good rows only
     good: Mask  # which of the block's rows those are
     block: Block
 
@@ -41,57 +39,79 @@ class Encoder:
         labels: LabelReader | None = None,
         keep: Sequence[str] = (),
     ) -> None:
-        self.bad_rows = BadRows(reading.skip_bad_rows)
+        self.bad_rows, self.layout = BadRows(reading.skip_bad_rows), Layout.of(schema)
         self._schema, self._reading, self._labels = schema, reading, labels
-        self._inputs, self._features = schema.inputs, [f.name for f in schema.features]
+        self._inputs, self._numbers, features = schema.inputs, schema.numbers, schema.features
+        self._singles = [features[index] for index in self.layout.singles]
         self._wanted = [column.name for column in self._inputs] + list(keep)
         self._wanted += [labels.label.name] if labels else []
 
-    def check(self, paths: Iterable[Path]) -> None:
-        """Finds a missing column now, not after hours spent on the files before it."""
-        for path in paths:
-            if (source := self._open(path)).names:
-                self._match(source)
+    def parts(self, paths: Sequence[Path], size: int | None = None) -> list[Part]:
+        """Opens every file, so a missing column is found before hours are spent on the others."""
+        sources = (source for source in map(self._open, paths) if source.names)
+        return [part for source in sources for part in source.parts(self._match(source), size)]
 
-    def read_files(self, paths: Sequence[Path]) -> Generator[Encoded]:
+    def read(self, parts: Sequence[Part]) -> Generator[Encoded]:
         """Splitting and converting each run in a thread, ahead of the caller."""
 
         def encoded() -> Iterator[Encoded]:
-            with closing(ahead(self._blocks(paths), 2)) as blocks:
+            with closing(ahead(_blocks(parts), 2)) as blocks:
                 yield from map(self._encode, blocks)
 
         return ahead(encoded(), 2)
 
-    def read(self, source: Source) -> Iterator[Encoded]:
-        return map(self._encode, source.blocks(self._match(source)))
-
-    def _blocks(self, paths: Sequence[Path]) -> Iterator[Block]:
-        """The files' blocks, each with the share of all the files that has been read."""
-        sizes = [path.stat().st_size + 1 for path in paths]
-        done, total, rows = 0, sum(sizes), 0
-        for path, size in zip(paths, sizes, strict=True):
-            if (source := self._open(path)).names:
-                for block in source.blocks(self._match(source)):
-                    rows += len(block)
-                    yield replace(block, share=(done + block.share * size) / total)
-            done += size
-        if not rows:
-            raise no_rows(paths)
+    def read_source(self, source: Source) -> Iterator[Encoded]:
+        """In the caller's thread."""
+        return map(self._encode, _blocks(source.parts(self._match(source))))
 
     def _encode(self, block: Block) -> Encoded:
-        arrays: list[pa.Array] = []
-        faults = list(block.faults)
+        singles = np.empty((len(self._singles), len(block)), np.int64)
+        numbers = np.empty((len(self._numbers), len(block)), np.float32)
+        found = self._read_numbers(block, numbers) | self._read_singles(block, singles)
+        lists = []
         for column in self._inputs:
-            parts, fault = self._convert(block, column)
-            arrays += parts
-            faults.append(fault)
-        columns = dict(zip(self._features, arrays, strict=True))
+            if column.role in ("list", "weighted"):
+                separator, weighted = column.separator or "|", column.role == "weighted"
+                bags, found[column.name] = to_lists(block, column.name, separator, weighted)
+                lists.append(bags)
+        faults = [*block.faults, *(found[c.name] for c in self._inputs if c.name in found)]
+        labels = np.full(len(block), np.nan, np.float32)
         if self._labels:
-            columns[LABEL], label_faults = self._labels.read(block)
+            labels, label_faults = self._labels.read(block)
             faults += label_faults
         good = self.bad_rows.settle(block, faults)
-        rows = pa.record_batch(columns)
-        return Encoded(rows if good.all() else rows.filter(good), good, block)
+        rows = Rows.pack(self.layout, singles, numbers, lists, labels)
+        return Encoded(rows if good.all() else rows[good], good, block)
+
+    def _read_numbers(self, block: Block, numbers: Float32s) -> dict[str, Fault]:
+        left = {column.name for column in self._numbers}
+        if isinstance(block.columns, TextColumns):
+            marks = {c.name: block.decimals.get(c.name, ".") for c in self._numbers}
+            left = {name for name, mark in marks.items() if mark is None}
+            usable = [mark or "." for mark in marks.values()]
+            left.update(parse_number_columns(block.columns, list(marks), usable, numbers))
+        faults = {}
+        for index, column in enumerate(self._numbers):
+            if column.name in left:
+                numbers[index], fault = to_floats(block, column.name, column.unit)
+                if column.role == "number":  # where both are read, a cell need only be an id
+                    faults[column.name] = fault
+        return faults
+
+    def _read_singles(self, block: Block, singles: Int64s) -> dict[str, Fault]:
+        left = [feature.column.name for feature in self._singles]
+        if isinstance(block.columns, TextColumns):
+            left = parse_id_columns(block.columns, left, singles)
+        faults, wanted = {}, set(left)
+        for index, feature in enumerate(self._singles):
+            name = feature.column.name
+            if feature.part == "hour":
+                date_format = self._reading.date_format or feature.column.date_format
+                seconds, faults[name] = to_seconds(block, name, date_format)
+                singles[index : index + 2] = hours_and_weekdays(seconds)
+            elif feature.part == "id" and name in wanted:
+                singles[index], faults[name] = to_ids(block, name)
+        return faults
 
     def _open(self, path: Path) -> Source:
         known = [column.name for column in self._inputs] if self._schema.has_header else []
@@ -115,29 +135,11 @@ class Encoder:
         own = dict(zip(trained, source.names, strict=True))
         return {name: own[names.find(name, trained, source.origin)] for name in self._wanted}
 
-    def _convert(self, block: Block, column: Column) -> tuple[list[pa.Array], Fault]:
-        name = column.name
-        if column.role in ("list", "weighted"):
-            lists, fault = to_lists(block, name, column.separator or "|", column.role != "list")
-            return [lists], fault
-        if column.role == "time":
-            seconds, fault = to_seconds(
-                block, name, self._reading.date_format or column.date_format
-            )
-            missing = np.isnan(seconds)
-            hours = np.where(missing, 0, seconds).astype(np.int64) // 3600
-            weekdays = (hours // 24 + 3) % 7  # 1970 began on a Thursday
-            return [np.where(missing, 24, hours % 24), np.where(missing, 7, weekdays)], fault
-        parts: list[np.ndarray] = []
-        if column.role != "id":
-            numbers, fault = to_numbers(block, name)
-            parts.append(numbers.clip(-_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32))
-        if column.role != "number":  # where both are read, a cell need only be an id
-            ids, fault = to_ids(block, name)
-            parts.insert(0, ids)
-        return parts, fault
 
-
-def no_rows(paths: Sequence[Path]) -> InputError:
-    others = f" or the {len(paths) - 1} other files" if len(paths) > 1 else ""
-    return InputError(f"There are no rows in {paths[0]}{others}. Check how it was exported.")
+def _blocks(parts: Sequence[Part]) -> Iterator[Block]:
+    """Each block with the share of all the parts that has been read."""
+    done, total = 0, max(sum(part.size for part in parts), 1)
+    for part in parts:
+        for block in part.blocks():
+            yield replace(block, share=(done + block.share * part.size) / total)
+        done += part.size

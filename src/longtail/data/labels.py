@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -20,6 +21,7 @@ CHOICES = (
     "or use --task regression."
 )
 
+_FOR_CLASSES = "For named classes, use --positive."
 _USUAL = dict.fromkeys(("true", "t", "yes", "y"), "1") | dict.fromkeys(
     ("false", "f", "no", "n"), "0"
 )
@@ -44,25 +46,28 @@ class LabelReader:
         label = self.label
         if label.task == "binary" and label.threshold is None:
             return self._classes(block)
-        values, fault = to_numbers(block, label.name, "For named classes, use --positive.")
+        values, fault = to_numbers(block, label.name, label.unit, _FOR_CLASSES)
         unusable = cell_fault(block, label.name, ~(np.abs(values) < 1e30), "is no usable label.")
         targets = values.clip(-1e30, 1e30) if label.threshold is None else values >= label.threshold
         return targets.astype(np.float32), [fault, unusable]
 
     def _classes(self, block: Block) -> tuple[NDArray[np.float32], list[Fault]]:
-        encoded = pc.dictionary_encode(text_of(block, self.label.name).fill_null(""))
+        name, cells = self.label.name, block.columns[self.label.name]
+        if not pa.types.is_integer(cells.type):  # of integers, only the distinct ones need text
+            cells = text_of(block, name)
+        encoded = pc.dictionary_encode(cells, null_encoding="encode")
         if len(encoded.dictionary) > 10 * MAX_CLASSES:
             raise self._too_many(block)
-        values = readable(encoded.dictionary)
+        values = readable(text_of(block, name, encoded.dictionary).fill_null(""))
         verdicts = [self._judge(block, canonical(value)) for value in values]
         codes = encoded.indices.to_numpy()
-        bad = np.array([isinstance(verdict, str) for verdict in verdicts])[codes]
+        bad = np.array([isinstance(verdict, str) for verdict in verdicts], np.bool_)[codes]
         targets = np.array([verdict is True for verdict in verdicts], np.float32)[codes]
 
         def describe(row: int) -> str:
             return f"the label {quoted(values[codes[row]])} {verdicts[codes[row]]}"
 
-        return targets, [Fault(bad, describe, self.label.name)]
+        return targets, [Fault(bad, describe, name)]
 
     def _judge(self, block: Block, value: str) -> bool | str:
         """Whether `value` is positive, or what is wrong with it."""

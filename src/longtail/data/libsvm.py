@@ -8,18 +8,19 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from longtail.data.block import Block, Fault
-from longtail.data.convert import flags, rows_with
-from longtail.data.files import read_text
+from longtail.data.block import Block, Fault, Part
+from longtail.data.convert import flags
 from longtail.data.names import quoted
 from longtail.data.options import MAX_COLUMNS, Reading
-from longtail.data.split import Records, split_stream
+from longtail.data.records import Records
+from longtail.data.stretches import Stretch, stretches
 
 _TERM = r"[^\s:,;]+:[-+.\deE]+"
 _LINE = re.compile(rf"(?:[-+.\d]+\s+)?(?:qid:\S+\s+)?(?:(\d+:)?{_TERM}(?:\s+|$))+")
@@ -54,23 +55,22 @@ class LibsvmSource:
         if kind == "libsvm":
             found = {0, 1}
         else:
-            for records, _ in itertools.islice(self._records(), _CHUNKS_SEARCHED):
+            (whole,) = stretches(path, reading.encoding, " ", None)
+            for records, _ in itertools.islice(self._records(whole), _CHUNKS_SEARCHED):
                 found.update(np.unique(self._terms(records).columns).tolist())
         self._columns = sorted(found)
         self.names = tuple(f"c{column}" for column in self._columns)
 
-    def _records(self) -> Iterator[tuple[Records, float]]:
-        chunks = read_text(self._path, self._encoding)
-        spaced = ((chunk.replace(b"\t", b" "), share) for chunk, share in chunks)
-        for records, share in split_stream(spaced, " ", self.origin):
-            records = records[~flags(pc.starts_with(records.cells.take(records.first), "#"))]
+    def _records(self, stretch: Stretch) -> Iterator[tuple[Records, float]]:
+        for records, share in stretch.records(tabs_as_spaces=True):
+            records = records[~flags(pc.starts_with(records.take(records.first), "#"))]
             if len(records):
                 yield records, share
 
     def _terms(self, records: Records) -> _Terms:
         rows = np.repeat(np.arange(len(records)), records.filled)
         starts = records.filled.cumsum() - records.filled
-        words = records.cells.take(np.arange(len(rows)) + (records.first - starts)[rows])
+        words = records.take(np.arange(len(rows)) + (records.first - starts)[rows])
         labelled = ~flags(pc.match_substring(words.take(starts), ":"))
         comments = flags(pc.starts_with(words, "#")).cumsum()
         is_term = (comments == comments[starts][rows]) & ~flags(pc.starts_with(words, "qid:"))
@@ -84,8 +84,12 @@ class LibsvmSource:
         columns = np.where(fields < MAX_COLUMNS - 1, fields + 1, 0)
         return _Terms(labels, pc.struct_field(parts, "term"), rows, columns)
 
-    def blocks(self, columns: Mapping[str, str]) -> Iterator[Block]:
-        for records, share in self._records():
+    def parts(self, columns: Mapping[str, str], size: int | None = None) -> list[Part]:
+        cut = stretches(self._path, self._encoding, " ", size)
+        return [Part(each.size, partial(self._blocks, columns, each)) for each in cut]
+
+    def _blocks(self, columns: Mapping[str, str], stretch: Stretch) -> Iterator[Block]:
+        for records, share in self._records(stretch):
             found = self._terms(records)
             cells = {}
             for name, own in columns.items():
@@ -94,8 +98,9 @@ class LibsvmSource:
                 lists = pa.LargeListArray.from_arrays(offsets, found.terms.filter(mine))
                 cells[name] = found.labels if own == "c0" else lists
             stray = ~np.isin(found.columns, self._columns[1:])
-            fault = self._fault(records, rows_with(stray, found.rows, len(records)))
-            yield Block(self.origin, cells, records.lines, "line", share, [fault])
+            fault = self._fault(records, np.bincount(found.rows[stray], minlength=len(records)) > 0)
+            before = stretch.lines_before
+            yield Block(self.origin, cells, records.lines, "line", share, [fault], {}, before)
 
     def _fault(self, records: Records, rows: np.ndarray) -> Fault:
         form = "id:weight"

@@ -8,6 +8,8 @@ from typing import Any, Literal
 Role = Literal["id", "number", "both", "list", "weighted", "time", "ignored"]
 Part = Literal["id", "list", "weighted", "bin", "hour", "weekday"]
 
+BINS = 64
+
 _PARTS: dict[Role, tuple[Part, ...]] = {
     "id": ("id",),
     "number": ("bin",),
@@ -35,6 +37,7 @@ class Column:
     separator: str | None = None  # of a list
     date_format: str | None = None  # of a time
     scaling: Scaling | None = None  # of a number, once training has measured it
+    unit: str | None = None  # of a number, such as "kg" or "$"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,7 @@ class Label:
     threshold: float | None = None
     positive: str | None = None
     negatives: tuple[str, ...] = ()  # the other classes that training saw
+    unit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class Schema:
     columns: tuple[Column, ...]  # all of the training file's, in its order; the label is ignored
     label: Label | None
     has_header: bool = True
+    bins: int = BINS  # about how many each number has; with 0, numbers have no tables
 
     @property
     def inputs(self) -> list[Column]:
@@ -86,11 +91,12 @@ class Schema:
     @property
     def features(self) -> list[Feature]:
         parts = [(column, part) for column in self.columns for part in _PARTS[column.role]]
+        parts = [pair for pair in parts if self.bins or pair[1] != "bin"]
         return [Feature(f"f{index}", *pair) for index, pair in enumerate(parts)]
 
     @property
-    def numbers(self) -> list[Feature]:
-        return [feature for feature in self.features if feature.part == "bin"]
+    def numbers(self) -> list[Column]:
+        return [column for column in self.columns if "bin" in _PARTS[column.role]]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -108,4 +114,5 @@ class Schema:
             return Column(**entry | {"scaling": scaling})
 
         label = Label(**stored["label"] | {"negatives": tuple(stored["label"]["negatives"])})
-        return cls(tuple(map(column, stored["columns"])), label, stored["has_header"])
+        columns = tuple(map(column, stored["columns"]))
+        return cls(columns, label, stored["has_header"], stored.get("bins", BINS))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from longtail.data.block import Block, Fault
 from longtail.data.cells import MISSING, parse_numbers
-from longtail.data.convert import cell_fault, is_time, plain, text_of
+from longtail.data.convert import cell_fault, is_time, no_fault, plain, text_of
 
 # 01/02/2024 could be either, so these are tried only when a column is known to use one.
 AMBIGUOUS_FORMATS = ("%d/%m/%Y", "%m/%d/%Y")
@@ -29,7 +29,7 @@ def to_seconds(
         ticks = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[stamps.type.unit]
         seconds = stamps.cast(pa.int64()).fill_null(0).to_numpy() // ticks
         missing = stamps.is_null().to_numpy(zero_copy_only=False)
-        return np.where(missing, np.nan, seconds), Fault(np.zeros(len(cells), np.bool_), str)
+        return np.where(missing, np.nan, seconds), no_fault(block)
 
     text = text_of(block, name)
     numbers, kinds = parse_numbers(text)
@@ -43,6 +43,14 @@ def to_seconds(
     _fill(times, ~missing, text, _DATES)
     problem = "is not a time that can be read. Write it as 2024-01-31, or give its --date-format."
     return times, cell_fault(block, name, np.isnan(times) & ~missing, problem)
+
+
+def hours_and_weekdays(seconds: NDArray[np.float64]) -> NDArray[np.int64]:
+    """`[2, rows]`. A missing time has hour 24 and weekday 7."""
+    missing = np.isnan(seconds)
+    hours = np.where(missing, 0, seconds).astype(np.int64) // 3600
+    weekdays = (hours // 24 + 3) % 7  # 1970 began on a Thursday
+    return np.stack([np.where(missing, 24, hours % 24), np.where(missing, 7, weekdays)])
 
 
 def _fill(

@@ -40,7 +40,7 @@ _ROLES: dict[str, Role] = {
     "times": "time",
     "ignore": "ignored",
 }
-_MAX_WIDTH, _MAX_RANKS = 16_384, 256
+_MAX_WIDTH, _MAX_BINS, _MAX_RANKS = 16_384, 1024, 256
 _PATHS = ("files", "valid", "out", "ssd", "tensorboard")
 _NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
@@ -69,6 +69,8 @@ class Config(Reading):
     model: str = "deepfm"
     dim: int = 16
     hidden: Sequence[int] = (64, 32)
+    bottom: Sequence[int] | None = None
+    bins: int | None = None
     buckets: int | None = None
 
     rule: str = "rowwise-adagrad"
@@ -103,8 +105,11 @@ class Config(Reading):
         super().__post_init__()
         for name in ("dim", "buckets", "epochs", "patience", "batch_size", "lr", "dense_lr"):
             self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
-        self._require("hidden", min(self.hidden, default=0) > 0, "widths such as 64,32")
-        self._require("hidden", max(self.hidden) <= _MAX_WIDTH, f"at most {_MAX_WIDTH:,}")
+        for name in ("hidden", "bottom"):
+            if (widths := getattr(self, name)) is not None:
+                self._require(name, min(widths, default=0) > 0, "widths such as 64,32")
+                self._require(name, max(widths) <= _MAX_WIDTH, f"at most {_MAX_WIDTH:,}")
+        self._require("bins", 0 <= (self.bins or 0) <= _MAX_BINS, f"from 0 to {_MAX_BINS:,}")
         self._require("dim", self.dim <= _MAX_WIDTH, f"at most {_MAX_WIDTH:,}")
         self._require("weight_decay", (self.weight_decay or 0) >= 0, "0 or more")
         self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2^63 - 1")
@@ -117,6 +122,10 @@ class Config(Reading):
         self._require("device", device is not None, "cpu, cuda, or a GPU such as cuda:1")
         if [self.threshold, self.positive].count(None) + (self.task == "binary") < 2:
             raise InputError("Give only one of --threshold, --positive and --task regression.")
+        if self.bottom is not None and self.model != "dlrm":
+            raise InputError(
+                "Only DLRM has a bottom network. Add --model dlrm, or leave out --bottom."
+            )
         if self.valid and (self.valid_fraction is not None or self.valid_last):
             raise InputError("With --valid, leave out --valid-fraction and --valid-last.")
         named = [column for name in _ROLES for column in set(getattr(self, name))]

@@ -1,181 +1,125 @@
-"""Reads the input once, into a spool of training rows and one of validation rows."""
+"""The rows of a run, as every rank sees them while rank 0 goes on parsing in the background."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pyarrow as pa
 
 from longtail.core.errors import InputError
-from longtail.data import names
-from longtail.data.block import BadRows
-from longtail.data.encode import LABEL, Encoder
-from longtail.data.files import find_files
-from longtail.data.infer import survey
-from longtail.data.labels import LabelReader
-from longtail.data.scaling import with_scaling
-from longtail.data.schema import Label, Schema
-from longtail.data.spool import Spool
+from longtail.data.rows import Layout
+from longtail.data.schema import Schema
+from longtail.data.spool import Chunk, Spool
 from longtail.training.config import Config
+from longtail.training.parsing import Estimates, Parser, Round
 from longtail.training.progress import Progress
 from longtail.training.team import Team
 
-VALID_FRACTION = 0.1
-_SPOOLS = {"train": ".train-rows", "valid": ".valid-rows"}
+_SPOOLS = ".train-rows", ".valid-rows"
+_SECONDS_WAITED = 0.2
 
 
-@dataclass(frozen=True)
 class Dataset:
-    schema: Schema
-    train: Spool
-    valid: Spool
-    label_mean: float
-    label_deviation: float
-    bad_rows: int
+    """`rounds` are those that have been asked for, so they are the same whatever the timing."""
+
+    def __init__(
+        self,
+        spools: list[Spool],
+        first: Round,
+        estimates: Estimates,
+        coming: deque[Future[Round]],
+        progress: Progress,
+        team: Team,
+    ) -> None:
+        self.train, self.valid = spools
+        self.estimates, self._coming, self._progress, self._team = estimates, coming, progress, team
+        self.rounds: list[Round] = []
+        self._add(first)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.rounds[-1].is_last
+
+    @property
+    def schema(self) -> Schema:
+        """Its label knows more classes as more is read."""
+        return replace(self.estimates.schema, label=self.rounds[-1].label)
+
+    @property
+    def train_chunks(self) -> list[Chunk]:
+        return [chunk for each in self.rounds for chunk in each.train]
+
+    @property
+    def valid_chunks(self) -> list[Chunk]:
+        return [chunk for each in self.rounds for chunk in each.valid]
+
+    def await_round(self) -> None:
+        """Adds the next round, unless that takes more than a moment. Collective."""
+        if (arrived := self._team.lead(self._next)) is not None:
+            self._add(arrived)
+
+    def await_all(self) -> None:
+        """Collective."""
+        if not self.is_whole:
+            self._progress.start("Reading the other rows")
+        first = len(self.rounds)
+        while not self.is_whole:
+            self.await_round()
+            read = [chunk.rows for each in self.rounds[first:] for chunk in each.train]
+            self._progress.update(
+                len(self.rounds) / (len(self.rounds) + len(self._coming)), sum(read)
+            )
+
+    def _next(self) -> Round | None:
+        for future in self._coming:
+            if future.done():
+                future.result()  # a bad row stops the run as soon as it is found
+        return (
+            self._coming.popleft().result()
+            if wait([self._coming[0]], _SECONDS_WAITED).done
+            else None
+        )
+
+    def _add(self, arrived: Round) -> None:
+        self.rounds.append(arrived)
+        for note in arrived.bad_rows.notes() if arrived.is_last else ():
+            self._progress.note(note)
 
 
 @contextmanager
-def shared_dataset(
-    config: Config, folder: Path, progress: Progress, team: Team
+def open_dataset(
+    config: Config, folder: Path, progress: Progress, team: Team, in_rounds: bool = True
 ) -> Iterator[Dataset]:
-    """Rank 0 reads the input, and the others open its spools."""
+    """Returns once the first round is parsed. Collective.
+
+    The spools live in `folder`, since a system's temporary folder is often small or in RAM.
+    """
+    spools: list[Spool] = []
+    coming: deque[Future[Round]] = deque()
+
+    def begin() -> tuple[Round, Estimates]:
+        parser = Parser(config, progress, in_rounds)
+        for name in _SPOOLS:
+            (folder / name).unlink(missing_ok=True)  # left by ranks that were killed
+            spool = Spool(folder, parser.layout, name if team.size > 1 else None)
+            spools.append(stack.enter_context(closing(spool)))
+        begun = parser.first_round(spools[0], spools[1], folder)
+        worker = ThreadPoolExecutor(1, "longtail-parser")
+        stack.callback(worker.shutdown, cancel_futures=True)
+        stack.callback(parser.cancel)
+        coming.extend([worker.submit(parser.next_round) for _ in range(parser.rounds_left)])
+        return begun
+
     with ExitStack() as stack:
-        read: list[Dataset] = []
-
-        def describe() -> dict[str, Any]:
-            read.append(stack.enter_context(read_dataset(config, folder, progress, team.size > 1)))
-            named = _SPOOLS if team.size > 1 else ()
-            return vars(read[0]) | {name: getattr(read[0], name).outline() for name in named}
-
-        parts = team.lead(describe)
-        if not read:
-            with suppress(FileNotFoundError):
-                for name in _SPOOLS:
-                    parts[name] = stack.enter_context(closing(Spool.reading(folder, **parts[name])))
-                read.append(Dataset(**parts))
-        if not all(found := team.gather(bool(read))):
+        first, estimates = team.lead(begin)
+        with suppress(FileNotFoundError):
+            for name in _SPOOLS if team.rank else ():
+                spool = Spool.open(folder, Layout.of(estimates.schema), name)
+                spools.append(stack.enter_context(closing(spool)))
+        if not all(found := team.gather(len(spools) == len(_SPOOLS))):
             raise InputError(
                 f"{folder} is not the same folder on ranks 0 and {found.index(False)}. Give --out "
                 "a folder on a file system that all the hosts share."
             )
-        yield read[0]
-
-
-@contextmanager
-def read_dataset(
-    config: Config, folder: Path, progress: Progress, shared: bool = False
-) -> Iterator[Dataset]:
-    """The spools live in `folder`, since a system's temporary folder is often small or in RAM."""
-    files, valid_files = find_files(config.files), find_files(config.valid)
-    schema = _choose_schema(files, config, progress)
-    assert schema.label is not None
-    labels = LabelReader(schema.label, learning=True)
-    encoder = Encoder(schema, config, labels)
-    encoder.check([*files, *valid_files])
-    split_rng, shuffle_rng = np.random.default_rng([config.seed, 0]).spawn(2)
-    fraction = VALID_FRACTION if config.valid_fraction is None else config.valid_fraction
-
-    with ExitStack() as stack:
-        for name in _SPOOLS.values():
-            (folder / name).unlink(missing_ok=True)  # left by ranks that were killed
-        named = _SPOOLS if shared else {}
-        train = stack.enter_context(closing(Spool(folder, shuffle_rng, name=named.get("train"))))
-        valid = stack.enter_context(closing(Spool(folder, None, name=named.get("valid"))))
-        parts = stack.enter_context(closing(_read(encoder, files, "Reading", progress)))
-        if valid_files:
-            split = ((rows, np.zeros(len(rows), np.bool_)) for rows in parts)
-        elif config.valid_last:
-            split = _mark_last(parts, fraction, folder)  # type: ignore[assignment]
-        else:
-            split = ((rows, split_rng.random(len(rows)) < fraction) for rows in parts)
-        total = 0.0
-        for rows, held in split:
-            valid.add(rows.filter(held))
-            train.add(rows := rows.filter(~held))
-            total += rows[LABEL].to_numpy().sum(dtype=np.float64)
-        train.finish()
-        _check_classes(labels.label, train.rows, total, encoder.bad_rows)
-        schema = replace(schema, label=labels.label)
-
-        if valid_files:
-            known = Encoder(schema, config, LabelReader(labels.label, learning=False))
-            known.bad_rows = encoder.bad_rows
-            for rows in _read(known, valid_files, "Reading the validation rows", progress):
-                valid.add(rows)
-        valid.finish()
-        note_bad_rows(encoder.bad_rows, progress)
-        sample = next(train.windows(shuffle_rng))
-        schema = with_scaling(schema, sample)
-        deviation = float(sample[LABEL].to_numpy().std(dtype=np.float64))
-        del sample
-        mean = float(total / train.rows)
-        yield Dataset(schema, train, valid, mean, deviation or 1.0, encoder.bad_rows.count)
-
-
-def note_bad_rows(bad_rows: BadRows, progress: Progress) -> None:
-    if bad_rows.count:
-        progress.note(f"Bad rows skipped: {bad_rows.count:,}. The first:")
-        for example in bad_rows.examples:
-            progress.note(f"  {example}")
-
-
-def _choose_schema(files: Sequence[Path], config: Config, progress: Progress) -> Schema:
-    found = survey(files, config, config.target, config.roles)
-    schema = found.schema
-    assert schema.label is not None
-    by_role: dict[str, list[str]] = {}
-    for column in schema.columns:
-        if column.name != schema.label.name:
-            by_role.setdefault(column.role, []).append(column.name)
-    for role, columns in by_role.items():
-        progress.note(f"{role.capitalize()}: {names.listing(columns)}")
-    for name, finding in found.findings.items():
-        if finding.warning:
-            progress.note(f"Warning: column {name!r} {finding.warning}")
-    if not schema.inputs:
-        remedy = found.bad_row or "Name some in --sparse or --dense."
-        raise InputError(f"{files[0]} has no column to learn from. {remedy}")
-    return schema
-
-
-def _read(
-    encoder: Encoder, files: Sequence[Path], task: str, progress: Progress
-) -> Generator[pa.RecordBatch]:
-    progress.start(task)
-    rows = 0
-    with closing(encoder.read_files(files)) as parts:
-        for part in parts:
-            rows += len(part.block)
-            progress.update(part.block.share, rows)
-            yield part.rows
-
-
-def _mark_last(
-    parts: Iterator[pa.RecordBatch], fraction: float, folder: Path
-) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """Which rows are last is known only at the end, so they all wait on disk."""
-    with closing(Spool(folder, None)) as waiting:
-        for rows in parts:
-            waiting.add(rows)
-        waiting.finish()
-        ahead_of_cut = waiting.rows - round(waiting.rows * fraction)
-        for rows in waiting.windows():
-            yield rows, np.arange(len(rows)) >= ahead_of_cut
-            ahead_of_cut -= len(rows)
-
-
-def _check_classes(label: Label, rows: int, positives: float, bad_rows: BadRows) -> None:
-    if not rows:
-        cause = bad_rows.examples[0] if bad_rows.count else "Lower --valid-fraction."
-        raise InputError(f"No row is left to train on. {cause}")
-    if label.task == "binary" and positives in (0, rows):
-        remedy = "Check --label, and give rows of both classes."
-        if label.threshold is not None:
-            remedy = f"Choose another --threshold than {label.threshold:g}."
-        elif label.positive is not None and not positives:
-            remedy = f"Give --positive one of {names.listing(label.negatives)}."
-        kind = "positive" if positives else "negative"
-        raise InputError(f"Every training label in {label.name!r} is {kind}. {remedy}")
+        yield Dataset(spools, first, estimates, coming, progress, team)

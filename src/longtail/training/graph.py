@@ -48,8 +48,6 @@ class GraphedStep:
             if self._warmed < _WARM_UP_STEPS:
                 return self._warm_up(batch)
             graph, inputs, loss = self._captured or self._capture(batch)
-            assert inputs.labels is not None
-            assert batch.labels is not None
             # With one id in every bag, the offsets never change.
             inputs.ids.values.copy_(batch.ids.values, non_blocking=True)
             inputs.numbers.copy_(batch.numbers, non_blocking=True)

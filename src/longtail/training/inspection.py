@@ -31,6 +31,7 @@ def _inspect_files(config: Config) -> dict[str, Any]:
         "format": found.description,
         "sampled_rows": found.rows,
         "bad_row": found.bad_row,
+        "totals_row": found.totals_row,
         "columns": columns,
     }
 
@@ -58,4 +59,6 @@ def _inspect_run(folder: Path) -> dict[str, Any]:
 
 def _entry(column: Column, schema: Schema) -> dict[str, Any]:
     is_label = schema.label is not None and column.name == schema.label.name
-    return {"name": column.name, "role": "label" if is_label else column.role}
+    entry = {"name": column.name, "role": "label" if is_label else column.role}
+    has_units = any(other.unit for other in schema.columns)
+    return entry | {"unit": column.unit} if has_units else entry

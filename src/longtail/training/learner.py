@@ -171,7 +171,6 @@ class Learner:
 
     def step(self, batch: Batch, upcoming: Batch | None = None) -> torch.Tensor:
         """Trains on a prepared batch that is on the device, and returns the sum of its losses."""
-        assert batch.labels is not None
         outputs = self._network(self._look_up(batch, upcoming), batch.numbers)
         design = self._design
         if self._binary:

@@ -17,13 +17,14 @@ from longtail.core.errors import CapacityError, InputError
 from longtail.data.options import as_path
 from longtail.training import charts
 from longtail.training.config import Config
-from longtail.training.dataset import Dataset, shared_dataset
+from longtail.training.dataset import open_dataset
 from longtail.training.graph import check_shapes
 from longtail.training.launch import launch
 from longtail.training.learner import Learner, find_device, make_rule, make_tables
+from longtail.training.parsing import Estimates
 from longtail.training.placement import Placement, Placer, check_room, explained, scratch_folder
 from longtail.training.progress import Progress
-from longtail.training.resuming import FIXED_SETTINGS, Position, identity_of, saved_position
+from longtail.training.resuming import FIXED_SETTINGS, Position, saved_position
 from longtail.training.run import CHECKPOINT, Design, Run, RunWriter, claim
 from longtail.training.stopping import Stop, catching_signals
 from longtail.training.team import Team, is_leader, joined, launched_ranks
@@ -100,13 +101,17 @@ def _run(
                 team.lead(writer.keep_weights, (position.best["best_epoch"], position.epoch))
         elif resume:
             progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
-        dataset = stack.enter_context(shared_dataset(config, folder, progress, team))
+        in_rounds = position is None or position.is_in_rounds
+        dataset = stack.enter_context(open_dataset(config, folder, progress, team, in_rounds))
+        if position is not None or (config.memory and not config.ssd):
+            dataset.await_all()  # to check the rows, or to count their ids
         if position is not None:
             position.check_data(dataset, folder)
-        batch_size = config.batch_size or _batch_size(dataset.train.rows)
+        estimates = dataset.estimates
+        batch_size = config.batch_size or _batch_size(estimates.rows)
         if config.cuda_graph:
-            check_shapes(dataset.schema, dataset.train.rows, batch_size)
-        run = Run(schema=dataset.schema, design=_design(config, dataset))
+            check_shapes(estimates.schema, estimates.rows, batch_size)
+        run = Run(schema=estimates.schema, design=_design(config, estimates))
         job = Job(config, dataset, run, batch_size, writer, team, progress, stop)
         try:
             return _fit(job, resume=position is not None, all_on_ssd=False)
@@ -119,7 +124,7 @@ def _run(
 
 
 def _fit(job: Job, resume: bool, all_on_ssd: bool) -> dict[str, Any]:
-    config, team, folder, rows = job.config, job.team, job.writer.folder, job.data.train.rows
+    config, team, folder, rows = job.config, job.team, job.writer.folder, job.data.estimates.rows
     tables = make_tables(job.run)
     rule = make_rule(config, len(job.run.schema.features), rows)
     placement, device = Placement(), find_device(config, team.size)
@@ -141,7 +146,7 @@ def _fit(job: Job, resume: bool, all_on_ssd: bool) -> dict[str, Any]:
                 trainer = Trainer(job, learner, position, placement.allowance)
                 if resume:
                     _restore(job, trainer.objects)
-                position.settings, position.data = config.portable(), identity_of(job.data)
+                position.settings = config.portable()
                 return trainer.fit()
         except (CapacityError, torch.OutOfMemoryError) as error:
             raise explained(error, config, placement) from error
@@ -186,14 +191,15 @@ def _batch_size(rows: int) -> int:
     return 4096 if rows > 4_000_000 else min(1024, max(16, 1 << (rows // 64).bit_length() >> 1))
 
 
-def _design(config: Config, dataset: Dataset) -> Design:
+def _design(config: Config, estimates: Estimates) -> Design:
     """An untrained model predicts the mean label."""
-    mean, binary = dataset.label_mean, config.task == "binary"
+    mean, binary = estimates.label_mean, config.task == "binary"
     return Design(
         name=config.model,
         dim=config.dim,
         hidden=tuple(config.hidden),
+        bottom=None if config.bottom is None else tuple(config.bottom),
         buckets=config.buckets,
         offset=math.log(mean / (1 - mean)) if binary else mean,
-        scale=1.0 if binary else dataset.label_deviation,
+        scale=1.0 if binary else estimates.label_deviation,
     )

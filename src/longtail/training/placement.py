@@ -16,15 +16,15 @@ from longtail.core.errors import CapacityError
 from longtail.core.sizes import format_bytes, parse_bytes
 from longtail.core.storage import SSD
 from longtail.core.table import Table
-from longtail.data.distinct import DistinctCount
 from longtail.data.options import as_path
 from longtail.data.schema import Feature
-from longtail.data.spool import values_of
+from longtail.data.spool import count_rows
 from longtail.kernels.catalog import signature_of
 from longtail.kernels.memory import device_memory
 from longtail.planner import Constraint, Plan, Topology, Workload, plan
 from longtail.rules.rule import Rule
 from longtail.stores.footprint import fixed_bytes, growing_bytes
+from longtail.training.census import Count, count_ids
 from longtail.training.config import DEFAULT_CACHE, Config
 from longtail.training.dataset import Dataset
 from longtail.training.progress import Progress
@@ -91,25 +91,20 @@ class Placer:
         return placement
 
     @cached_property
-    def _census(self) -> dict[str, tuple[int, float]]:
-        """For each feature of ids, how many are distinct, and how many a row has."""
-        spool, names = self._data.train, {self._tables[table].name for table in self._of_ids}
-        counts, totals, rows = {name: DistinctCount() for name in names}, dict.fromkeys(names, 0), 0
-        self._progress.start("Counting ids")
-        for window in spool.windows():
-            for name in names:
-                ids = values_of(window[name])[0]
-                counts[name].add(ids)
-                totals[name] += len(ids)
-            rows += len(window)
-            self._progress.update(rows / spool.rows, rows)
-        return {name: (counts[name].estimate(), totals[name] / spool.rows) for name in names}
+    def _census(self) -> dict[str, Count]:
+        """A budget needs every row. A plan makes do with the first round, however many have come,
+        so that a resumed run has the same one."""
+        data, features = self._data, self._data.schema.features
+        chunks, rows = data.rounds[0].train, data.estimates.rows
+        if self._config.memory and not self._config.ssd:
+            chunks, rows = data.train_chunks, count_rows(data.train_chunks)
+        return count_ids(data.train, chunks, features, rows, self._progress)
 
     def _rows(self, table: Table, parts: int) -> int:
         """The most rows that one of a table's parts is expected to have."""
         if table.rows is not None:
             return -(-table.rows // parts)
-        rows = self._census[self._tables[table].name][0] / parts
+        rows = self._census[self._tables[table].name].distinct / parts
         return math.ceil(rows * _MARGIN + 4 * math.sqrt(rows)) + 1
 
     def _bytes(self, table: Table) -> int:
@@ -118,7 +113,7 @@ class Placer:
         return count(layout, self._rows(table, self._ranks))
 
     def _workload(self, batch_size: int, parts: int) -> Workload:
-        ids = {t.name: self._census[self._tables[t].name][1] for t in self._of_ids}
+        ids = {t.name: self._census[self._tables[t].name].per_row for t in self._of_ids}
         growing = (t for t in self._of_ids if t.rows is None)
         return Workload(
             batch_size,

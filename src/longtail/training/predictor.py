@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
 from longtail import models
-from longtail.data.batches import Batch, batches
+from longtail.data.batches import Batch, Batcher
 from longtail.data.encode import Encoder
 from longtail.data.options import Reading, as_path
+from longtail.data.rows import Rows
 from longtail.data.schema import Feature, Schema
-from longtail.data.sources import TableSource
+from longtail.data.tables import TableSource
 from longtail.training.metrics import sigmoid
 from longtail.training.run import DENSE, Design, damaged, map_weights, open_run
 
@@ -23,8 +23,10 @@ _BATCH_SIZE = 4096
 
 
 def build_model(schema: Schema, design: Design) -> models.Model:
-    kind = models.BY_NAME[design.name]
-    return kind(len(schema.features), design.dim, len(schema.numbers), design.hidden)
+    shape = len(schema.features), design.dim, len(schema.numbers), design.hidden
+    if design.bottom is not None:
+        return models.DLRM(*shape, bottom=design.bottom)
+    return models.BY_NAME[design.name](*shape)
 
 
 class Predictor:
@@ -43,6 +45,7 @@ class Predictor:
             self._model.load_state_dict(dense)
         except (KeyError, TypeError, RuntimeError) as error:
             raise damaged(weights, "its dense weights do not fit its model") from error
+        self._batcher = Batcher(schema, design.buckets)
         linear = self._model.has_linear_terms
         self._tables = [_StoredTable(weights, f, design, linear) for f in schema.features]
 
@@ -51,20 +54,20 @@ class Predictor:
 
         A score is the probability of the positive class, or the predicted label of a regression.
         """
-        parts = Encoder(self.run.schema, Reading()).read(TableSource(table))
+        parts = Encoder(self.run.schema, Reading()).read_source(TableSource(table))
         return np.concatenate([np.empty(0), *(self.scores(part.rows) for part in parts)])
 
-    def scores(self, rows: pa.RecordBatch) -> NDArray[np.float64]:
+    def scores(self, rows: Rows) -> NDArray[np.float64]:
         assert self.run.schema.label is not None
         outputs = self.outputs(rows)
         return sigmoid(outputs) if self.run.schema.label.task == "binary" else outputs
 
     @torch.no_grad()
-    def outputs(self, rows: pa.RecordBatch) -> NDArray[np.float64]:
+    def outputs(self, rows: Rows) -> NDArray[np.float64]:
         """Logits or predicted labels, for encoded rows."""
         design = self.run.design
         outputs = [np.empty(0, np.float32)]
-        for batch in batches([rows], self.run.schema, _BATCH_SIZE, design.buckets):
+        for batch in self._batcher.batches([rows], _BATCH_SIZE):
             looked_up = list(self._look_up(batch))
             vectors = [pooled[:, : design.dim] for pooled in looked_up]
             linear = [pooled[:, design.dim :] for pooled in looked_up]

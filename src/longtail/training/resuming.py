@@ -13,6 +13,7 @@ import numpy as np
 from longtail.checkpoint import load
 from longtail.core.errors import InputError
 from longtail.data.options import as_path
+from longtail.data.spool import count_rows
 from longtail.training.config import Config
 from longtail.training.dataset import Dataset
 from longtail.training.run import CHECKPOINT, has_checkpoint
@@ -20,12 +21,12 @@ from longtail.training.team import Team
 
 POSITION = "run"  # its name in the checkpoint
 
-_VERSION = 1
+_VERSION = 2
 _START_OVER = "start again with --overwrite"
 # These shape the state or the steps. What shapes the rows is checked by the rows themselves.
 FIXED_SETTINGS = (
     *("task", "model", "dim", "hidden", "buckets", "rule", "lr", "weight_decay", "state_dtype"),
-    *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph"),
+    *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph", "bottom", "bins"),
 )
 
 
@@ -65,25 +66,40 @@ class Position:
         if config.epochs is not None and config.epochs < self.epoch:
             raise InputError(f"{folder} has reached epoch {self.epoch}. Give more --epochs.")
 
+    @property
+    def is_in_rounds(self) -> bool:
+        """The first version parsed all the input at once, and its checksums were of columns."""
+        return "rounds" in self.data
+
     def check_data(self, dataset: Dataset, folder: Path) -> None:
-        now = identity_of(dataset)
-        if now == self.data:
+        """Against as many rounds as the run had begun. The others are not known to it."""
+        before = self.data
+        now = identity_of(dataset, before.get("rounds"))
+        names = (
+            ("rows", "parts", "checksums", "is_whole") if self.is_in_rounds else ("rows", "parts")
+        )
+        if all(now[name] == before[name] for name in names):
             return
         cause = "their values, order or roles differ"
-        if now["rows"] != self.data["rows"]:
+        if now["rows"] != before["rows"] and before.get("is_whole", True):
             cause = "it had {:,} for training and {:,} for validation, not {:,} and {:,}"
-            cause = cause.format(*self.data["rows"], *now["rows"])
+            cause = cause.format(*before["rows"], *identity_of(dataset)["rows"])
         raise InputError(
             f"These are not the rows that {folder} was trained on: {cause}. Give the same files "
             f"and flags, or {_START_OVER}."
         )
 
 
-def identity_of(dataset: Dataset) -> dict[str, Any]:
-    spools = dataset.train, dataset.valid
+def identity_of(dataset: Dataset, rounds: int | None = None) -> dict[str, Any]:
+    """Of the first `rounds`, or of all that have arrived."""
+    chosen = dataset.rounds[:rounds]
+    train = [chunk for each in chosen for chunk in each.train]
+    valid = [chunk for each in chosen for chunk in each.valid]
     return {
-        "rows": [spool.rows for spool in spools],
-        "checksums": [spool.checksum for spool in spools],
+        "rounds": len(chosen),
+        "is_whole": chosen[-1].is_last,
+        "rows": [count_rows(train), count_rows(valid)],
+        "checksums": [chunks[-1].checksum if chunks else 0 for chunks in (train, valid)],
         "parts": [feature.part for feature in dataset.schema.features],
     }
 

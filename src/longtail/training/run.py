@@ -46,6 +46,7 @@ class Design:
     name: str
     dim: int
     hidden: tuple[int, ...]
+    bottom: tuple[int, ...] | None = None  # DLRM's, between the numbers and `dim`
     buckets: int | None
     # The model's output times `scale`, plus `offset`, is the logit or the predicted label.
     offset: float
@@ -79,7 +80,8 @@ def open_run(folder: Path) -> tuple[Run, Path]:
             )
         if not _WEIGHTS.fullmatch(stored["weights"]):
             raise ValueError("its weights lie elsewhere")
-        design = Design(**stored["model"] | {"hidden": tuple(stored["model"]["hidden"])})
+        widths = {k: tuple(v) for k, v in stored["model"].items() if isinstance(v, list)}
+        design = Design(**stored["model"] | widths)
         schema = Schema.from_dict(stored["schema"])
         run = Run(schema=schema, design=design, dtype=stored["dtype"], training=stored["training"])
     except InputError:

@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from longtail.core.errors import InputError
-from longtail.data.encode import LABEL, Encoded, Encoder
-from longtail.data.files import find_files
+from longtail.data.encode import Encoded, Encoder
+from longtail.data.files import find_files, no_rows
 from longtail.data.labels import LabelReader
 from longtail.data.options import Reading
 from longtail.data.writing import table_writer
-from longtail.training.dataset import note_bad_rows
 from longtail.training.metrics import metrics_for
 from longtail.training.predictor import Predictor
 from longtail.training.progress import Progress
@@ -34,7 +33,7 @@ def evaluate(
     with _parts(encoder, find_files(patterns), "Evaluating", progress) as parts:
         for part in parts:
             if len(part.rows):
-                metrics.add(predictor.outputs(part.rows), part.rows[LABEL].to_numpy())
+                metrics.add(predictor.outputs(part.rows), part.rows.labels())
                 rows += len(part.rows)
     return {"rows": rows, "bad_rows": encoder.bad_rows.count, **metrics.result()}
 
@@ -87,11 +86,14 @@ def _parts(
             yield part
             rows += len(part.block)
             progress.update(part.block.share, rows)
+        if not rows:
+            raise no_rows(files)
         if encoder.bad_rows.count == rows:
             raise InputError(f"Every row is bad. The first: {encoder.bad_rows.examples[0]}")
 
-    encoder.check(files)
+    parts = encoder.parts(files)
     progress.start(task)
-    with closing(encoder.read_files(files)) as source:
+    with closing(encoder.read(parts)) as source:
         yield reported(source)
-    note_bad_rows(encoder.bad_rows, progress)
+    for note in encoder.bad_rows.notes():
+        progress.note(note)

@@ -3,10 +3,10 @@
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,18 @@ import torch
 
 from longtail.checkpoint import save
 from longtail.core.errors import InputError, NonFiniteGradientError
-from longtail.data.ahead import ahead
-from longtail.data.batches import Batch, shared_batches
-from longtail.data.spool import Spool
+from longtail.data.batches import Batch, Batcher
+from longtail.data.spool import count_rows
 from longtail.training import charts
 from longtail.training.config import Config
 from longtail.training.dataset import Dataset
+from longtail.training.feeding import Feeder
 from longtail.training.gathering import Gatherer
 from longtail.training.graph import GraphedStep
 from longtail.training.learner import Learner
 from longtail.training.metrics import BinaryMetrics, RegressionMetrics, describe, metrics_for
 from longtail.training.progress import Progress
-from longtail.training.resuming import POSITION, Position
+from longtail.training.resuming import POSITION, Position, identity_of
 from longtail.training.run import CHECKPOINT, CONFIG, METRICS, PLOT, Run, RunWriter
 from longtail.training.stopping import Interrupted, Stop
 from longtail.training.team import Team
@@ -33,9 +33,6 @@ from longtail.training.traffic import Traffic
 
 _EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 30, 3
 _STEPS_BETWEEN_WEIGHINGS = 8
-
-Pairs = Iterator[tuple[Batch, Batch | None]]
-"""Each batch, with the one that follows it."""
 
 
 class Outgrown(Exception):
@@ -61,15 +58,15 @@ class Trainer:
     than the checkpoint's epoch, and resuming can always write it again."""
 
     def __init__(self, job: Job, learner: Learner, position: Position, allowance: float) -> None:
-        self._job, self._config, self._team, self._progress = (
-            job,
-            job.config,
-            job.team,
-            job.progress,
-        )
+        self._job, self._config = job, job.config
+        self._team, self._progress = job.team, job.progress
         self._learner, self._at, self._allowance = learner, position, allowance
         self.objects = {POSITION: position, **learner.objects}
         self._traffic = Traffic(learner.embeddings, job.team)
+        batcher = Batcher(job.run.schema, job.config.buckets)
+        self._feeder = Feeder(
+            job.data, batcher, job.batch_size, learner.prepared, job.team, job.progress
+        )
         self._step: Callable[[Batch, Batch | None], torch.Tensor] = learner.step
         if job.config.cuda_graph:
             graphed = GraphedStep(learner.step, learner.device, job.batch_size)
@@ -77,9 +74,6 @@ class Trainer:
 
     def fit(self) -> dict[str, Any]:
         config, at = self._config, self._at
-        epochs = config.epochs or (
-            _EPOCHS if self._job.data.valid.rows else _EPOCHS_WITHOUT_VALIDATION
-        )
         self._traffic.start()
         self._job.stop.waits, self._saved = True, time.perf_counter()
         while True:
@@ -94,6 +88,8 @@ class Trainer:
                 self._progress.note(f"Warning: {problem} Epoch {at.best['best_epoch']} is kept.")
                 break
             self._record(train_loss, measured)
+            validates = bool(self._job.data.valid_chunks)
+            epochs = config.epochs or (_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION)
             if at.epoch >= epochs or at.epoch - at.best["best_epoch"] >= config.patience:
                 break
             at.begin_next_epoch()
@@ -101,22 +97,27 @@ class Trainer:
 
     def _train_epoch(self) -> float:
         """Returns the mean loss: the log-loss, or the root of the mean squared error."""
-        at, spool = self._at, self._job.data.train
-        steps = -(-spool.rows // self._job.batch_size)
-        if at.steps < steps:
-            earlier = at.loss if self._team.rank == 0 else 0
-            total = torch.tensor(earlier, dtype=torch.float64, device=self._learner.device)
-            rng = np.random.default_rng([self._config.seed, at.epoch])
-            with self._batches(f"Epoch {at.epoch}", spool, rng, at.steps) as source:
-                for batch, upcoming in source:
-                    total += self._step(batch, upcoming)
-                    at.steps += 1
-                    self._attend(total, is_last=upcoming is None)
-        loss = at.loss / spool.rows
+        at, device, steps = self._at, self._learner.device, self._at.steps
+        earlier = at.loss if self._team.rank == 0 else 0
+        total = torch.tensor(earlier, dtype=torch.float64, device=device)
+        if self._config.cuda_graph:  # it moves its own batches
+            device = torch.device("cpu")
+        attend = partial(self._attend, total)
+        with closing(
+            self._feeder.epoch(at.epoch, self._config.seed, steps, device, attend)
+        ) as pairs:
+            for batch, upcoming in pairs:
+                total += self._step(batch, upcoming)
+                at.steps += 1
+                attend()
+        if at.steps > steps:
+            self._progress.start("Saving a checkpoint")
+            attend(is_last=True)
+        loss = at.loss / count_rows(self._job.data.train_chunks)
         binary = self._config.task == "binary"
         return loss if binary else math.sqrt(loss) * self._job.run.design.scale
 
-    def _attend(self, total: torch.Tensor, is_last: bool) -> None:
+    def _attend(self, total: torch.Tensor, is_last: bool = False) -> None:
         """Between two steps, the ranks agree on whether to save, and whether to go on."""
         weighs = self._allowance < math.inf and (
             is_last or self._at.steps % _STEPS_BETWEEN_WEIGHINGS == 0
@@ -132,6 +133,7 @@ class Trainer:
             self._learner.embeddings.check()
             self._at.loss = _finite(sum(self._team.gather(total.item())))
             self._at.seconds = time.perf_counter() - self._started
+            self._at.data = identity_of(self._job.data)
             save(self._job.writer.folder / CHECKPOINT, self.objects, process_group=self._team.group)
             self._saved = time.perf_counter()
         if signal:
@@ -141,12 +143,10 @@ class Trainer:
 
     def _validate(self) -> BinaryMetrics | RegressionMetrics:
         """Every rank measures all the ranks' rows."""
-        metrics, spool = metrics_for(self._config.task), self._job.data.valid
-        if not spool.rows:
-            return metrics
-        with self._learner.evaluating(), self._batches("Validating", spool, None, 0) as source:
-            for batch, upcoming in source:
-                assert batch.labels is not None
+        metrics = metrics_for(self._config.task)
+        pairs = self._feeder.validation(self._learner.device)
+        with self._learner.evaluating(), closing(pairs):
+            for batch, upcoming in pairs:
                 own = self._learner.outputs(batch, upcoming), batch.labels.cpu().numpy()
                 outputs, labels, signals = zip(
                     *self._team.gather((*own, self._job.stop.number)), strict=True
@@ -173,7 +173,7 @@ class Trainer:
 
         def commit() -> None:
             weights = self._learner.weights(gatherer) if improved else None
-            run = replace(self._job.run, training=self._report())
+            run = replace(self._job.run, schema=self._job.data.schema, training=self._report())
             self._job.writer.commit(run, weights, self._extras(measured.loss))
             if self._config.tensorboard:
                 charts.write_events(self._config.tensorboard, at.log[-1])
@@ -184,8 +184,13 @@ class Trainer:
 
     def _report(self) -> dict[str, Any]:
         data = self._job.data
-        rows = {"train_rows": data.train.rows, "valid_rows": data.valid.rows}
-        return {**rows, "bad_rows": data.bad_rows, **self._at.best, "epochs": len(self._at.log)}
+        return {
+            "train_rows": count_rows(data.train_chunks),
+            "valid_rows": count_rows(data.valid_chunks),
+            "bad_rows": data.rounds[-1].bad_rows.count,
+            **self._at.best,
+            "epochs": len(self._at.log),
+        }
 
     def _extras(self, loss: str) -> dict[str, bytes]:
         extras = {
@@ -195,33 +200,6 @@ class Trainer:
         if self._config.plot:
             extras[PLOT] = charts.picture(self._at.log, loss, self._at.calibration)
         return extras
-
-    @contextmanager
-    def _batches(
-        self, task: str, spool: Spool, rng: np.random.Generator | None, skipped: int
-    ) -> Iterator[Pairs]:
-        """This rank's part of each batch after the first `skipped`."""
-        job, learner = self._job, self._learner
-        rows = spool.rows - skipped * job.batch_size
-
-        def reported(source: Iterator[Batch]) -> Pairs:
-            if not job.config.cuda_graph or spool is job.data.valid:  # a graph moves its own
-                source = (batch.to(learner.device) for batch in source)
-            for step, (batch, upcoming) in enumerate(pairwise(chain(source, [None])), 1):
-                assert batch is not None
-                yield batch, upcoming
-                done = min(step * job.batch_size, rows)
-                self._progress.update(done / rows, done)
-
-        self._progress.start(task)
-        made = shared_batches(
-            *(spool.windows(rng), job.data.schema, job.batch_size, job.config.buckets),
-            rank=job.team.rank,
-            ranks=job.team.size,
-            skipped=skipped,
-        )
-        with closing(ahead(map(learner.prepared, made), 16)) as source:
-            yield reported(source)
 
 
 def _finite(value: float) -> float:

@@ -1,0 +1,281 @@
+"""Encoded rows, each one record of 64-bit words, so that moving a row is one copy.
+
+A record's head holds its single ids, and then in 32 bits each: its size in words, its label, its
+numbers, and the length of each of its lists. The lists follow. A weighted feature has a second
+list, after all the lists of ids, with its weights' bits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longtail.data.compiling import inlined, kernel
+from longtail.data.intrinsics import prefetch
+from longtail.data.schema import Part, Schema
+
+Int64s = NDArray[np.int64]
+Float32s = NDArray[np.float32]
+
+_SIZE, _LABEL, _NUMBERS = range(3)  # places among the 32-bit fields
+_TILE = 32  # records that are turned into columns, or back, while they are in cache
+
+
+class Bags(NamedTuple):
+    """Bag `i` is `values[offsets[i] : offsets[i + 1]]`."""
+
+    values: Int64s
+    offsets: Int64s
+    weights: Float32s | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    parts: tuple[Part, ...]  # of each feature
+    numbers: int
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Layout":
+        return cls(tuple(feature.part for feature in schema.features), len(schema.numbers))
+
+    def _features(self, *parts: Part) -> Int64s:
+        return np.array([at for at, part in enumerate(self.parts) if part in parts], np.int64)
+
+    @cached_property
+    def singles(self) -> Int64s:
+        """The features that have one id a row. Bins are not stored, but made from the numbers."""
+        return self._features("id", "hour", "weekday")
+
+    @cached_property
+    def jagged(self) -> Int64s:
+        return self._features("list", "weighted")
+
+    @cached_property
+    def weighted(self) -> Int64s:
+        return self._features("weighted")
+
+    @property
+    def lists(self) -> int:
+        return len(self.jagged) + len(self.weighted)
+
+    @property
+    def head(self) -> int:
+        return len(self.singles) + (_NUMBERS + self.numbers + self.lists + 1) // 2
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The records that lie at `starts`. Choosing or reordering some copies no record."""
+
+    layout: Layout
+    words: Int64s
+    starts: Int64s
+
+    @classmethod
+    def pack(
+        cls,
+        layout: Layout,
+        singles: Int64s,
+        numbers: Float32s,
+        lists: Sequence[Bags],
+        labels: Float32s,
+    ) -> "Rows":
+        """`singles` and `numbers` are `[columns, rows]`."""
+        count, ids = len(labels), len(layout.singles)
+        items = [bags.values for bags in lists]
+        lengths = [np.diff(bags.offsets) for bags in lists]
+        for index, bags in enumerate(lists):
+            if bags.weights is not None:
+                items.append(bags.weights.view(np.int32).astype(np.int64))
+                lengths.append(lengths[index])
+        fields = np.zeros((2 * (layout.head - ids), count), np.int32)
+        fields[_LABEL], first_list = labels.view(np.int32), _NUMBERS + layout.numbers
+        fields[_NUMBERS:first_list] = numbers.view(np.int32)
+        if lengths:
+            np.stack(lengths, out=fields[first_list : first_list + len(lengths)], casting="unsafe")
+        fields[_SIZE] = layout.head + fields[first_list:].sum(axis=0, dtype=np.int32)
+        ends = np.zeros(count + 1, np.int64)
+        np.cumsum(fields[_SIZE], out=ends[1:])
+        words, starts = np.empty(ends[-1], np.int64), ends[:-1]
+        _write_heads(singles, fields, starts, words, words.view(np.int32))
+        if lists:
+            cursors = np.cumsum([0, *map(len, items[:-1])])
+            own = fields[first_list : first_list + len(items)]
+            _write_lists(np.concatenate(items), cursors, own, starts + layout.head, words)
+        return cls(layout, words, starts)
+
+    @classmethod
+    def laid_out(cls, layout: Layout, words: Int64s) -> "Rows":
+        """The records that fill `words`, one after another."""
+        starts = np.arange(0, len(words), layout.head)
+        if layout.lists:
+            starts = starts[: _walk(words.view(np.int32), 2 * len(layout.singles), starts)]
+        return cls(layout, words, starts)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        words = np.concatenate([part.compact() for part in parts])
+        return cls.laid_out(parts[0].layout, words)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, which: Any) -> "Rows":
+        return Rows(self.layout, self.words, np.ascontiguousarray(self.starts[which]))
+
+    def compact(self, out: Int64s | None = None) -> Int64s:
+        """The records, one after another, at the start of `out` if it is given."""
+        if out is None:
+            out = np.empty(self.sizes().sum(), np.int64)
+        place = 2 * len(self.layout.singles) + _SIZE
+        return out[: _copy_records(self.words, self.words.view(np.int32), place, self.starts, out)]
+
+    def sizes(self) -> NDArray[np.int32]:
+        """In words."""
+        if not self.layout.lists:
+            return np.full(len(self), self.layout.head, np.int32)
+        return np.asarray(self._fields(_SIZE, 1)[0])
+
+    def labels(self) -> Float32s:
+        return np.asarray(self._fields(_LABEL, 1)[0].view(np.float32))
+
+    def numbers(self) -> Float32s:
+        """`[numbers, rows]`, with NaN for a missing one."""
+        return self._fields(_NUMBERS, self.layout.numbers).view(np.float32)
+
+    def lengths(self) -> NDArray[np.int32]:
+        """`[jagged features, rows]`."""
+        return self._fields(_NUMBERS + self.layout.numbers, len(self.layout.jagged))
+
+    def bags(self) -> Bags:
+        """Every feature's ids, feature after feature. Those of bins are left to be filled in."""
+        layout, count = self.layout, len(self)
+        features = len(layout.parts)
+        # Weights are read as if they were further features.
+        targets = np.concatenate([layout.jagged, features + np.arange(len(layout.weighted))])
+        if layout.lists:
+            lengths = np.ones((features + len(layout.weighted), count), np.int64)
+            lengths[targets] = self._fields(_NUMBERS + layout.numbers, layout.lists)
+            offsets = np.zeros(lengths.size + 1, np.int64)
+            np.cumsum(lengths, out=offsets[1:])
+        else:
+            offsets = _one_each(features * count)
+        values = np.empty(offsets[-1], np.int64)
+        _read_ids(self.words, self.starts, layout.head, layout.singles, targets, offsets, values)
+        if not len(layout.weighted):
+            return Bags(values, offsets)
+        offsets = offsets[: features * count + 1]
+        weights, bits = np.ones(offsets[-1], np.float32), values[offsets[-1] :].astype(np.int32)
+        for feature in layout.weighted:
+            own = weights[offsets[feature * count] : offsets[(feature + 1) * count]]
+            own[:], bits = bits[: len(own)].view(np.float32), bits[len(own) :]
+        return Bags(values[: len(weights)], offsets, weights)
+
+    def _fields(self, first: int, count: int) -> NDArray[np.int32]:
+        out = np.empty((count, len(self)), np.int32)
+        if count:
+            place = 2 * len(self.layout.singles) + first
+            _read_fields(self.words.view(np.int32), self.starts, place, out)
+        return out
+
+
+@lru_cache(maxsize=2)
+def _one_each(bags: int) -> Int64s:
+    """Batches share their offsets, which nothing writes to."""
+    return np.arange(bags + 1)
+
+
+@inlined
+def _copy(source: Any, start: int, target: Any, place: int, count: int) -> None:
+    for k in range(count):
+        target[np.uint64(place + k)] = source[np.uint64(start + k)]
+
+
+@kernel
+def _write_heads(singles: Any, fields: Any, starts: Any, words: Any, halves: Any) -> None:
+    for tile in range(0, len(starts), _TILE):
+        own = starts[tile : tile + _TILE]
+        for column in range(len(singles)):
+            ids = singles[column, tile:]
+            for row in range(len(own)):
+                words[np.uint64(own[row] + column)] = ids[row]
+        for column in range(len(fields)):
+            values, place = fields[column, tile:], 2 * len(singles) + column
+            for row in range(len(own)):
+                halves[np.uint64(2 * own[row] + place)] = values[row]
+
+
+@kernel
+def _write_lists(items: Any, cursors: Any, lengths: Any, places: Any, words: Any) -> None:
+    for tile in range(0, len(places), _TILE):
+        own = places[tile : tile + _TILE]
+        for column in range(len(cursors)):
+            cursor, counts = cursors[column], lengths[column, tile:]
+            for row in range(len(own)):
+                _copy(items, cursor, words, own[row], counts[row])
+                cursor += counts[row]
+                own[row] += counts[row]
+            cursors[column] = cursor
+
+
+@kernel
+def _walk(halves: Any, place: int, starts: Any) -> int:
+    count = at = 0
+    while 2 * at < len(halves):
+        starts[count] = at
+        count, at = count + 1, at + halves[2 * at + place + _SIZE]
+    return count
+
+
+@kernel
+def _copy_records(words: Any, halves: Any, place: int, starts: Any, out: Any) -> int:
+    written = 0
+    for row in range(len(starts)):
+        size = halves[2 * starts[row] + place]
+        upcoming = starts[min(row + 8, len(starts) - 1)]
+        for line in range(0, min(size + 7, 64), 8):
+            prefetch(words, upcoming + line)
+        _copy(words, starts[row], out, written, size)
+        written += size
+    return written
+
+
+@kernel
+def _read_fields(halves: Any, starts: Any, place: int, out: Any) -> None:
+    for tile in range(0, len(starts), _TILE):
+        own = starts[tile : tile + _TILE]
+        for upcoming in starts[tile + _TILE : tile + 2 * _TILE]:
+            prefetch(halves, 2 * upcoming + place)
+            prefetch(halves, 2 * upcoming + place + len(out) - 1)
+        for column in range(len(out)):
+            values = out[column, tile:]
+            for row in range(len(own)):
+                values[row] = halves[np.uint64(2 * own[row] + place + column)]
+
+
+@kernel
+def _read_ids(
+    words: Any, starts: Any, head: int, singles: Any, lists: Any, offsets: Any, values: Any
+) -> None:
+    count = len(starts)
+    for tile in range(0, count, _TILE):
+        own = starts[tile : tile + _TILE]
+        for upcoming in starts[tile + _TILE : tile + 2 * _TILE]:
+            for line in range(0, len(singles), 8):
+                prefetch(words, upcoming + line)
+        for column in range(len(singles)):
+            ids = values[offsets[singles[column] * count] + tile :]
+            for row in range(len(own)):
+                ids[row] = words[np.uint64(own[row] + column)]
+    for row in range(count if len(lists) else 0):
+        at, upcoming = starts[row] + head, starts[min(row + 2, count - 1)] + head
+        for feature in lists:
+            bag = np.uint64(feature * count + row)
+            size = offsets[bag + np.uint64(1)] - offsets[bag]
+            for line in range(0, size, 8):
+                prefetch(words, upcoming + line)
+            _copy(words, at, values, offsets[bag], size)
+            at, upcoming = at + size, upcoming + size

@@ -1,0 +1,153 @@
+"""Training while the input is still being parsed. Sizes are scaled down to small files."""
+
+import signal
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+from longtail.data import rounds, sources
+from longtail.data.synthetic import click_log
+from longtail.training import Config
+from longtail.training.census import count_ids
+from longtail.training.dataset import open_dataset
+from longtail.training.learner import Learner
+from longtail.training.parsing import Parser
+from longtail.training.progress import Progress
+from longtail.training.team import Team
+
+ROWS = 12_000
+LOG = click_log(ROWS + 3000, seed=4)[0]
+LOG = LOG.add_column(0, "row", pa.array(np.arange(len(LOG))))
+FLAGS = ["--label", "click", "--sparse", "row", "--batch-size", 256, "--json"]
+
+
+@pytest.fixture(autouse=True)
+def small_rounds(monkeypatch):
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 130_000)
+    monkeypatch.setattr(rounds, "PART_BYTES", 8000)
+    monkeypatch.setattr(sources, "_SNIFFED_BYTES", 4000)
+
+
+@pytest.fixture
+def log(tmp_path):
+    pyarrow.csv.write_csv(LOG[:ROWS], path := tmp_path / "log.csv")
+    return path
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The rows of each step. `steps.at[n]` is called in the nth."""
+
+    class Steps(list):
+        def __init__(self):
+            self.at = {}
+
+    seen, step = Steps(), Learner.step
+
+    def watched(learner, batch, upcoming):
+        seen.append(batch.ids.values[: len(batch)].tolist())
+        seen.at.get(len(seen), int)()
+        return step(learner, batch, upcoming)
+
+    monkeypatch.setattr(Learner, "step", watched)
+    return seen
+
+
+def as_row_groups(folder):
+    pq.write_table(LOG[:ROWS], folder / "log", row_group_size=257, use_dictionary=False)
+
+
+def as_gzip_files(folder):
+    (folder / "log").mkdir()
+    for start in range(0, ROWS, 150):
+        with pa.output_stream(folder / "log" / f"{start}.csv.gz") as file:
+            pyarrow.csv.write_csv(LOG[start : start + 150], file)
+
+
+def as_text(folder):
+    pyarrow.csv.write_csv(LOG[:ROWS], folder / "log")
+
+
+@pytest.mark.parametrize("save", [as_text, as_row_groups, as_gzip_files])
+def test_training_starts_before_parsing_ends_and_sees_each_row_once(
+    longtail, outcome, steps, tmp_path, monkeypatch, save
+):
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 60_000)
+    save(tmp_path)
+    command = ["train", tmp_path / "log", *FLAGS, "--valid-fraction", 0, "--epochs", 2, "--out"]
+    longtail(*command, tmp_path / "eager")
+    rows = np.concatenate(steps).reshape(2, ROWS)
+    assert (np.sort(rows) == np.arange(ROWS)).all()
+    assert np.ptp(steps[0]) > 0.75 * ROWS
+
+    begun, held, next_round = threading.Event(), [], Parser.next_round
+
+    def late(parser):
+        held.append(begun.wait(60))
+        return next_round(parser)
+
+    monkeypatch.setattr(Parser, "next_round", late)
+    steps.at[len(steps) + 2] = begun.set
+    longtail(*command, tmp_path / "late")
+    assert set(held) == {True}
+    assert outcome(tmp_path / "late") == outcome(tmp_path / "eager")
+
+
+def test_a_stop_in_any_round_repeats_and_skips_no_row(longtail, outcome, log, steps, tmp_path):
+    command = ["train", log, *FLAGS, "--epochs", 2, "--resume", "--out"]
+    longtail(*command, tmp_path / "whole")
+    whole, stops = steps[:], (3, next(n for n, rows in enumerate(steps, 1) if len(rows) < 256), 30)
+    steps.clear()
+    for stop in stops:
+        steps.at[stop] = lambda: signal.raise_signal(signal.SIGTERM)
+        longtail(*command, tmp_path / "run", code=143)
+        assert len(steps) == stop
+    text = log.read_text()
+    log.write_text(text.replace("phone", "PHONE"))
+    assert "not the rows" in longtail(*command, tmp_path / "run", code=1).err
+    log.write_text(text)
+    longtail(*command, tmp_path / "run")
+    assert steps == whole
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("column", ["user_id", "click"])
+def test_a_sorted_file_trains_as_well(longtail, log, tmp_path, column):
+    pyarrow.csv.write_csv(LOG[ROWS:], valid := tmp_path / "valid.csv")
+    command = ["train", log, *FLAGS, "--epochs", 2, "--valid", valid, "--overwrite", "--out"]
+    command = [word if word != "--sparse" else "--ignore" for word in command]
+    shuffled = longtail(*command, tmp_path / "run").json
+    pyarrow.csv.write_csv(LOG[:ROWS].sort_by(column), log)
+    done = longtail(*command, tmp_path / "run")
+    assert done.json["log_loss"] < shuffled["log_loss"] + 0.005
+    assert ("sorted by label" in done.err) == (column == "click")
+
+
+def test_a_bad_row_in_any_round_is_told_by_its_line(longtail, log, tmp_path):
+    lines = log.read_text().splitlines(True)
+    command = ["train", log, *FLAGS, "--epochs", 1, "--out", tmp_path / "run", "--overwrite"]
+    for line in (9000, 9200, 9400):
+        log.write_text("".join([*lines[: line - 1], "1,2,3,tv,free,0\n", *lines[line:]]))
+        assert f"line {line}, column 'price': 'free'" in longtail(*command, code=1).err
+    with log.open("a") as file:
+        file.write("Total,,,,1e9,3000\n")
+    done = longtail(*command, "--skip-bad-rows")
+    assert (done.json["train_rows"] + done.json["valid_rows"]) == ROWS - 1
+    assert done.json["bad_rows"] == 1
+    assert f"Left out a totals row: {log}, line {ROWS + 2}" in done.err
+
+
+def test_the_first_round_stands_for_the_whole(log, tmp_path):
+    config = Config(files=[log], label="click", sparse=["row"], valid_fraction=0)
+    with open_dataset(config, tmp_path, Progress(), Team()) as data:
+        assert not data.is_whole
+        estimates, features = data.estimates, data.schema.features
+        counts = count_ids(data.train, data.train_chunks, features, estimates.rows, Progress())
+    assert estimates.rows == pytest.approx(ROWS, rel=0.05)
+    assert estimates.label_mean == pytest.approx(np.mean(LOG["click"]), abs=0.03)
+    assert counts["f0"].distinct == pytest.approx(ROWS, rel=0.05)
+    assert counts["f3"] == (4, 1)
