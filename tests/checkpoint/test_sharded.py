@@ -31,8 +31,6 @@ def build(sharding, rule=ROWWISE, seed=3, live=None):
     hosts = dist.get_world_size() // 2
     constraint = lt.Constraint(sharding, 5 if sharding in BY_COLUMN else None)
     constraints = {table.name: constraint for table in declared}
-    if sharding == "replicated":
-        constraints["user"] = lt.Constraint("table_wise")  # A growing table has no replicas.
     topology = lt.Topology(hosts, 2, "cpu", "8GB")
     plan = lt.plan(declared, rule, topology, lt.Workload(BATCH), constraints)
     return lt.ShardedEmbeddings(declared, rule, plan=plan, seed=seed)

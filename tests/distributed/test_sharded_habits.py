@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import longtail as lt
 from tests.distributed import ranks
-from tests.distributed.test_sharded import (
+from tests.distributed.helpers import (
     ADAGRAD,
     RULE,
     global_batch,

@@ -1,7 +1,6 @@
 """`combine`, over torch's optimizers and one that behaves like the tables'."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -11,6 +10,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 from longtail.core.errors import InputError, NonFiniteGradientError
 from longtail.optim import ASGD, combine
 from tests.optim.helpers import SETTINGS, assert_same_run, gradients, make_params, params_of, run
+from tests.saving import through_a_file
 
 
 class WatchedGroup(dict):
@@ -169,11 +169,8 @@ def test_loaded_copied_and_unpickled_runs_go_on_as_the_original():
     joint = build()
     lr_scheduler.ConstantLR(joint, 0.5)
     run(joint, range(20))
-    file = io.BytesIO()
-    torch.save(joint.state_dict(), file)
-    file.seek(0)
     loaded = build()
-    loaded.load_state_dict(torch.load(file, weights_only=True))
+    loaded.load_state_dict(through_a_file(joint.state_dict()))
     for param, trained in zip(params_of(loaded), params_of(joint), strict=True):
         param.detach().copy_(trained.detach())
     resumed = [loaded, copy.deepcopy(joint), pickle.loads(pickle.dumps(joint))]
