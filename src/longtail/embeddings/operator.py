@@ -21,7 +21,7 @@ from longtail.kernels import kernels_for
 from longtail.kernels.catalog import MAX_SLOTS, Catalog
 from longtail.kernels.cpu.backend import checked_offsets
 from longtail.kernels.interface import ABSENT, Batch, Gradient, capturing
-from longtail.kernels.memory import CPU, copy_to, with_memory
+from longtail.kernels.memory import CPU, Recycler, copy_to, with_memory
 from longtail.kernels.routing import Outputs, Routing
 from longtail.rules.rule import Rule
 from longtail.stores.cached import CachedStore
@@ -91,6 +91,7 @@ class Operator:
         self.store_of = {table: store for store in stores for table in store.tables}
         self._host_stores = [store for store in stores if store.resolves_on_host]
         self._device_stores = [store for store in stores if not store.resolves_on_host]
+        self._pooled, self._sequences = Recycler(device), Recycler(device)
         self.has_cache = any(table.storage is not None for table in tables)
 
     @property
@@ -128,8 +129,8 @@ class Operator:
     def pool(self, lookup: Lookup, dtype: torch.dtype, training: bool) -> Outputs:
         routing = lookup.batch.routing
         outputs = Outputs(
-            torch.empty(routing.pooled_rows, routing.pooled_width, dtype=dtype, device=self.device),
-            torch.empty(routing.sequence_elements, dtype=dtype, device=self.device),
+            self._pooled.empty((routing.pooled_rows, routing.pooled_width), dtype),
+            self._sequences.empty((routing.sequence_elements,), dtype),
         )
         self.kernels.pool(lookup.batch, outputs, training)
         return outputs

@@ -1,10 +1,12 @@
-"""Zeroed memory for rows, indexes and scratch space."""
+"""Memory for rows, indexes, outputs and scratch space."""
 
+import collections
 import contextlib
 import math
 import mmap
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import torch
@@ -14,7 +16,17 @@ from longtail.core.errors import InputError
 
 HUGE_PAGE = 2 << 20
 _MOVE_BYTES = 8 * HUGE_PAGE
+_SMALLEST_RECYCLED = 16 << 20
 CPU = torch.device("cpu")
+
+
+def _map_huge_pages(size: int) -> tuple[mmap.mmap, int]:
+    """Returns a mapping, and the offset of its first whole page."""
+    mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    # Random rows miss the TLB on small pages. Not every system has large ones.
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping, -torch.frombuffer(mapping, dtype=torch.uint8, count=1).data_ptr() % HUGE_PAGE
 
 
 class Buffer:
@@ -30,12 +42,7 @@ class Buffer:
             if device.type != "cpu" or size < HUGE_PAGE or sys.platform == "win32":
                 self.tensor: Tensor = torch.zeros(shape, dtype=dtype, device=device)
                 return
-            self._mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            # Random rows miss the TLB on small pages. Not every system has large ones.
-            with contextlib.suppress(AttributeError, OSError):
-                self._mapping.madvise(mmap.MADV_HUGEPAGE)
-            start = torch.frombuffer(self._mapping, dtype=torch.uint8, count=1).data_ptr()
-            self._offset = -start % HUGE_PAGE
+            self._mapping, self._offset = _map_huge_pages(size)
             self.tensor = torch.frombuffer(
                 self._mapping, dtype=dtype, count=math.prod(shape), offset=self._offset
             ).view(shape)
@@ -51,6 +58,33 @@ class Buffer:
             piece = source[start : start + _MOVE_BYTES]
             destination[start : start + _MOVE_BYTES] = piece
             self._mapping.madvise(mmap.MADV_DONTNEED, self._offset + start, piece.numel())
+
+
+class Recycler:
+    """Makes tensors as `torch.empty` does, but reuses the memory of a large one that has died.
+
+    malloc maps such blocks afresh each time, and their page faults outlast the lookup itself.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._recycles = device.type == "cpu" and sys.platform != "win32"
+        self._spare: collections.deque[tuple[mmap.mmap, int]] = collections.deque(maxlen=2)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_RECYCLED or not self._recycles:
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        block = self._spare.pop() if self._spare else None
+        if block is None or not size <= len(block[0]) - HUGE_PAGE <= 4 * size:
+            block = _map_huge_pages(size + size // 8)
+        mapping, offset = block
+        # The storage holds this view, which so outlives every tensor and array that shares it.
+        view = memoryview(mapping)[offset : offset + size]
+        weakref.finalize(view, self._spare.append, block).atexit = False
+        storage = torch.frombuffer(view, dtype=dtype).untyped_storage()
+        # Not a view, which autograd would not let the caller change in place.
+        return torch.empty(0, dtype=dtype, device=CPU).set_(storage).resize_(shape)
 
 
 def with_memory(tensor: Tensor) -> Tensor:
