@@ -27,6 +27,7 @@ class TableModule(nn.Module, ABC):
         super().__init__()
         self.tables, self.output_dtype = tables, output_dtype
         self._engine, self._shape = engine, OutputShape(tables)
+        self._indexes = {table.name: index for index, table in enumerate(tables)}
         self._marker = engine.pending.marker
         self._is_streamed = False
         self.optimizer = EmbeddingOptimizer(engine)
@@ -71,12 +72,13 @@ class TableModule(nn.Module, ABC):
         finally:
             self._is_streamed = before
 
+    def _index_of(self, name: str) -> int:
+        if not isinstance(name, str) or name not in self._indexes:
+            raise InputError(f"There is no table {name!r}; the tables are {list(self._indexes)}.")
+        return self._indexes[name]
+
     def _table_named(self, name: str) -> Table:
-        for table in self.tables:
-            if table.name == name:
-                return table
-        names = [table.name for table in self.tables]
-        raise InputError(f"There is no table {name!r}; the tables are {names}.")
+        return self.tables[self._index_of(name)]
 
     def _checked_ids(self, name: str, ids: Any) -> Tensor:
         rows = self._table_named(name).rows
@@ -105,7 +107,7 @@ class TableModule(nn.Module, ABC):
     def _prune_holdings(self, name: str, min_uses: int | None, max_age: int | None) -> Tensor:
         """Prunes the blocks held here, and returns the ids that they lost."""
         table = self._table_named(name)
-        if not table.track_usage or self._engine.rules[self.tables.index(table)] is None:
+        if not table.track_usage or self._engine.rules[self._index_of(name)] is None:
             raise InputError(
                 f"Table {name!r} does not know how its rows are used; build it with "
                 "track_usage=True and a rule."

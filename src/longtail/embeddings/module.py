@@ -129,8 +129,8 @@ class Embeddings(TableModule):
         return [Holding(operator, index, table) for index, table in enumerate(self.tables)]
 
     def _holding(self, name: str) -> Holding:
-        table = self._table_named(name)
-        return Holding(self._engine.operator, self.tables.index(table), table)
+        index = self._index_of(name)
+        return Holding(self._engine.operator, index, self.tables[index])
 
     def _traced_forward(self, ids: Ids) -> Embedded:
         if torch.compiler.is_exporting():
