@@ -1,5 +1,4 @@
 import copy
-import io
 import pickle
 
 import pytest
@@ -8,17 +7,11 @@ from torch import nn
 
 import longtail as lt
 from tests.reference import all_rows, assert_same_bits, train
+from tests.saving import through_a_file
 
 BF16 = torch.bfloat16
 RULE = lt.rules.PartialRowwiseAdam(0.01, momentum1_dtype=BF16, momentum2_dtype=BF16)
 TABLES = [lt.Table("a.b", 10, rows=30), lt.Table("c", 10)]
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def test_a_run_resumes_bit_for_bit_through_torch_load(real_device):

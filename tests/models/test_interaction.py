@@ -14,9 +14,7 @@ def seeded():
 
 
 def inputs(batch=5, count=3, dim=16):
-    return torch.randn(batch, dim, requires_grad=True), torch.randn(
-        batch, count, dim, requires_grad=True
-    )
+    return [torch.randn(batch, *shape, requires_grad=True) for shape in ([dim], [count, dim])]
 
 
 def reference(first, others, pair_first=True, pad_to=1):
@@ -72,14 +70,11 @@ def test_a_bad_sample_spoils_no_other():
         assert result.flatten(1).isfinite().all(1).tolist() == [True, False, True, True]
 
 
-def test_the_bits_do_not_depend_on_the_threads():
-    first, others, threads, results = *inputs(1000, 26), torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(with_gradients(dot_interaction, first, others))
-    finally:
-        torch.set_num_threads(threads)
+def test_the_bits_do_not_depend_on_the_threads(threads):
+    given, results = inputs(1000, 26), []
+    for count in (1, 3):
+        threads(count)
+        results.append(with_gradients(dot_interaction, *given))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

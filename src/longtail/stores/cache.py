@@ -15,9 +15,8 @@ from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.creation import first_values
 from longtail.kernels.memory import CPU, Buffer
 from longtail.stores.footprint import CELL_BYTES, index_bits
-from longtail.stores.id_index import segment_of
 from longtail.stores.records import from_records, to_records
-from longtail.stores.segments import number_rows
+from longtail.stores.segments import number_rows, segment_of
 from longtail.stores.shelf import Shelf
 from longtail.stores.slab import Slab
 from longtail.stores.traffic import Job, Traffic

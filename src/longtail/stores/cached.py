@@ -18,8 +18,7 @@ from longtail.kernels.memory import CPU, device_memory
 from longtail.stores.budget import Budget
 from longtail.stores.cache import Cache, OutOfRange, Tallies
 from longtail.stores.footprint import cache_bytes
-from longtail.stores.id_index import segment_of, segments_of
-from longtail.stores.segments import number_rows, segment_array
+from longtail.stores.segments import number_rows, segment_array, segment_of, segments_of
 from longtail.stores.shelf import MemoryShelf, Shelf
 from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows

@@ -11,7 +11,8 @@ from longtail.kernels.catalog import MAX_SLOTS, Catalog
 from longtail.kernels.interface import Kernels
 from longtail.kernels.memory import CPU
 from longtail.stores.footprint import growing_bytes
-from longtail.stores.id_index import Claim, IdIndexes, segment_of, segments_of
+from longtail.stores.id_index import Claim, IdIndexes
+from longtail.stores.segments import segment_of, segments_of
 from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows, Slab
 from longtail.stores.store import Lookup, Store, TableStats

@@ -11,9 +11,10 @@ from torch import Tensor
 from longtail.kernels.cpu import index, threads
 from longtail.kernels.cpu.backend import spans_for
 from longtail.kernels.cpu.compiling import compiled
-from longtail.kernels.interface import NEW_ROWS, Batch
+from longtail.kernels.interface import NEW_ROWS
 from longtail.kernels.memory import CPU, Buffer
 from longtail.stores.footprint import CELL_BYTES, index_bits
+from longtail.stores.segments import segment_of
 
 # A probe costs about as much as moving this many values.
 _COST_OF_A_PROBE = 32
@@ -24,25 +25,6 @@ class Claim(NamedTuple):
 
     new_rows: np.ndarray
     ids: Tensor
-
-
-def segments_of(batches: Sequence[Batch], routes: np.ndarray) -> np.ndarray:
-    """The ids and slots of some routes of host batches, ordered by table."""
-    segments = np.empty((len(routes), len(batches)), index.SEGMENT)
-    for column, batch in zip(segments.T, batches, strict=True):
-        assert batch.ids is not None
-        size, offsets = batch.routing.batch_size, batch.offsets.numpy()
-        first_bags = batch.routing.routes["position"][routes] * size
-        starts = offsets[first_bags]
-        column["table"] = batch.routing.routes["table"][routes]
-        column["ids"] = batch.ids.data_ptr() + 8 * starts
-        column["slots"] = batch.slots.data_ptr() + 4 * starts
-        column["count"] = offsets[first_bags + size] - starts
-    return segments.reshape(-1)
-
-
-def segment_of(table: int, ids: Tensor, slots: Tensor) -> np.ndarray:
-    return np.array([(table, ids.data_ptr(), slots.data_ptr(), len(ids))], index.SEGMENT)
 
 
 class IdIndexes:

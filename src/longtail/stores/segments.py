@@ -1,9 +1,33 @@
-"""Reads segments, which give the host's kernels some of a table's ids and slots by address."""
+"""Segments, which give the host's kernels some of a table's ids and slots by address."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+
+from longtail.kernels.cpu import index
+from longtail.kernels.interface import Batch
+
+
+def segments_of(batches: Sequence[Batch], routes: np.ndarray) -> np.ndarray:
+    """The ids and slots of some routes of host batches, ordered by table."""
+    segments = np.empty((len(routes), len(batches)), index.SEGMENT)
+    for column, batch in zip(segments.T, batches, strict=True):
+        assert batch.ids is not None
+        size, offsets = batch.routing.batch_size, batch.offsets.numpy()
+        first_bags = batch.routing.routes["position"][routes] * size
+        starts = offsets[first_bags]
+        column["table"] = batch.routing.routes["table"][routes]
+        column["ids"] = batch.ids.data_ptr() + 8 * starts
+        column["slots"] = batch.slots.data_ptr() + 4 * starts
+        column["count"] = offsets[first_bags + size] - starts
+    return segments.reshape(-1)
+
+
+def segment_of(table: int, ids: Tensor, slots: Tensor) -> np.ndarray:
+    return np.array([(table, ids.data_ptr(), slots.data_ptr(), len(ids))], index.SEGMENT)
 
 
 def segment_array(segment: Any, field: str) -> np.ndarray:

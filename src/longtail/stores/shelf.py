@@ -8,7 +8,8 @@ import torch
 
 from longtail.kernels.memory import Buffer
 from longtail.stores.footprint import CELL_BYTES, ID_BYTES, index_bits
-from longtail.stores.id_index import IdIndexes, segment_of
+from longtail.stores.id_index import IdIndexes
+from longtail.stores.segments import segment_of
 
 
 class Shelf(Protocol):
