@@ -25,23 +25,28 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
+from train import BAGS, BATCH, BOTTOM, DIM, NUMBERS, SIZES, TOP, ZIPF
 
-SIZES = (
-    *(40_000_000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40_000_000, 3_067_956, 405_282, 10),
-    *(2209, 11938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12973, 108, 36),
-)
-MULTI_HOT = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
-SHAPES = {"one-hot": ((1,) * 26, 1_600_000), "multi-hot": (MULTI_HOT, 600_000)}  # with their rows
-IDS, NUMBERS = [f"id_{i}" for i in range(26)], [f"count_{i}" for i in range(13)]
-CAP, BATCH, DIM, BOTTOM, TOP, EPOCHS = 2_000_000, 4096, 16, 64, (128, 64), 2
+import longtail as lt
+from longtail.models import DLRM
+from longtail.training import Config, train
+from longtail.training.progress import Progress
+
+# Each shape's ids a sample, and its rows.
+SHAPES = {
+    "one-hot": (BAGS["one id a feature"], 2_000_000),
+    "multi-hot": (BAGS["214 ids a sample"], 800_000),
+}
+IDS, COUNTS, EPOCHS = list(SIZES), [f"count_{index}" for index in range(NUMBERS)], 2
 
 
-def write_log(path: Path, bags: tuple[int, ...], rows: int, group_rows: int | None) -> None:
+def write_log(path: Path, bags: list[int], rows: int, group_rows: int | None) -> None:
     rng = np.random.default_rng(0)
     columns = {"click": (rng.random(rows) < 0.25).astype(np.int8)}
-    columns |= {name: rng.lognormal(2, 2, rows).round().astype(np.float32) for name in NUMBERS}
-    for name, size, bag in zip(IDS, SIZES, bags, strict=True):
-        shares = np.cumsum(np.arange(1, min(size, CAP) + 1) ** -1.05)
+    columns |= {name: rng.lognormal(2, 2, rows).round().astype(np.float32) for name in COUNTS}
+    for name, size, bag in zip(IDS, SIZES.values(), bags, strict=True):
+        shares = np.cumsum(np.arange(1, size + 1) ** -ZIPF)
         counts = rng.multinomial(rows * bag, np.diff(shares, prepend=0) / shares[-1])
         ids = np.repeat(rng.permutation(len(shares)).astype(np.int32), counts)
         rng.shuffle(ids)
@@ -51,25 +56,20 @@ def write_log(path: Path, bags: tuple[int, ...], rows: int, group_rows: int | No
     pq.write_table(pa.table(columns), path, row_group_size=group_rows)
 
 
-def in_memory(path: Path, bags: tuple[int, ...]) -> dict:
-    import torch
-
-    import longtail as lt
-    from longtail.models import DLRM
-
+def in_memory(path: Path, bags: list[int]) -> dict:
     log, batches = pq.read_table(path), []
     for start in range(0, len(log), BATCH):
         part = log[start : start + BATCH]
         ids = [part[name].combine_chunks() for name in IDS]
         values = np.concatenate([own.flatten() if max(bags) > 1 else own for own in ids])
         offsets = np.concatenate([[0], np.repeat(bags, len(part)).cumsum()])
-        numbers = np.log1p(np.stack([part[name] for name in NUMBERS], axis=1))
+        numbers = np.log1p(np.stack([part[name] for name in COUNTS], axis=1))
         ids = lt.Ids(IDS, torch.tensor(values, dtype=torch.int64), torch.tensor(offsets))
         batches.append((ids, torch.tensor(numbers), torch.tensor(part["click"].to_numpy()).float()))
     pooling = "mean" if max(bags) > 1 else "sum"
     tables = [lt.Table(name, DIM, features={name: pooling}) for name in IDS]
     embeddings = lt.Embeddings(tables, lt.rules.RowwiseAdagrad(0.016))
-    model = DLRM(len(IDS), DIM, len(NUMBERS), TOP, bottom=[BOTTOM])
+    model = DLRM(len(IDS), DIM, NUMBERS, TOP, BOTTOM)
     dense, epochs = torch.optim.Adam(model.parameters(), fused=True), []
     for _ in range(EPOCHS):
         started = time.perf_counter()
@@ -83,16 +83,13 @@ def in_memory(path: Path, bags: tuple[int, ...]) -> dict:
     return {"rows_per_second": epochs}
 
 
-def command(path: Path, bags: tuple[int, ...]) -> dict:
-    from longtail.training import Config, train
-    from longtail.training.progress import Progress
-
+def command(path: Path, bags: list[int]) -> dict:
     class Clock(Progress):
         def start(self, task):
             events.append((task, time.perf_counter()))
 
     events = []
-    model = {"model": "dlrm", "dim": DIM, "bottom": [BOTTOM], "hidden": TOP, "bins": 0}
+    model = {"model": "dlrm", "dim": DIM, "bottom": BOTTOM, "hidden": TOP, "bins": 0}
     config = Config(
         **model,
         files=[path],
@@ -114,7 +111,7 @@ def command(path: Path, bags: tuple[int, ...]) -> dict:
     }
 
 
-def measure(side, warm_up: Path, path: Path, bags: tuple[int, ...]) -> dict:
+def measure(side, warm_up: Path, path: Path, bags: list[int]) -> dict:
     side(warm_up, bags)
     return side(path, bags)
 

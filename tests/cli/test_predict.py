@@ -58,6 +58,22 @@ def test_ids_never_seen_are_harmless(clicks, scores, tmp_path):
     assert others == pytest.approx([first] * 3)
 
 
+def test_a_column_of_ids_spelt_otherwise_is_pointed_out(longtail, clicks, tmp_path):
+    assert "Warning" not in longtail("evaluate", clicks.run, clicks.test).err
+    rows = [row | {"device": row["device"].upper()} for row in rows_of(clicks.test)]
+    said = longtail("evaluate", clicks.run, save(tmp_path / "a.csv", rows)).err
+    assert said.count("Warning") == said.count("column 'device' has almost no id") == 1
+
+
+def test_inspect_tells_of_units_totals_and_files_that_differ(longtail, tmp_path):
+    (tmp_path / "a.csv").write_text("shop,paid\na,$5\nb,$7\nTotal,$12\n")
+    (tmp_path / "b.csv").write_text("shop,city\na,Oslo\n")
+    found = longtail("inspect", tmp_path, "--json").json
+    assert [(c["role"], c["unit"]) for c in found["columns"]] == [("id", None), ("number", "$")]
+    assert found["totals_row"].endswith("a.csv, line 4")
+    assert "b.csv has no column 'paid'" in found["mismatch"]
+
+
 def test_bad_rows_stop_or_keep_their_place(longtail, clicks, scores, tmp_path):
     lines = clicks.test.read_text().splitlines()
     lines[3], lines[7] = "1,2,phone,cheap,0", "1,2"

@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from longtail.training.learner import Learner
-from longtail.training.run import RunWriter
+from longtail.training.resuming import Position
+from longtail.training.run_writer import RunWriter
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and locks")
 
@@ -135,6 +136,23 @@ def test_only_the_same_run_is_resumed_and_a_refusal_changes_nothing(longtail, lo
     shutil.rmtree(run / "checkpoint")
     assert "no checkpoint to resume from" in longtail(*command, code=1).err
     assert "whole command again" in longtail("train", "--resume", "--out", run, code=1).err
+
+
+def test_a_checkpoint_of_the_first_version_goes_on_in_its_order(
+    longtail, long_tail, tmp_path, signal_at, monkeypatch
+):
+    def first_version(position):
+        data = {name: position.data[name] for name in ("rows", "parts")} | {"checksums": [1, 2]}
+        settings = {k: v for k, v in position.settings.items() if k not in ("bins", "bottom")}
+        return vars(position) | {"version": 1, "data": data, "settings": settings}
+
+    steps = signal_at("step", 3, signal.SIGTERM)
+    with monkeypatch.context() as patch:
+        patch.setattr(Position, "state_dict", first_version)
+        longtail(*long_tail, "--out", tmp_path, code=143)
+    longtail("train", "--resume", "--out", tmp_path)
+    # That version gave these batches so many ids.
+    assert [len(steps[at][0].ids.values) for at in (0, 3, 40)] == [1784, 1798, 1734]
 
 
 def test_somebodys_checkpoint_folder_is_left_alone(longtail, long_tail, tmp_path):

@@ -1,6 +1,9 @@
 """Training while the input is still being parsed. Sizes are scaled down to small files."""
 
+import json
+import os
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -139,6 +142,21 @@ def test_a_bad_row_in_any_round_is_told_by_its_line(longtail, log, tmp_path):
     assert (done.json["train_rows"] + done.json["valid_rows"]) == ROWS - 1
     assert done.json["bad_rows"] == 1
     assert f"Left out a totals row: {log}, line {ROWS + 2}" in done.err
+
+
+def test_two_ranks_go_through_the_rounds_as_one_does(longtail, log, start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from longtail.data import rounds, sources\n"
+        f"rounds.ROUND_BYTES, rounds.PART_BYTES = {rounds.ROUND_BYTES}, {rounds.PART_BYTES}\n"
+        f"sources._SNIFFED_BYTES = {sources._SNIFFED_BYTES}\n"
+    )
+    command = ["train", log, *FLAGS, "--epochs", 1, "--out"]
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    ranks = start(*command, tmp_path / "two", "--nproc", 2, PYTHONPATH=path)
+    one = longtail(*command, tmp_path / "one").json
+    two = json.loads(ranks.communicate(timeout=200)[0])
+    assert two["train_rows"] == one["train_rows"]
+    assert two["log_loss"] == pytest.approx(one["log_loss"], abs=1e-5)
 
 
 def test_the_first_round_stands_for_the_whole(log, tmp_path):

@@ -90,6 +90,11 @@ def test_numbers_with_a_unit_are_numbers(write, read, cells, numbers):
     assert read(path)["x"] == read(path, roles={"x": "number"})["x"] == numbers
 
 
+def test_a_unit_that_training_never_saw_is_named_as_the_cause(write, read):
+    with pytest.raises(InputError, match=r"line 2, column 'price': '\$5' has a unit, and the"):
+        read(write("price,click\n1.5,1\n2,0\n"), then=write("price,click\n$5,1\n"))
+
+
 def test_another_unit_is_a_bad_row_and_a_label_may_have_one(write, read):
     kilos = write("weight,paid\n5 kg,$1.50\n6 kg,$20\n")
     assert read(kilos, "paid", task="regression") == {"weight": [5, 6], "label": [1.5, 20]}

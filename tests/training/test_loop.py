@@ -1,5 +1,10 @@
+import csv
 import json
+import runpy
+import sys
 from dataclasses import replace
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +17,10 @@ from sklearn import metrics
 from longtail.core.errors import InputError
 from longtail.data.schema import Column, Schema
 from longtail.data.synthetic import click_log
-from longtail.training import Config, Predictor, train
+from longtail.training import Config, Predictor, export, train
 from longtail.training.graph import check_shapes
-from longtail.training.learner import Learner, make_rule
+from longtail.training.learner import Learner
+from longtail.training.recipe import make_rule
 from longtail.training.run import map_weights, open_run
 
 CUT = 5000
@@ -56,6 +62,7 @@ def assert_saved_as_validated(config, log):
     [
         {},
         {"model": "dlrm"},
+        {"model": "dlrm", "bottom": [8, 4], "bins": 0},
         {"model": "dcnv2"},
         {"buckets": 1000},
         {"dense_optimizer": "asgd"},
@@ -65,6 +72,47 @@ def assert_saved_as_validated(config, log):
 )
 def test_the_saved_model_is_the_one_that_was_validated(config, log, settings):
     assert_saved_as_validated(replace(config, **settings), log)
+
+
+def test_bins_and_bottom_shape_the_model(config, tmp_path):
+    for bins, tables in ((0, 6), (4, 7)):
+        train(replace(config, model="dlrm", bottom=[8, 4], bins=bins, epochs=1), overwrite=True)
+        run, weights = open_run(tmp_path / "run")
+        assert len(list(weights.glob("f*"))) == tables
+    dense = map_weights(weights, "dense")
+    assert [dense[f"bottom.{at}.weight"].shape for at in (0, 2, 4)] == [(8, 1), (4, 8), (16, 4)]
+    assert 3 <= len(run.schema.numbers[0].scaling.edges) <= 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [
+        ({}, "int8"),
+        ({"model": "dlrm", "buckets": 500, "bins": 0}, "float16"),
+        ({"model": "dcnv2", "label": "price", "task": "regression"}, "float32"),
+    ],
+    ids=str,
+)
+def test_the_plain_pytorch_example_scores_as_longtail_does(
+    config, log, tmp_path, monkeypatch, capsys, settings, dtype
+):
+    train(replace(config, epochs=1, **settings))
+    export(config.out, tmp_path / "serving", dtype=dtype)
+    rows = log[CUT : CUT + 40].to_pylist()
+    for row in rows:
+        row["tags"] = "|".join(map(str, row["tags"]))
+        row["timestamp"] = datetime.fromtimestamp(row["timestamp"], timezone(timedelta(hours=3)))
+    rows += [dict.fromkeys(rows[0]), rows[0] | {"user_id": 7, "device": "fridge", "tags": "1|é"}]
+    with (tmp_path / "rows.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    expected = Predictor(tmp_path / "serving").predict(pa.Table.from_pylist(rows))
+
+    for name in [name for name in sys.modules if name.partition(".")[0] == "longtail"]:
+        monkeypatch.setitem(sys.modules, name, None)  # so that importing it fails
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "serving"), str(tmp_path / "rows.csv")])
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "read_export.py", run_name="__main__")
+    found = np.array(capsys.readouterr().out.split()[1:], float)
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 def test_early_stopping_keeps_the_best_epoch(config, log, tmp_path):

@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from safetensors.numpy import load_file
 from longtail.core.errors import InputError
 from longtail.data.hashing import bucket
 from longtail.data.options import Reading
-from longtail.training import Predictor, export
+from longtail.training import Predictor
 from longtail.training.progress import Progress
 from longtail.training.scoring import predict
 
@@ -88,14 +87,3 @@ def test_a_table_larger_than_ram_is_read_from_disk(tmp_path):
     path.unlink()
     assert scores[0] == pytest.approx(SCORES["dlrm"]["scores"][1], abs=1e-5)
     assert scores[1] != pytest.approx(scores[0], abs=1e-2)
-
-
-def test_the_manuals_plain_pytorch_reader_agrees(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "command.md").read_text("utf-8")
-    code = next(b for b in re.findall(r"```python\n(.*?)```", manual, re.S) if "load_file" in b)
-    monkeypatch.chdir(tmp_path)
-    export(FORMAT_1 / "deepfm", "serving", dtype="int8")
-    exec(code, names := {})
-    stored = Predictor("serving")._tables[0].read(np.array([7, -3, 8]))[:, :2]
-    assert stored[:2].all()
-    np.testing.assert_array_equal(names["vectors"]("f0", [7, -3, 8]), stored)

@@ -76,6 +76,6 @@ def _regrouped(windows: Iterable[Rows], size: int) -> Iterator[Rows]:
         whole = len(window) // size * size
         for start in range(0, whole, size):
             yield window[start : start + size]
-        left = Rows.joined([window[whole:]])  # a copy, so that the window can be freed
+        left = window[whole:]
     if left:
         yield left

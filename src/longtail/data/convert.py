@@ -1,5 +1,7 @@
 """One Arrow column of any type to numbers, ids or lists of ids, with the rows that fail."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +13,7 @@ from longtail.data.cells import BAD, FLOAT32_MAX, MISSING_ID, composed, parse_id
 from longtail.data.names import quoted
 from longtail.data.options import MAX_IDS_IN_CELL
 from longtail.data.rows import Bags
-from longtail.data.units import without_unit
+from longtail.data.units import unit_of, without_unit
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BRACKETED = r"(?s)^\s*\[.*\]\s*$"
@@ -91,8 +93,16 @@ def to_numbers(
             problem = "has a decimal comma or a comma between thousands. Name the --decimal mark."
             fault = cell_fault(block, name, unsure, problem)
             raise InputError(block.describe(fault, int(unsure.argmax())))
-    problem = f"is not a number in {quoted(unit)}." if unit else "is not a number."
-    return values, cell_fault(block, name, kinds == BAD, f"{problem} {remedy}")
+
+    def describe(row: int) -> str:
+        cell, found = quoted(block.columns[name][row].as_py()), unit_of(text[row : row + 1])
+        if unit:
+            return f"{cell} is not a number in {quoted(unit)}. Write the column in that unit."
+        if found:
+            return f"{cell} has a unit, and the first training rows had none. Leave out the unit."
+        return f"{cell} is not a number. {remedy}"
+
+    return values, Fault(kinds == BAD, describe, name)
 
 
 def to_floats(block: Block, name: str, unit: str | None) -> tuple[NDArray[np.float32], Fault]:
@@ -138,10 +148,8 @@ def to_lists(block: Block, name: str, separator: str, weighted: bool) -> tuple[B
     cells = plain(block.columns[name])
     if not is_list(cells.type):
         cells = split_lists(text_of(block, name), separator)
-    lengths, items, weights = pc.list_value_length(cells), cells.flatten(), None
-    lengths = (lengths.fill_null(0) if cells.null_count else lengths).to_numpy()
-    offsets = np.zeros(len(cells) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    items, offsets, weights = cells.flatten(), _offsets(cells), None
+    lengths = offsets[1:] - offsets[:-1]
     if weighted:
         parts = pc.extract_regex(text_of(block, name, items), "^(?P<id>.*?)(?::(?P<weight>.*))?$")
         ids, bad = _ids(block, name, pc.struct_field(parts, "id"))
@@ -150,6 +158,8 @@ def to_lists(block: Block, name: str, separator: str, weighted: bool) -> tuple[B
         bad |= present & np.isnan(given)
         # A weight of 1 stays 1, and a large one cannot blow up a step.
         weights = np.copysign(np.log2(1 + np.abs(given)), given).astype(np.float32)[present]
+    elif items.type == pa.int32() and not items.null_count:  # widened as they are packed
+        ids, bad, present = items.to_numpy(), np.zeros(0, np.bool_), np.ones(0, np.bool_)
     else:
         ids, bad = _ids(block, name, items)
         present = ids != MISSING_ID
@@ -157,7 +167,8 @@ def to_lists(block: Block, name: str, separator: str, weighted: bool) -> tuple[B
     if not present.all():
         bags = Bags(ids[present], np.searchsorted(np.flatnonzero(present), offsets), weights)
     faulty = lengths > MAX_IDS_IN_CELL
-    faulty[np.searchsorted(offsets, np.flatnonzero(bad), "right") - 1] = True
+    if bad.any():
+        faulty[np.searchsorted(offsets, np.flatnonzero(bad), "right") - 1] = True
 
     def describe(row: int) -> str:
         if lengths[row] > MAX_IDS_IN_CELL:
@@ -166,6 +177,14 @@ def to_lists(block: Block, name: str, separator: str, weighted: bool) -> tuple[B
         return f"{item} {'is not id:weight.' if weighted else _ROUNDED_ID}"
 
     return bags, Fault(faulty, describe, name)
+
+
+def _offsets(lists: pa.Array) -> NDArray[np.signedinteger[Any]]:
+    """Into the flattened lists."""
+    if lists.null_count or pa.types.is_fixed_size_list(lists.type):
+        return np.cumsum(np.append(0, pc.list_value_length(lists).fill_null(0).to_numpy()))
+    offsets = lists.offsets.to_numpy()
+    return np.asarray(offsets - offsets[0])
 
 
 def split_lists(text: pa.Array, separator: str) -> pa.Array:

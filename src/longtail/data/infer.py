@@ -35,6 +35,7 @@ class Finding:
 class Survey:
     schema: Schema
     findings: Mapping[str, Finding]
+    origin: str  # of the rows
     description: str
     rows: int  # that were looked at
     bad_row: str | None  # the first of them that has too few or too many fields
@@ -66,6 +67,7 @@ def survey(
     return Survey(
         Schema(tuple(column for column, _ in studied.values()), label, source.has_header),
         {name: finding for name, (_, finding) in studied.items()},
+        source.origin,
         source.description,
         len(sample.block),
         next(iter(sample.left_out.examples), None),

@@ -27,8 +27,8 @@ _TILE = 32  # records that are turned into columns, or back, while they are in c
 class Bags(NamedTuple):
     """Bag `i` is `values[offsets[i] : offsets[i + 1]]`."""
 
-    values: Int64s
-    offsets: Int64s
+    values: NDArray[np.signedinteger[Any]]
+    offsets: NDArray[np.signedinteger[Any]]
     weights: Float32s | None = None
 
 
@@ -86,10 +86,10 @@ class Rows:
         """`singles` and `numbers` are `[columns, rows]`."""
         count, ids = len(labels), len(layout.singles)
         items = [bags.values for bags in lists]
-        lengths = [np.diff(bags.offsets) for bags in lists]
+        lengths = [bags.offsets[1:] - bags.offsets[:-1] for bags in lists]
         for index, bags in enumerate(lists):
             if bags.weights is not None:
-                items.append(bags.weights.view(np.int32).astype(np.int64))
+                items.append(bags.weights.view(np.int32))
                 lengths.append(lengths[index])
         fields = np.zeros((2 * (layout.head - ids), count), np.int32)
         fields[_LABEL], first_list = labels.view(np.int32), _NUMBERS + layout.numbers
@@ -117,8 +117,11 @@ class Rows:
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
-        words = np.concatenate([part.compact() for part in parts])
-        return cls.laid_out(parts[0].layout, words)
+        ends = np.concatenate([[0], *(part.sizes() for part in parts)]).cumsum()
+        words, written = np.empty(ends[-1], np.int64), 0
+        for part in parts:
+            written += len(part.compact(words[written:]))
+        return cls(parts[0].layout, words, ends[:-1])
 
     def __len__(self) -> int:
         return len(self.starts)

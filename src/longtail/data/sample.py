@@ -16,7 +16,7 @@ from longtail.data.files import no_rows
 from longtail.data.options import Reading
 from longtail.data.sources import Source, open_source
 
-_ROWS, _BYTES = 100_000, 16 << 20
+_ROWS, _BYTES = 100_000, 32 << 20
 _MATCHED_CELLS = 1000
 
 

@@ -32,7 +32,7 @@ def to_seconds(
         return np.where(missing, np.nan, seconds), no_fault(block)
 
     text = text_of(block, name)
-    numbers, kinds = parse_numbers(text)
+    numbers, kinds = parse_numbers(text, block.decimals.get(name) or ".")
     missing = (kinds == MISSING) | (numbers <= 0)
     times = np.full(len(text), np.nan)
     if date_format:

@@ -40,8 +40,11 @@ def picture(log: Sequence[Entry], loss: str, calibration: np.ndarray | None) -> 
     for name, title in (("train_loss", "training"), (loss, "validation")):
         if points := [(entry["epoch"], entry[name]) for entry in log if entry[name] is not None]:
             curves.plot(*zip(*points, strict=True), marker="o", label=title)
+    if judged := [entry for entry in log if entry[loss] is not None]:
+        best = min(judged, key=lambda entry: entry[loss])["epoch"]
+        curves.axvline(best, color="gray", linestyle=":", label="epoch kept")
     curves.set(xlabel="epoch", ylabel=TITLES[loss], title="Learning curves")
-    curves.locator_params(axis="x", integer=True)
+    curves.locator_params(axis="x", integer=True, min_n_ticks=1)
     curves.legend()
     if calibration is not None:
         rates = figure.add_subplot(1, 2, 2)

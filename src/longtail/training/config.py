@@ -17,7 +17,7 @@ from longtail.core.sizes import parse_bytes
 from longtail.data.options import Reading, as_path
 from longtail.data.schema import Label, Role
 
-# Each rule's learning rate and weight decay for a few features and rows; see `learner.make_rule`.
+# Each rule's learning rate and weight decay for a few features and rows; see `recipe.make_rule`.
 RULES = {
     "rowwise-adagrad": (0.07, 2e-4),
     "adagrad": (0.07, 2e-4),

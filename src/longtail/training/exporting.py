@@ -10,7 +10,8 @@ import numpy as np
 from longtail.core.errors import InputError
 from longtail.data.options import as_path
 from longtail.training.predictor import Predictor
-from longtail.training.run import DENSE, claim, map_weights, open_run, weight_bytes
+from longtail.training.run import DENSE, map_weights, open_run, weight_bytes
+from longtail.training.run_writer import claim
 from longtail.training.weights import WeightFile
 
 DTYPES = ("float32", "float16", "int8")

@@ -4,8 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from longtail.core.errors import InputError
+from longtail.data.encode import Encoder
 from longtail.data.files import find_files
 from longtail.data.infer import survey
+from longtail.data.labels import LabelReader
 from longtail.data.options import as_path
 from longtail.data.schema import Column, Schema
 from longtail.training.config import Config
@@ -28,12 +31,24 @@ def _inspect_files(config: Config) -> dict[str, Any]:
     ]
     return {
         "files": len(files),
+        "sampled_file": found.origin if len(files) > 1 else None,
+        "mismatch": _mismatch(files, found.schema, config) if len(files) > 1 else None,
         "format": found.description,
         "sampled_rows": found.rows,
         "bad_row": found.bad_row,
         "totals_row": found.totals_row,
         "columns": columns,
     }
+
+
+def _mismatch(files: list[Path], schema: Schema, config: Config) -> str | None:
+    """Why the other files could not be read as the first is."""
+    labels = LabelReader(schema.label, learning=True) if schema.label else None
+    try:
+        Encoder(schema, config, labels).parts(files)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _inspect_run(folder: Path) -> dict[str, Any]:

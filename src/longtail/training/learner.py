@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,88 +11,27 @@ import torch.distributed as dist
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-from longtail import models, rules
-from longtail.core.errors import InputError, StorageError
+from longtail import rules
+from longtail.core.errors import StorageError
 from longtail.core.ids import Ids
-from longtail.core.table import Table, Uniform
 from longtail.data.batches import Batch
-from longtail.data.schema import Feature
 from longtail.distributed.powersgd import PowerSGD
 from longtail.distributed.sharded import ShardedEmbeddings
 from longtail.embeddings import Embeddings
 from longtail.optim import ASGD
-from longtail.training.config import DENSE_OPTIMIZERS, RULES, Config
+from longtail.training.config import DENSE_OPTIMIZERS, Config
+from longtail.training.devices import find_device
 from longtail.training.gathering import Gatherer
 from longtail.training.placement import Placement
 from longtail.training.predictor import build_model
+from longtail.training.recipe import LINEAR, make_tables
 from longtail.training.run import DENSE, Run
-from longtail.training.team import Team, launched_ranks, local_rank
+from longtail.training.team import Team
 from longtail.training.weights import Shapes, WeightFile
 
-_FIRST_VALUES = Uniform(-0.017, 0.017)  # a deviation of 0.01
-_LINEAR, _LINEAR_LR = "_linear", 0.1
 # The summed loss is divided by this, not by the batch's size, so that a row pulls as hard against
 # weight decay in a batch of any size, and a short last batch takes no giant step.
 _ROWS_PER_LOSS = 1024
-
-
-def find_device(config: Config, ranks: int = 1) -> torch.device:
-    """Each of a host's ranks takes a GPU of its own."""
-    device = torch.device(config.device)
-    if device.type == "cuda" and ranks > 1 and torch.cuda.device_count():
-        index = ranks - 1 if launched_ranks() is None else local_rank()
-        if device.index is not None or index >= torch.cuda.device_count():
-            raise InputError(
-                "Each rank takes a GPU of its own. Give --device cuda with no number, and at most "
-                f"{torch.cuda.device_count()} ranks on this host."
-            )
-        device = torch.device("cuda", local_rank())
-    if config.cuda_graph and device.type != "cuda":
-        raise InputError("--cuda-graph needs a GPU. Add --device cuda, or leave it out.")
-    if config.cuda_graph and not config.buckets:
-        raise InputError(
-            "--cuda-graph needs tables of a fixed size, as growing ones look ids up on the host. "
-            "Add --buckets N."
-        )
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        cause = f"PyTorch finds {torch.cuda.device_count()} GPUs"
-        if torch.version.cuda is None:
-            cause = "this build of PyTorch has no CUDA"
-        raise InputError(f"--device {config.device} cannot be used: {cause}. Use --device cpu.")
-    return device
-
-
-def _damping(features: int) -> float:
-    """Every feature moves the same logit, so many of them must each take smaller steps."""
-    return min(1, 6 / features)
-
-
-def make_rule(config: Config, features: int = 1, rows: int = 1) -> rules.Rule:
-    """Weight decay acts at each use of a row, so it falls with `rows` to stay a fixed prior."""
-    kind = rules.BY_NAME[config.rule]
-    states = [field.name for field in fields(kind) if field.name.endswith("_dtype")]
-    if config.state_dtype != "float32" and not states:
-        raise InputError(f"--rule {config.rule} keeps no state. Leave out --state-dtype.")
-    dtypes = dict.fromkeys(states, getattr(torch, config.state_dtype))
-    lr, decay = RULES[config.rule]
-    decay = decay * min(1, 60_000 / rows) if config.weight_decay is None else config.weight_decay
-    return kind(config.lr or lr * _damping(features), weight_decay=decay, **dtypes)
-
-
-def make_tables(run: Run) -> dict[Table, Feature]:
-    """A table for each feature, then any for their linear terms."""
-    features, design = run.schema.features, run.design
-
-    def table(feature: Feature, dim: int, suffix: str = "", **settings: Any) -> Table:
-        name, rows = feature.name + suffix, feature.rows or design.buckets
-        return Table(name, dim, rows=rows, features={name: feature.pooling}, **settings)
-
-    tables = {table(feature, design.dim, init=_FIRST_VALUES): feature for feature in features}
-    if models.BY_NAME[design.name].has_linear_terms:
-        # Inside the row, the decay that vectors need would shrink the linear terms too.
-        rule = rules.RowwiseAdagrad(_LINEAR_LR * _damping(len(features)))
-        tables |= {table(f, 1, _LINEAR, init=Uniform(0, 0), rule=rule): f for f in features}
-    return tables
 
 
 class Learner:
@@ -156,7 +95,7 @@ class Learner:
         ids, offsets = batch.ids, batch.ids.offsets.numpy()
         # In numpy, since torch would start a second pool of threads for the caller's.
         doubled = Ids(
-            (*ids.features, *(name + _LINEAR for name in ids.features)),
+            (*ids.features, *(name + LINEAR for name in ids.features)),
             torch.from_numpy(np.tile(ids.values.numpy(), 2)),
             torch.from_numpy(np.concatenate([offsets[:-1], offsets + len(ids.values)])),
             None if ids.weights is None else torch.from_numpy(np.tile(ids.weights.numpy(), 2)),
@@ -255,4 +194,4 @@ def _pieces(gatherer: Gatherer, table: str, shapes: Shapes) -> Iterator[tuple[st
         if "ids" in shapes:
             yield "ids", ids
     if "linear" in shapes:
-        yield from (("linear", weights) for _, weights in gatherer.rows(table + _LINEAR))
+        yield from (("linear", weights) for _, weights in gatherer.rows(table + LINEAR))

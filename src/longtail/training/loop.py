@@ -1,7 +1,6 @@
 """A run from start to end: its ranks, its folder, its data and the place of its tables."""
 
 import errno
-import math
 import os
 import shutil
 import time
@@ -16,16 +15,19 @@ from longtail.checkpoint import load
 from longtail.core.errors import CapacityError, InputError
 from longtail.data.options import as_path
 from longtail.training import charts
+from longtail.training.capacity import check_room, explained
 from longtail.training.config import Config
 from longtail.training.dataset import open_dataset
+from longtail.training.devices import find_device
 from longtail.training.graph import check_shapes
 from longtail.training.launch import launch
-from longtail.training.learner import Learner, find_device, make_rule, make_tables
-from longtail.training.parsing import Estimates
-from longtail.training.placement import Placement, Placer, check_room, explained, scratch_folder
+from longtail.training.learner import Learner
+from longtail.training.placement import Placement, Placer, scratch_folder
 from longtail.training.progress import Progress
+from longtail.training.recipe import batch_size_for, make_design, make_rule, make_tables
 from longtail.training.resuming import FIXED_SETTINGS, Position, saved_position
-from longtail.training.run import CHECKPOINT, Design, Run, RunWriter, claim
+from longtail.training.run import CHECKPOINT, Run
+from longtail.training.run_writer import RunWriter, claim
 from longtail.training.stopping import Stop, catching_signals
 from longtail.training.team import Team, is_leader, joined, launched_ranks
 from longtail.training.trainer import Job, Outgrown, Trainer
@@ -108,10 +110,10 @@ def _run(
         if position is not None:
             position.check_data(dataset, folder)
         estimates = dataset.estimates
-        batch_size = config.batch_size or _batch_size(estimates.rows)
+        batch_size = config.batch_size or batch_size_for(estimates.rows)
         if config.cuda_graph:
             check_shapes(estimates.schema, estimates.rows, batch_size)
-        run = Run(schema=estimates.schema, design=_design(config, estimates))
+        run = Run(schema=estimates.schema, design=make_design(config, estimates))
         job = Job(config, dataset, run, batch_size, writer, team, progress, stop)
         try:
             return _fit(job, resume=position is not None, all_on_ssd=False)
@@ -184,22 +186,3 @@ def _check_agreement(config: Config, resume: bool, team: Team) -> None:
                 f"Ranks 0 and {rank} differ in --{differing[0].replace('_', '-')}. "
                 "Run the same command on every host."
             )
-
-
-def _batch_size(rows: int) -> int:
-    """Small data needs enough steps in an epoch, and large data fewer."""
-    return 4096 if rows > 4_000_000 else min(1024, max(16, 1 << (rows // 64).bit_length() >> 1))
-
-
-def _design(config: Config, estimates: Estimates) -> Design:
-    """An untrained model predicts the mean label."""
-    mean, binary = estimates.label_mean, config.task == "binary"
-    return Design(
-        name=config.model,
-        dim=config.dim,
-        hidden=tuple(config.hidden),
-        bottom=None if config.bottom is None else tuple(config.bottom),
-        buckets=config.buckets,
-        offset=math.log(mean / (1 - mean)) if binary else mean,
-        scale=1.0 if binary else estimates.label_deviation,
-    )

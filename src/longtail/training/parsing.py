@@ -1,7 +1,7 @@
 """Parses the input, round by round, into a spool of training rows and one of validation rows."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
 from copy import deepcopy
@@ -26,6 +26,7 @@ from longtail.training.config import Config
 from longtail.training.progress import Progress
 
 VALID_FRACTION = 0.1
+_READ_FIRST = "The rows are sorted by label, or a class is very rare, so all are read first."
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Parser:
         self._parse(parts)
         share = sum(part.size for part in parts) / self._size if self._waiting else 1
         if self._waiting and _is_sorted_by_label(self._moments):
-            self._progress.note("The rows are sorted by label, so all are read before training.")
+            self._progress.note(_READ_FIRST)
             self._parse([part for parts in self._waiting for part in parts])
             self._waiting, share = [], 1
         rows, total, _ = np.sum([np.zeros(3), *self._moments], axis=0)
@@ -112,26 +113,30 @@ class Parser:
         self._cancelled.set()
 
     def _parse(self, parts: Sequence[Part]) -> None:
-        for rows, held in self._split(self._read(self._encoder, parts, "Reading")):
-            self._valid.add(rows[held])
-            self._train.add(rows := rows[~held])
-            labels = rows.labels().astype(np.float64)
-            self._moments.append(np.array([len(labels), labels.sum(), np.square(labels).sum()]))
+        with closing(self._read(self._encoder, parts, "Reading")) as source:
+            for rows, held in self._split(source):
+                self._valid.add(rows[held])
+                self._train.add(rows := rows[~held])
+                labels = rows.labels().astype(np.float64)
+                self._moments.append(np.array([len(labels), labels.sum(), (labels**2).sum()]))
 
     def _finish_round(self) -> Round:
         train, label, is_last = self._train.take(), self._labels.label, not self._waiting
         if is_last and self._valid_files:
-            known = Encoder(self._schema, self._config, LabelReader(label, learning=False))
-            known.bad_rows, bad, count = self._bad_rows, self._bad_rows.count, 0
-            parts = known.parts(self._valid_files)
-            for rows in self._read(known, parts, "Reading the validation rows"):
-                self._valid.add(rows)
-                count += len(rows)
-            if not count and bad == self._bad_rows.count:
-                raise no_rows(self._valid_files)
+            self._parse_validation_files(label)
         return Round(train, self._valid.take(), label, deepcopy(self._bad_rows), is_last)
 
-    def _read(self, encoder: Encoder, parts: Sequence[Part], task: str) -> Iterator[Rows]:
+    def _parse_validation_files(self, label: Label) -> None:
+        encoder = Encoder(self._schema, self._config, LabelReader(label, learning=False))
+        encoder.bad_rows, parts, blocks = self._bad_rows, encoder.parts(self._valid_files), 0
+        with closing(self._read(encoder, parts, "Reading the validation rows")) as source:
+            for rows in source:
+                self._valid.add(rows)
+                blocks += 1
+        if not blocks:
+            raise no_rows(self._valid_files)
+
+    def _read(self, encoder: Encoder, parts: Sequence[Part], task: str) -> Generator[Rows]:
         self._progress.start(task)
         rows = 0
         with closing(encoder.read(parts)) as source:

@@ -74,6 +74,15 @@ class Predictor:
             outputs.append(self._model(torch.cat(vectors + linear, dim=1), batch.numbers).numpy())
         return design.unscaled(np.concatenate(outputs))
 
+    def unknown_shares(self, rows: Rows) -> dict[str, float]:
+        """For each column whose table grew, the share of these rows' ids that it has no row for."""
+        (values, offsets, _), shares = rows.bags(), {}
+        for index, table in enumerate(self._tables):
+            ids = values[offsets[index * len(rows)] : offsets[(index + 1) * len(rows)]]
+            if table.has_ids and len(ids):
+                shares[table.feature.column.name] = 1 - len(table.find(ids)[0]) / len(ids)
+        return shares
+
     def _look_up(self, batch: Batch) -> Iterator[torch.Tensor]:
         ids, size = batch.ids, len(batch)
         for index, table in enumerate(self._tables):
@@ -109,17 +118,22 @@ class _StoredTable:
         if {name: array.shape for name, array in arrays.items()} != expected:
             raise damaged(weights / f"{feature.name}.safetensors", "it does not fit its model")
         self._dim, self._width = design.dim, design.dim + linear
+        self.has_ids = not fixed
+
+    def find(self, ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The places in `ids` of those that have a row, and their slots."""
+        if not self.has_ids:
+            return np.arange(len(ids)), ids
+        stored = self._arrays["ids"]
+        slots = np.searchsorted(stored, ids)
+        known = np.flatnonzero(slots < len(stored))
+        known = known[stored[slots[known]] == ids[known]]
+        return known, slots[known]
 
     def read(self, ids: NDArray[np.int64]) -> torch.Tensor:
         """Each id's vector, then its linear term if any. An id that has no row gives zeros."""
-        arrays = self._arrays
+        arrays, (known, slots) = self._arrays, self.find(ids)
         rows = np.zeros((len(ids), self._width), np.float32)
-        known, slots = np.arange(len(ids)), ids
-        if "ids" in arrays:
-            slots = np.searchsorted(arrays["ids"], ids)
-            known = known[slots < len(arrays["ids"])]
-            known = known[arrays["ids"][slots[known]] == ids[known]]
-            slots = slots[known]
         weight = arrays["weight"][slots]
         rows[known, : self._dim] = weight * arrays["scale"][slots] if "scale" in arrays else weight
         if "linear" in arrays:

@@ -12,14 +12,19 @@ from longtail.core.errors import InputError
 from longtail.data.encode import Encoded, Encoder
 from longtail.data.files import find_files, no_rows
 from longtail.data.labels import LabelReader
+from longtail.data.names import quoted
 from longtail.data.options import Reading
+from longtail.data.rows import Rows
 from longtail.data.writing import table_writer
 from longtail.training.metrics import metrics_for
 from longtail.training.predictor import Predictor
 from longtail.training.progress import Progress
-from longtail.training.run import EXTRAS, MANIFEST, replacing
+from longtail.training.run import EXTRAS, MANIFEST
+from longtail.training.run_writer import replacing
 
 SCORE = "score"
+
+_ROWS_TO_JUDGE = 20
 
 
 def evaluate(
@@ -30,7 +35,7 @@ def evaluate(
     assert label is not None
     encoder = Encoder(predictor.run.schema, reading, LabelReader(label, learning=False))
     metrics, rows = metrics_for(label.task), 0
-    with _parts(encoder, find_files(patterns), "Evaluating", progress) as parts:
+    with _parts(predictor, encoder, find_files(patterns), "Evaluating", progress) as parts:
         for part in parts:
             if len(part.rows):
                 metrics.add(predictor.outputs(part.rows), part.rows.labels())
@@ -57,7 +62,7 @@ def predict(
         direct = out.exists() and not out.is_file()
         file = stack.enter_context(out.open("wb") if direct else replacing(out.resolve()))
         write = stack.enter_context(table_writer(file, out.name))
-        for part in stack.enter_context(_parts(encoder, files, "Predicting", progress)):
+        for part in stack.enter_context(_parts(predictor, encoder, files, "Predicting", progress)):
             scores = np.zeros(len(part.block))
             scores[part.good] = predictor.scores(part.rows)
             kept = {name: part.block.columns[name] for name in keep}
@@ -76,13 +81,26 @@ def _check_out(out: Path, inputs: Sequence[Path]) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
 
 
+def _warn_of_unknown_ids(predictor: Predictor, rows: Rows, progress: Progress) -> None:
+    """New ids are harmless, but a column with nothing else is more likely spelt in another way."""
+    if len(rows) >= _ROWS_TO_JUDGE:
+        for name, share in predictor.unknown_shares(rows).items():
+            if share > 0.99:
+                progress.note(
+                    f"Warning: column {quoted(name)} has almost no id that training saw, in its "
+                    "first rows. Unless they are new, spell them as the training files do."
+                )
+
+
 @contextmanager
 def _parts(
-    encoder: Encoder, files: Sequence[Path], task: str, progress: Progress
+    predictor: Predictor, encoder: Encoder, files: Sequence[Path], task: str, progress: Progress
 ) -> Iterator[Iterator[Encoded]]:
     def reported(source: Iterator[Encoded]) -> Iterator[Encoded]:
         rows = 0
         for part in source:
+            if not rows:
+                _warn_of_unknown_ids(predictor, part.rows, progress)
             yield part
             rows += len(part.block)
             progress.update(part.block.share, rows)

@@ -26,7 +26,8 @@ from longtail.training.learner import Learner
 from longtail.training.metrics import BinaryMetrics, RegressionMetrics, describe, metrics_for
 from longtail.training.progress import Progress
 from longtail.training.resuming import POSITION, Position, identity_of
-from longtail.training.run import CHECKPOINT, CONFIG, METRICS, PLOT, Run, RunWriter
+from longtail.training.run import CHECKPOINT, CONFIG, METRICS, PLOT, Run
+from longtail.training.run_writer import RunWriter
 from longtail.training.stopping import Interrupted, Stop
 from longtail.training.team import Team
 from longtail.training.traffic import Traffic

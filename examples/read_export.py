@@ -1,0 +1,128 @@
+"""Scores a CSV file from an export with plain PyTorch, as a service without longtail would.
+
+python examples/read_export.py EXPORT FILE.csv
+
+It takes every model and dtype, and clean cells: the training file's column names, plain numbers,
+ISO times, and nothing for a missing value. docs/command.md describes the export's files.
+"""
+
+import csv
+import json
+import re
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import linear
+
+MISSING_ID, MASK = -(2**63), 2**64 - 1
+
+
+def to_id(cell):
+    """An integer is its own id, and other text is hashed by FNV-1a."""
+    if not cell:
+        return MISSING_ID
+    if re.fullmatch(r"-?(0|[1-9][0-9]*)", cell) and abs(int(cell)) < 2**63:
+        return int(cell)
+    state = 0xCBF29CE484222325
+    for byte in cell.encode():
+        state = (state ^ byte) * 0x100000001B3 & MASK
+    return state - (state >> 63 << 64)
+
+
+def to_bucket(id_, buckets):
+    """SplitMix64's finalizer."""
+    mixed = id_ & MASK
+    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB & MASK
+    return (mixed ^ mixed >> 31) % buckets
+
+
+class Export:
+    def __init__(self, folder):
+        manifest = json.loads((folder / "run.json").read_text())
+        self.model, self.schema = manifest["model"], manifest["schema"]
+        files = (folder / manifest["weights"]).glob("*.safetensors")
+        self.tables = {file.stem: load_file(file) for file in files}
+        self.dense = self.tables.pop("dense")
+
+    def score(self, row):
+        bags, numbers = self.encode(row)
+        vectors, terms = zip(
+            *(self.pool(f"f{at}", bag) for at, bag in enumerate(bags)), strict=True
+        )
+        output = self.forward(torch.stack(vectors), sum(terms), torch.tensor(numbers))
+        output = output * self.model["scale"] + self.model["offset"]
+        return (output.sigmoid() if self.schema["label"]["task"] == "binary" else output).item()
+
+    def encode(self, row):
+        """A bag of ids for each feature, in column order, and the scaled numbers."""
+        bags, numbers, buckets = [], [], self.model["buckets"]
+        for column in (column for column in self.schema["columns"] if column["role"] != "ignored"):
+            cell, role = row[column["name"]], column["role"]
+            if role == "weighted":
+                raise SystemExit("This example does not read libsvm's or libffm's terms.")
+            if role in ("id", "both", "list"):
+                items = filter(None, cell.split(column["separator"] or "|"))
+                cells = items if role == "list" else [cell]
+                bags.append([to_bucket(i, buckets) if buckets else i for i in map(to_id, cells)])
+            if role in ("number", "both"):
+                scaling, number = column["scaling"], torch.tensor(float(cell or "nan"))
+                scaled = number.sign() * number.abs().log1p() - scaling["mean"]
+                numbers.append((scaled / scaling["deviation"]).clamp(-8, 8).nan_to_num().item())
+                if self.schema.get("bins") != 0:
+                    below = sum(edge < number.item() for edge in scaling["edges"])
+                    bags.append([below if cell else len(scaling["edges"]) + 1])
+            if role == "time":
+                time = datetime.fromisoformat(cell) if cell else None
+                time = time.astimezone(UTC) if time and time.tzinfo else time
+                bags += [[time.hour], [time.weekday()]] if time else [[24], [7]]
+        return bags, numbers
+
+    def pool(self, feature, bag):
+        """The mean of the bag's vectors, and of its linear terms. An unknown id counts as zeros."""
+        table, slots = self.tables[feature], torch.tensor(bag, dtype=torch.int64)
+        if "ids" in table:  # in ascending order
+            starts, ends = (torch.searchsorted(table["ids"], slots, right=r) for r in (False, True))
+            slots = starts[starts < ends]
+        vectors = table["weight"][slots].float() * (
+            table["scale"][slots] if "scale" in table else 1
+        )
+        terms = table["linear"][slots] if "linear" in table else torch.zeros(1)
+        return vectors.sum(0) / max(len(bag), 1), terms.sum() / max(len(bag), 1)
+
+    def forward(self, vectors, linear_term, numbers):
+        flat = torch.cat([vectors.flatten(), numbers])
+        if self.model["name"] == "deepfm":
+            pairs = (vectors @ vectors.T).triu(1).sum()
+            return linear_term + pairs + self.layer("output", self.network("top", flat))
+        if self.model["name"] == "dcnv2":
+            crossed = flat
+            for name in ("cross.0", "cross.1"):
+                crossed = crossed + flat * self.layer(f"{name}.1", self.layer(f"{name}.0", crossed))
+            return self.layer("output", torch.cat([crossed, self.network("top", flat)]))
+        direct = self.network("bottom", numbers) if len(numbers) else vectors.sum(0)
+        if len(numbers):
+            vectors = torch.cat([direct[None], vectors])
+        pairs = (vectors @ vectors.T)[tuple(torch.triu_indices(len(vectors), len(vectors), 1))]
+        return self.layer("output", self.network("top", torch.cat([direct, pairs])))
+
+    def layer(self, name, inputs):
+        return linear(inputs, self.dense[f"{name}.weight"], self.dense.get(f"{name}.bias"))
+
+    def network(self, name, inputs):
+        """Linear layers 0, 2, 4, ..., each followed by a ReLU."""
+        index = 0
+        while f"{name}.{index}.weight" in self.dense:
+            inputs, index = self.layer(f"{name}.{index}", inputs).relu(), index + 2
+        return inputs
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        raise SystemExit(__doc__)
+    export = Export(Path(sys.argv[1]))
+    with Path(sys.argv[2]).open(encoding="utf-8", newline="") as file:
+        print("score", *map(export.score, csv.DictReader(file)), sep="\n")

@@ -1,0 +1,33 @@
+"""The device that a rank trains on."""
+
+import torch
+
+from longtail.core.errors import InputError
+from longtail.training.config import Config
+from longtail.training.team import launched_ranks, local_rank
+
+
+def find_device(config: Config, ranks: int = 1) -> torch.device:
+    """Each of a host's ranks takes a GPU of its own."""
+    device = torch.device(config.device)
+    if device.type == "cuda" and ranks > 1 and torch.cuda.device_count():
+        index = ranks - 1 if launched_ranks() is None else local_rank()
+        if device.index is not None or index >= torch.cuda.device_count():
+            raise InputError(
+                "Each rank takes a GPU of its own. Give --device cuda with no number, and at most "
+                f"{torch.cuda.device_count()} ranks on this host."
+            )
+        device = torch.device("cuda", local_rank())
+    if config.cuda_graph and device.type != "cuda":
+        raise InputError("--cuda-graph needs a GPU. Add --device cuda, or leave it out.")
+    if config.cuda_graph and not config.buckets:
+        raise InputError(
+            "--cuda-graph needs tables of a fixed size, as growing ones look ids up on the host. "
+            "Add --buckets N."
+        )
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        cause = f"PyTorch finds {torch.cuda.device_count()} GPUs"
+        if torch.version.cuda is None:
+            cause = "this build of PyTorch has no CUDA"
+        raise InputError(f"--device {config.device} cannot be used: {cause}. Use --device cpu.")
+    return device
