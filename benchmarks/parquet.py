@@ -4,13 +4,13 @@
 
 The shape is MLPerf's Criteo: 26 features with tables capped at 2M rows, and 13 numbers; dim 16,
 bottom 64-16, top 128-64-1, batch 4096, Zipf 1.05, row-wise Adagrad. `multi-hot` has its 214 ids a
-sample as list columns.
+sample as list columns. Ids are stored as int32.
 
 `memory` is a plain PyTorch loop over the same rows, as ready batches, with the same model and
 growing tables. The command's first epoch counts from the call to its last step, so it includes
 inferring roles, measuring the scaling, building the model, and all the reading. Its second counts
 from start to last step. Each is set against the same epoch in memory. What follows an epoch's last
-step is shown apart: a checkpoint, validation and saving the model. Each side runs in a fresh
+step is shown apart: a checkpoint, and saving the model. Each side runs in a fresh
 process, after imports and a warm-up that loads the kernels.
 """
 
@@ -98,6 +98,7 @@ def command(path: Path, bags: list[int]) -> dict:
         sparse=IDS,
         batch_size=BATCH,
         epochs=EPOCHS,
+        valid_fraction=0,
     )
     started = time.perf_counter()
     rows = train(config, overwrite=True, progress=Clock())["train_rows"]
@@ -112,6 +113,9 @@ def command(path: Path, bags: list[int]) -> dict:
 
 
 def measure(side, warm_up: Path, path: Path, bags: list[int]) -> dict:
+    # Until it has freed a large block, glibc gives each step's tensors back to the system. The
+    # command frees such blocks anyway, and without this the plain loop would be a sixth slower.
+    np.empty(31 << 20, np.uint8)
     side(warm_up, bags)
     return side(path, bags)
 

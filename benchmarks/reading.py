@@ -1,6 +1,6 @@
 """Times Criteo-format text on its way to batches, beside pandas with hashing.
 
-    python benchmarks/reading.py [--rows 400000] [--rounds 3] [--json]
+    python benchmarks/reading.py [--rows 400000] [--rounds 3] [--no-pandas] [--json]
 
 pandas hashes the ids and takes logarithms, in two ways: `pandas_chunks` streams the file, and
 `pandas_arrow`, its fastest, has Arrow parse all of it on every core and hashes each distinct id
@@ -132,6 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=400_000)
     parser.add_argument("--rounds", type=int, default=3, help="the best of these counts")
+    parser.add_argument("--pandas", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")
@@ -143,16 +144,17 @@ def main() -> None:
         tiny, short, long = paths = [Path(folder, f"{index}.tsv") for index in range(3)]
         for path, rows in zip(paths, sizes, strict=True):
             pool.submit(write_log, path, rows).result()
-        fastest = (with_pandas_arrow, with_longtail, with_shuffled)
+        peers = (with_pandas_chunks, with_pandas_arrow) if arguments.pandas else ()
         results = []
-        for path, readers in ((short, (with_pandas_chunks, *fastest)), (long, fastest)):
+        for path, others in ((short, peers), (long, peers[1:])):
+            readers = (*others, with_longtail, with_shuffled)
             rounds = [
                 [pool.submit(measure, reader, tiny, path).result() for reader in readers]
                 for _ in range(arguments.rounds)
             ]
             best = [min(runs, key=lambda run: run["seconds"]) for runs in zip(*rounds, strict=True)]
-            pandas = min(run["seconds"] for run in best if run["reader"].startswith("pandas"))
-            results += [run | {"speedup": pandas / run["seconds"]} for run in best]
+            pandas = min((run["seconds"] for run in best[: len(others)]), default=None)
+            results += [run | {"speedup": pandas and pandas / run["seconds"]} for run in best]
     if arguments.json:
         print(json.dumps(results, indent=2))
         return
@@ -160,7 +162,7 @@ def main() -> None:
     for run in results:
         print(
             f"{run['reader']:14}{run['rows']:10,}{run['seconds']:9.2f}{run['cpu']:8.2f}"
-            f"{run['peak_mb']:9.0f}{run['speedup']:7.1f}"
+            f"{run['peak_mb']:9.0f}" + (f"{run['speedup']:7.1f}" if run["speedup"] else "")
         )
 
 

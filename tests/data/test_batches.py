@@ -16,6 +16,7 @@ from longtail.data.schema import Column, Scaling, Schema
 from longtail.data.spool import Spool, SpoolWriter
 
 ROWS, WINDOW = 200_000, 1 << 18
+CHANCES = 0.3, 0.3, 0.02, 0.02, 0.36  # so that some rows' ids all fit in 32 bits
 USERS = Schema((Column("user", "id"),), None)
 
 
@@ -66,6 +67,8 @@ def test_batches_hold_each_rows_values_after_the_spool(tmp_path_factory, roles, 
             rng.integers(0, 12, count) if role in ("list", "weighted") else np.ones(count, int)
         )
         ids, offsets = rng.integers(-(2**63), 2**63, lengths.sum()), np.cumsum([0, *lengths])
+        narrow = rng.choice([-(2**31), 2**31 - 1, 2**31, -(2**31) - 1, 7], len(ids), p=CHANCES)
+        ids = np.where(rng.random(len(ids)) < 0.95, narrow, ids)
         weights = rng.normal(size=len(ids)).astype("f4") if role == "weighted" else None
         if role == "number":
             numbers.append(rng.integers(0, 6, count))

@@ -130,6 +130,14 @@ def test_parquet_reads_as_text_does(write, read):
     assert read(typed) == read(clean) == read(clean, then=typed) == read(typed, then=clean)
 
 
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list, lambda item: pa.list_(item, 2)])
+@pytest.mark.parametrize("item", [pa.int32(), pa.int64(), pa.uint32()])
+def test_lists_of_any_type_read_alike(write, read, kind, item):
+    lists = [[row, 2**31 - 1] for row in range(20_000)]
+    path = write({"tags": pa.array(lists, kind(item)), "click": [0, 1] * 10_000})
+    assert read(path)["tags"] == lists
+
+
 def test_names_match_in_any_case(write, read):
     clean = write(CLEAN)
     assert read(clean, then=write(HEADER.upper() + " \n" + BODY)) == read(clean)

@@ -58,7 +58,7 @@ class Encoder:
             with closing(ahead(_blocks(parts), 2)) as blocks:
                 yield from map(self._encode, blocks)
 
-        return ahead(encoded(), 2)
+        return ahead(encoded(), 8)  # enough to go on while the caller writes a chunk
 
     def read_source(self, source: Source) -> Iterator[Encoded]:
         """In the caller's thread."""

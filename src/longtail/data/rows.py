@@ -1,8 +1,9 @@
 """Encoded rows, each one record of 64-bit words, so that moving a row is one copy.
 
-A record's head holds its single ids, and then in 32 bits each: its size in words, its label, its
-numbers, and the length of each of its lists. The lists follow. A weighted feature has a second
-list, after all the lists of ids, with its weights' bits.
+A record's head holds its single ids, and then in 32 bits each: its size in words, whether it is
+wide, its label, its numbers, and the length of each of its lists. The lists follow, in 32 bits an
+id unless one needs more and makes the record wide. A weighted feature has a second list, after all
+the lists of ids, with its weights' bits.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from longtail.data.schema import Part, Schema
 Int64s = NDArray[np.int64]
 Float32s = NDArray[np.float32]
 
-_SIZE, _LABEL, _NUMBERS = range(3)  # places among the 32-bit fields
+_SIZE, _WIDE, _LABEL, _NUMBERS = range(4)  # places among the 32-bit fields
 _TILE = 32  # records that are turned into columns, or back, while they are in cache
 
 
@@ -94,17 +95,23 @@ class Rows:
         fields = np.zeros((2 * (layout.head - ids), count), np.int32)
         fields[_LABEL], first_list = labels.view(np.int32), _NUMBERS + layout.numbers
         fields[_NUMBERS:first_list] = numbers.view(np.int32)
-        if lengths:
-            np.stack(lengths, out=fields[first_list : first_list + len(lengths)], casting="unsafe")
-        fields[_SIZE] = layout.head + fields[first_list:].sum(axis=0, dtype=np.int32)
+        fields[_SIZE] = layout.head
+        if lists:
+            own = fields[first_list : first_list + len(items)]
+            np.stack(lengths, out=own, casting="unsafe")
+            cursors, joined = np.cumsum([0, *map(len, items[:-1])]), np.concatenate(items)
+            if joined.dtype != np.int32:
+                _mark_wide(joined, own, fields[_WIDE])
+            totals = own.sum(axis=0, dtype=np.int32)
+            fields[_SIZE] += np.where(fields[_WIDE], totals, (totals + 1) // 2)
         ends = np.zeros(count + 1, np.int64)
         np.cumsum(fields[_SIZE], out=ends[1:])
         words, starts = np.empty(ends[-1], np.int64), ends[:-1]
-        _write_heads(singles, fields, starts, words, words.view(np.int32))
         if lists:
-            cursors = np.cumsum([0, *map(len, items[:-1])])
-            own = fields[first_list : first_list + len(items)]
-            _write_lists(np.concatenate(items), cursors, own, starts + layout.head, words)
+            words[ends[1:] - 1] = 0  # half of it may stay unused
+            places = (starts + layout.head) * (2 - fields[_WIDE])
+            _write_lists(joined, cursors, own, fields[_WIDE], places, words, words.view(np.int32))
+        _write_heads(singles, fields, starts, words, words.view(np.int32))
         return cls(layout, words, starts)
 
     @classmethod
@@ -167,7 +174,11 @@ class Rows:
         else:
             offsets = _one_each(features * count)
         values = np.empty(offsets[-1], np.int64)
-        _read_ids(self.words, self.starts, layout.head, layout.singles, targets, offsets, values)
+        _read_singles(self.words, self.starts, layout.singles, offsets, values)
+        if layout.lists:
+            wide, places = self._fields(_WIDE, 1)[0], self.starts + layout.head
+            halves = self.words.view(np.int32)
+            _read_lists(self.words, halves, places, wide, targets, offsets, values)
         if not len(layout.weighted):
             return Bags(values, offsets)
         offsets = offsets[: features * count + 1]
@@ -212,13 +223,30 @@ def _write_heads(singles: Any, fields: Any, starts: Any, words: Any, halves: Any
 
 
 @kernel
-def _write_lists(items: Any, cursors: Any, lengths: Any, places: Any, words: Any) -> None:
+def _mark_wide(items: Any, lengths: Any, wide: Any) -> None:
+    cursor = 0
+    for counts in lengths:
+        for row in range(len(counts)):
+            beyond = 0
+            for k in range(counts[row]):
+                beyond |= (items[np.uint64(cursor + k)] + 2**31) >> 32
+            wide[row] |= beyond != 0
+            cursor += counts[row]
+
+
+@kernel
+def _write_lists(
+    items: Any, cursors: Any, lengths: Any, wide: Any, places: Any, words: Any, halves: Any
+) -> None:
     for tile in range(0, len(places), _TILE):
         own = places[tile : tile + _TILE]
         for column in range(len(cursors)):
             cursor, counts = cursors[column], lengths[column, tile:]
             for row in range(len(own)):
-                _copy(items, cursor, words, own[row], counts[row])
+                if wide[tile + row]:
+                    _copy(items, cursor, words, own[row], counts[row])
+                else:
+                    _copy(items, cursor, halves, own[row], counts[row])
                 cursor += counts[row]
                 own[row] += counts[row]
             cursors[column] = cursor
@@ -260,9 +288,7 @@ def _read_fields(halves: Any, starts: Any, place: int, out: Any) -> None:
 
 
 @kernel
-def _read_ids(
-    words: Any, starts: Any, head: int, singles: Any, lists: Any, offsets: Any, values: Any
-) -> None:
+def _read_singles(words: Any, starts: Any, singles: Any, offsets: Any, values: Any) -> None:
     count = len(starts)
     for tile in range(0, count, _TILE):
         own = starts[tile : tile + _TILE]
@@ -273,12 +299,23 @@ def _read_ids(
             ids = values[offsets[singles[column] * count] + tile :]
             for row in range(len(own)):
                 ids[row] = words[np.uint64(own[row] + column)]
-    for row in range(count if len(lists) else 0):
-        at, upcoming = starts[row] + head, starts[min(row + 2, count - 1)] + head
+
+
+@kernel
+def _read_lists(
+    words: Any, halves: Any, places: Any, wide: Any, lists: Any, offsets: Any, values: Any
+) -> None:
+    count = len(places)
+    for row in range(count):
+        at, upcoming = places[row] * (2 - wide[row]), 2 * places[min(row + 2, count - 1)]
         for feature in lists:
             bag = np.uint64(feature * count + row)
             size = offsets[bag + np.uint64(1)] - offsets[bag]
-            for line in range(0, size, 8):
-                prefetch(words, upcoming + line)
-            _copy(words, at, values, offsets[bag], size)
-            at, upcoming = at + size, upcoming + size
+            span = size << wide[row]  # a later record is likely to be much like this one
+            for line in range(0, span, 16):
+                prefetch(halves, upcoming + line)
+            if wide[row]:
+                _copy(words, at, values, offsets[bag], size)
+            else:
+                _copy(halves, at, values, offsets[bag], size)
+            at, upcoming = at + size, upcoming + span

@@ -10,7 +10,7 @@ from pathlib import Path
 from longtail.core.errors import InputError
 from longtail.data.rows import Layout
 from longtail.data.schema import Schema
-from longtail.data.spool import Chunk, Spool
+from longtail.data.spool import Chunk, Spool, count_rows
 from longtail.training.config import Config
 from longtail.training.parsing import Estimates, Parser, Round
 from longtail.training.progress import Progress
@@ -61,25 +61,19 @@ class Dataset:
 
     def await_all(self) -> None:
         """Collective."""
-        if not self.is_whole:
-            self._progress.start("Reading the other rows")
-        first = len(self.rounds)
+        waiting, before = len(self._coming), count_rows(self.train_chunks)
+        self._progress.start("Reading the other rows")
         while not self.is_whole:
             self.await_round()
-            read = [chunk.rows for each in self.rounds[first:] for chunk in each.train]
-            self._progress.update(
-                len(self.rounds) / (len(self.rounds) + len(self._coming)), sum(read)
-            )
+            share = 1 - len(self._coming) / max(waiting, 1)
+            self._progress.update(share, count_rows(self.train_chunks) - before)
 
     def _next(self) -> Round | None:
         for future in self._coming:
             if future.done():
                 future.result()  # a bad row stops the run as soon as it is found
-        return (
-            self._coming.popleft().result()
-            if wait([self._coming[0]], _SECONDS_WAITED).done
-            else None
-        )
+        is_ready = wait([self._coming[0]], _SECONDS_WAITED).done
+        return self._coming.popleft().result() if is_ready else None
 
     def _add(self, arrived: Round) -> None:
         self.rounds.append(arrived)
