@@ -48,7 +48,7 @@ class ParquetSource:
         self, stored: Mapping[str, str], groups: range, before: int, rows: int
     ) -> Iterator[Block]:
         footer, wanted, done = _footer(self), list(dict.fromkeys(stored.values())), 0
-        size = _block_rows(footer.row_group(groups[0]))
+        size = _block_rows(max(map(footer.row_group, groups), key=lambda group: group.num_rows))
         with self._path.open("rb") as file:
             try:
                 # Buffered reads keep memory bounded, however large a row group is.
