@@ -11,7 +11,7 @@ the old rows out, from a scan, which should not.
 from typing import Any
 
 from longtail.kernels.cpu.compiling import helper
-from longtail.kernels.cpu.index import home_cell, segment_at
+from longtail.kernels.cpu.index import home_cell, prefetch_probe, segment_at
 from longtail.kernels.cpu.pointers import int32s, int64_record, int64s, prefetch, record_reader
 
 BOOKS = int64_record(
@@ -42,7 +42,7 @@ _PATIENCE = 4
 # Counts are halved each time `since_ageing` reaches this many times the capacity. An arrival
 # adds one to it, and a row's second use adds far more. benchmarks/cache_policy.py chose both.
 _TURNOVERS_AN_AGE, _WORTH_OF_A_SECOND_USE = 16, 64
-_AHEAD = 16
+_AHEAD = 64
 
 
 @helper
@@ -101,7 +101,7 @@ def probe(address: int) -> None:
                 books.bad_segment, books.bad_id = which, ids[at]
                 return
             if slots[at] == WANTED or not only_wanted:
-                prefetch(books.cells + 16 * _home(books, table, ids[min(at + _AHEAD, last)]))
+                prefetch_probe(books.cells, _home(books, table, ids[min(at + _AHEAD, last)]))
                 slot = (cells[2 * _cell_of(books, table, ids[at]) + 1] & 0xFFFFFFFF) - 1
                 slots[at] = slot if slot >= 0 else _MISSING
                 absent += slot < 0
@@ -174,7 +174,7 @@ def allocate(address: int) -> None:
         for at in range(segment.count):
             ahead = min(at + _AHEAD, segment.count - 1)
             if slots[ahead] == _MISSING:
-                prefetch(books.cells + 16 * _home(books, table, ids[ahead]))
+                prefetch_probe(books.cells, _home(books, table, ids[ahead]))
             if slots[at] != _MISSING:
                 continue
             slot = (cells[2 * _cell_of(books, table, ids[at]) + 1] & 0xFFFFFFFF) - 1

@@ -31,7 +31,7 @@ index_at, segment_at = record_reader(INDEX), record_reader(SEGMENT)
 claim_at, new_rows_at, job_at = record_reader(CLAIM), record_reader(NEW_ROWS), record_reader(JOB)
 
 _MIX_1, _MIX_2 = np.uint64(generator.ROW_MIX_1), np.uint64(generator.ROW_MIX_2)
-_AHEAD = 24
+_AHEAD = 128
 _STRETCH = 2048
 
 
@@ -49,6 +49,13 @@ def _probe(cells: Any, cell: int, mask: int, id_: int) -> int:
     while (cells[2 * cell] != id_) & (cells[2 * cell + 1] != 0):
         cell = cell + 1 & mask
     return cell
+
+
+@helper
+def prefetch_probe(cells: int, cell: int) -> None:
+    """The next cell too: many probes go on to it, and it may lie in the next cache line."""
+    prefetch(cells + 16 * cell)
+    prefetch(cells + 16 * cell + 16)
 
 
 def find(address: int) -> None:
@@ -69,8 +76,10 @@ def find(address: int) -> None:
             # Hashing first lets that loop vectorize, and tells the next what to prefetch.
             for at in range(begin, stop):
                 slots[at] = home_cell(ids[at], salt, bits)
+            for at in range(begin, min(begin + _AHEAD, stop)):
+                prefetch_probe(base, slots[at] & mask)
             for at in range(begin, stop):
-                prefetch(base + 16 * (slots[min(at + _AHEAD, stop - 1)] & mask))
+                prefetch_probe(base, slots[min(at + _AHEAD, stop - 1)] & mask)
                 slots[at] = cells[2 * _probe(cells, slots[at] & mask, mask, ids[at]) + 1] - 1
 
 
@@ -128,7 +137,7 @@ def insert(address: int) -> None:
         base, bits, salt = index.cells, index.bits, index.salt
         cells, ids, count = int64s(base), int64s(job.new_ids + 8 * new.position), new.count
         for at in range(count):
-            prefetch(base + 16 * home_cell(ids[min(at + _AHEAD, count - 1)], salt, bits))
+            prefetch_probe(base, home_cell(ids[min(at + _AHEAD, count - 1)], salt, bits))
             cell = _probe(cells, home_cell(ids[at], salt, bits), (1 << bits) - 1, ids[at])
             cells[2 * cell], cells[2 * cell + 1] = ids[at], new.slot + at + 1
         index.rows += count

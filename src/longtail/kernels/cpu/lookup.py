@@ -59,7 +59,7 @@ OFFSETS_JOB = int64_record("next_task", "failed", "source", "target", "count", "
 job_at, offsets_job_at = record_reader(JOB), record_reader(OFFSETS_JOB)
 
 ONE, ZERO = np.float32(1), np.float32(0)
-_OUTPUT_ROWS_AHEAD = 16
+_OUTPUT_ROWS_AHEAD = 32
 _OFFSETS_A_TASK = 1 << 13
 
 
@@ -132,7 +132,8 @@ def _bag_factor(is_mean: bool, length: int) -> Any:
 def pool_kernel(table: RowShape, output_dtype: torch.dtype) -> Any:
     row, out = token_for(table), token_for(RowShape(table.dim, output_dtype))
     dim, row_bytes, itemsize = table.dim, table.size, output_dtype.itemsize
-    ahead = rows_ahead(row_bytes)
+    # Rows that are in the cache pass so quickly here that the others need a longer lead.
+    ahead = 2 * rows_ahead(row_bytes)
 
     def pool(address: int, index: int, begin: int, end: int) -> None:
         job = job_at(address, 0)

@@ -33,7 +33,7 @@ def update_kernel(signature: Signature, stage: int | None = None) -> Any:
         token_for(RowShape(signature.dim, torch.float32)),
     )
     ahead = rows_ahead(signature.layout.row_bytes)
-    grads_ahead = rows_ahead(4 * signature.dim) // 2
+    grads_ahead = rows_ahead(4 * signature.dim)
     narrow = any(field.dtype != torch.float32 for field in signature.layout.fields)
     needs_ids = narrow and signature.program.stochastic_rounding
     shares_sums = signature.shares_sums
