@@ -20,7 +20,7 @@ from hardware import processor
 from ranks import RANKS, be_rank, launch, positive
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from workloads import LR, RULES, SHAPES, print_table, race
+from workloads import RULES, SHAPES, print_table, race, torchrec_fused
 from workloads import Longtail as Unsharded
 
 import longtail as lt
@@ -69,40 +69,20 @@ class TorchRec:
 
     def __init__(self, shape, rule_name, sharding, batches):
         import torchrec
-        from fbgemm_gpu.split_embedding_configs import EmbOptimType
-        from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
-        from torchrec.distributed import DistributedModelParallel, sharding_plan
-        from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-        from torchrec.distributed.types import ShardingPlan
+        from torchrec.distributed import sharding_plan
 
         configs = [
             torchrec.EmbeddingBagConfig(shape.rows, shape.dim, name, feature_names=[name])
             for name in shape.names
         ]
         bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-        kinds = {
-            "sgd": EmbOptimType.EXACT_SGD,
-            "rowwise-adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-        }
-        sharder = EmbeddingBagCollectionSharder(
-            fused_params={
-                "optimizer": kinds[rule_name],
-                "learning_rate": LR,
-                "bounds_check_mode": BoundsCheckMode.NONE,
-            }
-        )
         places = {
             name: sharding_plan.table_wise(rank_of(at), compute_kernel="fused")
             if sharding == "table_wise"
             else sharding_plan.row_wise(compute_kernel="fused")
             for at, name in enumerate(shape.names)
         }
-        plan = sharding_plan.construct_module_sharding_plan(
-            bags, places, sharder=sharder, local_size=RANKS, world_size=RANKS, device_type="cpu"
-        )
-        self.module = DistributedModelParallel(
-            bags, device=torch.device("cpu"), plan=ShardingPlan({"": plan}), sharders=[sharder]
-        )
+        self.module = torchrec_fused(bags, rule_name, places)
         # With lengths and offsets, and all that it would otherwise work out in a step.
         self.batches = [
             torchrec.KeyedJaggedTensor(

@@ -21,17 +21,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
-from workloads import print_table
+from workloads import CRITEO_ROWS, print_table
 
 import longtail as lt
 from longtail.models import DLRM
 
 MB, GB = 1 << 20, 1 << 30
-CRITEO_ROWS = [
-    *(40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956),
-    *(405_282, 10, 2_209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152),
-    *(12_973, 108, 36),
-]
 NUMBERS, BATCH, ZIPF = 13, 4096, 1.05
 RULE = lt.rules.RowwiseAdagrad(0.01)
 

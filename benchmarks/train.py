@@ -9,24 +9,19 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.functional import binary_cross_entropy_with_logits
-from workloads import LR, print_table, race, torchrec_fused, zipf_ids
+from workloads import CRITEO_ROWS, LR, print_table, race, torchrec_fused, zipf_ids
 
 import longtail as lt
 from longtail.models import DLRM
 
-# The MLPerf Criteo shape.
-ROWS = [
-    *(40000000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40000000, 3067956, 405282, 10),
-    *(2209, 11938, 155, 4, 976, 14, 40000000, 40000000, 40000000, 590152, 12973, 108, 36),
-]
 BAGS = {
-    "one id a feature": [1] * len(ROWS),
+    "one id a feature": [1] * len(CRITEO_ROWS),
     "214 ids a sample": [
         *(3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1),
         *(6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1),
     ],
 }
-SIZES = {f"t{index}": min(rows, 2_000_000) for index, rows in enumerate(ROWS)}
+SIZES = {f"t{index}": min(rows, 2_000_000) for index, rows in enumerate(CRITEO_ROWS)}
 DIM, NUMBERS, BOTTOM, TOP, BATCH, ZIPF = 16, 13, [64], [128, 64], 4096, 1.05
 BATCHES, UNTIMED = 12, 2
 

@@ -11,6 +11,12 @@ import longtail as lt
 
 LR = 0.01
 RULES = {"sgd": lt.rules.SGD(LR), "rowwise-adagrad": lt.rules.RowwiseAdagrad(LR)}
+# The tables of MLPerf's Criteo model.
+CRITEO_ROWS = [
+    *(40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956),
+    *(405_282, 10, 2_209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152),
+    *(12_973, 108, 36),
+]
 
 
 @dataclass(frozen=True)
