@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from longtail.embeddings import Embedded, Embeddings, clip_grad_norm_
     from longtail.planner import Constraint, Plan, Shard, Topology, Workload, plan
 
+__version__ = "0.1.0"
+
 __all__ = [
     "SSD",
     "CapacityError",

@@ -1,3 +1,4 @@
+import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,10 @@ def test_help_does_not_import_torch():
     assert "typer" in imported
     assert not imported & {"torch", "numba", "pyarrow"}
     assert "threshold" in done.stdout
+
+
+def test_the_version_is_the_installed_one(longtail):
+    assert longtail("--version").out == f"longtail {importlib.metadata.version('longtail')}\n"
 
 
 def test_demo_comes_near_the_best_possible(longtail, tmp_path):

@@ -11,18 +11,33 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from longtail import __version__
 from longtail.cli import flags, plan
 from longtail.cli.terminal import report, say, showing_progress
 from longtail.training.config import Config
 from longtail.training.stopping import Interrupted
 
 app = typer.Typer(
-    help="Train recommendation models with very large embedding tables.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"longtail {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train recommendation models with very large embedding tables."""
 
 
 def _names(values: Sequence[str]) -> list[str]:
