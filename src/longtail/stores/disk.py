@@ -1,4 +1,4 @@
-"""What SSD folders and checkpoints both need of the file system."""
+"""What SSD folders, checkpoints and runs need of the file system."""
 
 import errno
 import os

@@ -19,7 +19,7 @@ Entry = Mapping[str, Any]  # a line of metrics.jsonl
 def prepare(config: Config) -> None:
     """Fails now on what would else fail after the first epoch."""
     if config.plot and not find_spec("matplotlib"):
-        raise InputError("--plot needs matplotlib. Run: pip install 'longtail[plot]'")
+        raise InputError("--plot needs matplotlib. Run: pip install matplotlib")
     if config.tensorboard and not find_spec("tensorboard"):
         raise InputError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
     if config.tensorboard:

@@ -135,8 +135,8 @@ class Placer:
             table if table.rows is None else replace(table, rows=self._rows(table, self._ranks))
             for table in self._of_ids
         ]
-        # On a CPU the planner would charge each table with RocksDB's write buffers. Here all
-        # share one database, whose buffers lie outside the budget, as they would beside a GPU.
+        # On a CPU the planner would count RocksDB's write buffers. They lie outside this
+        # budget, as they would beside a GPU.
         topology = Topology(1, 1, "cuda", max(1, self._budget), ssd_capacity=_NO_LIMIT)
         workload = self._workload(-(-self._batch_size // self._ranks), self._ranks)
         try:

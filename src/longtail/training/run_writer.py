@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from longtail.core.errors import InputError
+from longtail.stores.disk import sync
 from longtail.training.run import (
     CHECKPOINT,
     EXTRAS,
@@ -72,7 +73,7 @@ class RunWriter:
         }
         with replacing(self.folder / MANIFEST) as file:
             file.write(json.dumps(stored, indent=2, allow_nan=False).encode() + b"\n")
-        _sync(self.folder)
+        sync(self.folder)
         self._weights = name
         for extra in EXTRAS:
             if extra in extras:
@@ -90,8 +91,8 @@ class RunWriter:
         target.mkdir()
         try:
             for file in weights:
-                _sync(file.write(target))
-            _sync(target)
+                sync(file.write(target))
+            sync(target)
         except BaseException as error:
             shutil.rmtree(target, ignore_errors=True)
             if isinstance(error, OSError) and error.strerror and error.filename is None:
@@ -170,19 +171,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     try:
         with partial.open("wb") as file:
             yield file
-        _sync(partial)
+        sync(partial)
         with suppress(FileNotFoundError):
             shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
