@@ -70,6 +70,11 @@ class Longtail:
             optimizer.zero_grad()
         return loss.item()
 
+    def step_without_onednn(self, at, _=None):
+        """With every matrix product in the library that TorchRec's are in."""
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return self.step(at)
+
 
 class TorchRec:
     """Its own DLRM over fused tables, with their bounds checks off, though longtail's stay on."""
@@ -126,8 +131,10 @@ def measure(name, rounds, compiled):
     if (gap := np.ptp(losses, axis=0).max()) > 1e-5:
         raise SystemExit(f"These are not the same model: the losses differ by {gap:.2g}.")
     calls = {name: own.step for name, own in contenders.items()}
+    calls["without oneDNN"] = ours.step_without_onednn
     ms = race(calls, range(BATCHES), None, rounds, untimed=UNTIMED)
-    ratios = {f"{peer} x": ms[peer] / ms["longtail"] for peer in peers}
+    best = min(ms[peer] for peer in peers)
+    ratios = {f"{own} x": best / ms[own] for own in ("longtail", "without oneDNN")}
     return {"ids": name, **ms, **ratios, "largest gap in loss": float(gap)}
 
 
@@ -148,7 +155,7 @@ def main():
     if options.json:
         print(json.dumps({"threads": torch.get_num_threads(), "steps": rows}, indent=1))
     else:
-        print_table("ms a step; x is TorchRec's time over ours", rows)
+        print_table("ms a step; x is the faster TorchRec's time over ours", rows)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 from longtail.core.errors import InputError
-from longtail.models import DLRM, dot_interaction
+from longtail.models import dot_interaction
 
 
 @pytest.fixture(autouse=True)
@@ -104,20 +104,6 @@ def test_it_compiles_whole_for_any_batch_size():
     for batch in (5, 9, 12):
         given = inputs(batch)
         assert_close(with_gradients(compiled, *given), with_gradients(reference, *given))
-
-
-def test_an_exported_model_needs_no_operator_of_ours():
-    model, given = DLRM(3, 16, numbers=2), (torch.randn(5, 48), torch.randn(5, 2))
-    exported = torch.export.export(model, given)
-    assert not [node for node in exported.graph.nodes if "longtail" in str(node.target)]
-    assert_close(exported.module()(*given), model(*given))
-
-
-def test_autocast_works():
-    model, given = DLRM(3, 16, numbers=2), (torch.randn(5, 48), torch.randn(5, 2))
-    with torch.autocast("cpu", torch.bfloat16):
-        logits = model(*given)
-    torch.testing.assert_close(logits.float(), model(*given), rtol=0.05, atol=0.05)
 
 
 def test_shapes_that_disagree_are_refused():

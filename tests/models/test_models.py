@@ -60,3 +60,18 @@ def test_dlrm_takes_the_widths_of_its_bottom():
     assert shapes(bottom=[]) == [(4, 2)]
     with pytest.raises(InputError, match="bottom"):
         shapes(bottom=[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("numbers", [0, 2])
+@pytest.mark.parametrize("kind", BY_NAME.values())
+def test_a_traced_or_exported_model_takes_any_batch_size(kind, numbers):
+    def batch(size):
+        pooled = torch.randn(size, 3 * (16 + kind.has_linear_terms))
+        return (pooled, torch.randn(size, numbers)) if numbers else (pooled,)
+
+    model, first, other = kind(3, 16, numbers), batch(5), batch(9)
+    sizes = [{0: torch.export.Dim.DYNAMIC}] * len(first)
+    exported = torch.export.export(model, first, dynamic_shapes=sizes).module()
+    for served in (exported, torch.jit.trace(model, first)):
+        torch.testing.assert_close(served(*other), model(*other))

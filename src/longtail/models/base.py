@@ -33,9 +33,9 @@ class Model(nn.Module):
 
     def forward(self, pooled: torch.Tensor, numbers: torch.Tensor | None = None) -> torch.Tensor:
         if numbers is None:
-            numbers = pooled.new_empty(len(pooled), 0)
+            numbers = pooled.new_empty(pooled.shape[0], 0)
         width = self.features * (self.dim + self.has_linear_terms)
-        if pooled.shape[1:] != (width,) or numbers.shape != (len(pooled), self.numbers):
+        if pooled.shape[1:] != (width,) or numbers.shape != (pooled.shape[0], self.numbers):
             raise InputError(
                 f"{type(self).__name__} expects pooled [batch, {width}] and numbers [batch, "
                 f"{self.numbers}], but got {list(pooled.shape)} and {list(numbers.shape)}."

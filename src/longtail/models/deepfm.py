@@ -27,7 +27,7 @@ class DeepFM(Model):
     def _logits(self, pooled: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
         flat, linear = torch.split(pooled, [self.features * self.dim, self.features], dim=1)
         # The sum over pairs, in linear time: (‖Σv‖² − Σ‖v‖²) / 2.
-        total = flat.reshape(len(flat), self.features, self.dim).sum(1)
+        total = flat.reshape(flat.shape[0], self.features, self.dim).sum(1)
         pairs = 0.5 * ((total * total).sum(1) - (flat * flat).sum(1))
         deep: torch.Tensor = self.output(self.top(torch.cat([flat, numbers], dim=1)))
         return linear.sum(1) + pairs + deep.squeeze(1)

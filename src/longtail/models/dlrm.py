@@ -9,17 +9,7 @@ from torch import nn
 from longtail.core.errors import InputError
 from longtail.models.base import Model, mlp
 from longtail.models.interaction import dot_interaction
-
-# The gradients of a matrix product take a quarter less time when its rows are whole cache lines.
-_ALIGNMENT = 16
-
-
-class _PaddedLinear(nn.Linear):
-    """Takes inputs that end in padding. Its weights, which runs store, have none."""
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight = nn.functional.pad(self.weight, (0, input.shape[-1] - self.in_features))
-        return nn.functional.linear(input, weight, self.bias)
+from longtail.models.linear import ALIGNMENT, PaddedLinear
 
 
 class DLRM(Model):
@@ -44,15 +34,15 @@ class DLRM(Model):
         if min(widths, default=1) < 1:
             raise InputError(f"DLRM needs bottom widths of 1 or more; got {bottom=}.")
         self.bottom = mlp(numbers, *widths, dim) if numbers else None
-        mixed = _PaddedLinear(dim + math.comb(features + bool(numbers), 2), hidden[0])
+        mixed = PaddedLinear(dim + math.comb(features + bool(numbers), 2), hidden[0])
         self.top = nn.Sequential(mixed, nn.ReLU(inplace=True), *mlp(*hidden))
         self.output = nn.Linear(hidden[-1], 1)
 
     def _logits(self, pooled: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
-        vectors = pooled.reshape(len(pooled), self.features, self.dim)
+        vectors = pooled.reshape(pooled.shape[0], self.features, self.dim)
         if self.bottom is None:
-            mixed = dot_interaction(vectors.sum(1), vectors, pair_first=False, pad_to=_ALIGNMENT)
+            mixed = dot_interaction(vectors.sum(1), vectors, pair_first=False, pad_to=ALIGNMENT)
         else:
-            mixed = dot_interaction(self.bottom(numbers), vectors, pad_to=_ALIGNMENT)
+            mixed = dot_interaction(self.bottom(numbers), vectors, pad_to=ALIGNMENT)
         logits: torch.Tensor = self.output(self.top(mixed))
         return logits.squeeze(1)

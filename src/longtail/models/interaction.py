@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from longtail.core.errors import InputError
 from longtail.kernels.cpu import pairs
+from longtail.models.dispatch import may_use_kernels
 
 
 def dot_interaction(
@@ -27,28 +27,15 @@ def dot_interaction(
             "dot_interaction expects first [batch, dim], others [batch, n, dim] and a pad_to of 1 "
             f"or more, but got {list(first.shape)}, {list(others.shape)} and {pad_to}."
         )
-    count = others.shape[1] + pair_first
+    count = others.shape[1] + int(pair_first)
     filled = first.shape[1] + count * (count - 1) // 2
     padding = -filled % pad_to
-    if _can_fuse(first, others):
+    if may_use_kernels(first, others) and first.shape[1] > 0:
         fused: Tensor = _Fused.apply(first, others, pair_first, filled + padding)  # type: ignore[no-untyped-call]
         return fused
     vectors = _paired(first, others, pair_first)
     products = torch.bmm(vectors, vectors.mT).flatten(1).gather(1, _triangle(vectors))
     return torch.cat([first, products, first.new_zeros(first.shape[0], padding)], dim=1)
-
-
-def _can_fuse(first: Tensor, others: Tensor) -> bool:
-    """An exported model must run without longtail, and transforms need operators they know."""
-    return (
-        all(own.is_cpu and own.dtype == torch.float32 for own in (first, others))
-        and first.shape[1] > 0
-        and not torch.is_autocast_enabled("cpu")
-        and not torch.compiler.is_exporting()
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
-    )
 
 
 def _paired(first: Tensor, others: Tensor, pair_first: bool) -> Tensor:

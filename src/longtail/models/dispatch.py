@@ -1,0 +1,17 @@
+"""When a model's own CPU kernels may stand in for torch's operators."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def may_use_kernels(*inputs: Tensor) -> bool:
+    """An exported model must run without longtail, and transforms need operators they know."""
+    return (
+        all(own.is_cpu and own.dtype == torch.float32 for own in inputs)
+        and not torch.is_autocast_enabled("cpu")
+        and not torch.compiler.is_exporting()
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+    )
