@@ -1,8 +1,7 @@
-"""The manual's code runs, its links lead somewhere, and the public names stay as they are."""
+"""The manual's code runs, and its links lead somewhere."""
 
 import copy
 import csv
-import inspect
 import itertools
 import re
 import shlex
@@ -126,33 +125,3 @@ def test_every_link_leads_to_a_file_and_to_a_heading_in_it():
     ]
     assert len(links) > len(pages)
     assert [link for link in links if not leads_somewhere(*link)] == []
-
-
-def outline(function):
-    """The arguments' names, kinds and order, which programs rely on."""
-    parameters = inspect.signature(function).parameters.values()
-    bare = [
-        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else 0)
-        for p in parameters
-    ]
-    return str(inspect.Signature(bare)).replace("=0", "=")
-
-
-def public_surface():
-    modules = {"": lt, "rules.": lt.rules, "optim.": lt.optim}
-    for prefix, module in modules.items():
-        for name in sorted(module.__all__):
-            value = getattr(module, name)
-            is_error = isinstance(value, type) and issubclass(value, Exception)
-            yield prefix + name + (outline(value) if callable(value) and not is_error else "")
-    for kind in (lt.Ids, lt.Embeddings, lt.ShardedEmbeddings, lt.Plan, lt.PowerSGD):
-        for name, method in inspect.getmembers(kind, inspect.isroutine):
-            if not name.startswith("_") and method.__module__.startswith("longtail"):
-                yield f"{kind.__name__}.{name}{outline(method)}"
-
-
-def test_the_public_surface_is_pinned():
-    """Lines may be added to the list, and arguments with defaults to their ends. Nothing may go."""
-    assert (
-        list(public_surface()) == (ROOT / "tests" / "public_surface.txt").read_text().splitlines()
-    )

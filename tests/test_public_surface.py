@@ -1,0 +1,49 @@
+"""The names, arguments and flags that programs rely on stay as they are."""
+
+import inspect
+from pathlib import Path
+
+import typer
+
+import longtail as lt
+from longtail import models, training
+from longtail.cli.commands import app
+
+
+def outline(function):
+    """The arguments' names, kinds and order, which programs rely on."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else 0)
+        for p in parameters
+    ]
+    return str(inspect.Signature(bare)).replace("=0", "=")
+
+
+def library():
+    modules = {"": lt, "rules.": lt.rules, "optim.": lt.optim}
+    for prefix, module in (modules | {"models.": models, "training.": training}).items():
+        for name in sorted(module.__all__):
+            value = getattr(module, name)
+            is_error = isinstance(value, type) and issubclass(value, Exception)
+            yield prefix + name + (outline(value) if callable(value) and not is_error else "")
+    for kind in (lt.Ids, lt.Embeddings, lt.ShardedEmbeddings, lt.Plan, lt.PowerSGD):
+        for name, method in inspect.getmembers(kind, inspect.isroutine):
+            if not name.startswith("_") and method.__module__.startswith("longtail"):
+                yield f"{kind.__name__}.{name}{outline(method)}"
+    for method in (models.Model.forward, training.Predictor.predict):
+        yield method.__qualname__ + outline(method)
+
+
+def commands():
+    for name, command in sorted(typer.main.get_command(app).commands.items()):
+        spellings = [word for own in command.params for word in own.opts + own.secondary_opts]
+        arguments = [word.upper() for word in spellings if not word.startswith("-")]
+        flags = sorted(word for word in spellings if word.startswith("-"))
+        yield " ".join(["longtail", name, *arguments, *flags])
+
+
+def test_the_public_surface_is_pinned():
+    """Lines and flags may be added, and arguments with defaults at the ends. Nothing may go."""
+    pinned = Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+    assert [*library(), *commands()] == pinned
