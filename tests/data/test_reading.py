@@ -82,12 +82,32 @@ def test_files_as_people_save_them_read_as_the_clean_one(write, read, form):
         (["$5", "$1,200.50", "NA", "-$2"], [5, 1200.5, None, -2]),
         (["12%", "0.5 %", "3", "-2%"], [12, 0.5, 3, -2]),
         (["5,5\u00a0€", "1.200,00\u00a0€", "", "-2 €"], [5.5, 1200, None, -2]),
+        (["5\u2009kg", "0.5\u2009kg", "", "-2\u2009kg"], [5, 0.5, None, -2]),
         (["USD 5", "USD 0.5", "", "USD -2"], [5, 0.5, None, -2]),
     ],
 )
 def test_numbers_with_a_unit_are_numbers(write, read, cells, numbers):
     path = write("x;y;click\n" + "".join(f"{cell};{cell or 1};1\n" for cell in cells))
     assert read(path)["x"] == read(path, roles={"x": "number"})["x"] == numbers
+
+
+@pytest.mark.parametrize("ending", ["\n\n", "\r\r\n", "\n,\n"])
+def test_blank_rows_do_not_hide_a_quoted_decimal_comma(write, read, ending):
+    assert read(write('x,click\n"1,5",1\n"2,25",0\n'.replace("\n", ending)))["x"] == [1.5, 2.25]
+    with pytest.raises(InputError, match="Name the --decimal mark"):
+        read(write('x,click\n"1,250",1\n3,0' + ending))
+
+
+def test_a_column_with_a_unit_settles_its_own_decimal_mark(write, read):
+    rows = read(write("x;z;click\n1.250 kg;1,5;1\n5.5 kg;2,5;0\n"))
+    assert (rows["x"], rows["z"]) == ([1.25, 5.5], [1.5, 2.5])
+
+
+@pytest.mark.parametrize(("first", "later"), [("Jan", "Feb"), ("March", "May"), ("AM", "PM")])
+def test_a_month_or_half_of_the_day_is_no_unit(write, read, first, later):
+    trained = write(f"day,click\n10 {first},1\n11 {first},0\n")
+    days = read(trained, then=write(f"day,click\n10 {first},1\n10 {later},0\n"))["day"]
+    assert len(set(days)) == 2
 
 
 def test_a_unit_that_training_never_saw_is_named_as_the_cause(write, read):
@@ -107,6 +127,8 @@ def test_another_unit_is_a_bad_row_and_a_label_may_have_one(write, read):
     [
         ("Shell,5,1\nEsso,7,0\nTotal,12,1\n", 2),
         ("Shell,5,1\nEsso,7,0\nTotal,6,1\n", 3),
+        ("Shell,5,1\nEsso,-7,0\nAral,4,0\nTotal,2,1\n", 3),
+        ("Shell,5,1\nEsso,-7,-1\nAral,4,1\nTotal,3,1\n", 4),
         ("Shell,5,1\nEsso,7,0\nAral,6,0\nTotal,8,1\n", 4),
         ("Total,5,1\nEsso,7,0\nTotal,12,1\n", 3),
         ("Shell,5,1\nEsso,7,0\nTotal,12,1\nEsso,1,0\n", 4),

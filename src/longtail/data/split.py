@@ -59,11 +59,12 @@ def split(text: bytes, separator: str, *, line: int, final: bool) -> tuple[Recor
     # Cells stay where they are. Only a doubled quote changes one, in a copy of the text.
     has_quotes = b'"' in text
     out = data.copy() if has_quotes else np.empty(0, np.uint8)
-    count, cells, used, line = _split(data, mark, final, line, out, bounds, table)
+    count, used, line = _split(data, mark, final, line, out, bounds, table)
     out.flags.writeable = False  # or Numba would compile the parsers twice
     has_commas = b"," in text
     if separator == ",":
-        has_commas = has_quotes and _count(data[:used], _COMMA, _COMMA) > cells - count
+        between_cells = int(table[1, :count].sum()) - count
+        has_commas = has_quotes and _count(data[:used], _COMMA, _COMMA) > between_cells
     records = Records(out if has_quotes else data, bounds, has_commas, *table[:, :count])
     return records, used, line
 
@@ -126,7 +127,7 @@ def _closing_quote(data: Any, opening: int, mark: Any, final: bool) -> int:
 @kernel
 def _split(
     data: Any, mark: Any, final: bool, line: int, out: Any, bounds: Any, table: Any
-) -> tuple[int, int, int, int]:
+) -> tuple[int, int, int]:
     size, lead = len(data), mark[0]
     at = cell = count = 0
     start, first, first_line = 0, 0, line  # of the record being read
@@ -184,4 +185,4 @@ def _split(
             table[2, count], table[3, count] = filled, first_line
             count += 1
         start, first, first_line = at, cell, line
-    return count, first, start, first_line
+    return count, start, first_line

@@ -97,8 +97,7 @@ def _decimal_marks(columns: Mapping[str, pa.Array], given: str | None) -> Marks:
     marks: Marks = {}
     votes = set()
     for name, cells in columns.items():
-        if name in commas:
-            cells = without_unit(cells, unit_of(cells))
+        cells = without_unit(cells, unit_of(cells))
         point, comma = (np.mean(parse_numbers(cells, mark)[1] == BAD) for mark in ".,")
         if point != comma:
             marks[name] = mark = "." if point < comma else ","

@@ -20,7 +20,7 @@ def ends_in_totals(earlier: Records | None, records: Records) -> bool:
     """Whether a file's last record is one, given the lot of records before these.
 
     A word such as Total may also be a category, so it counts only if no row above has it, and if
-    it stands under numbers, or beside a number that is larger than any above.
+    it stands under numbers, or beside their sum.
     """
     last = records.row(len(records) - 1)
     place = next(index for index, cell in enumerate(last) if cell)
@@ -47,6 +47,11 @@ def _is_sum(cell: str, above: pa.Array) -> bool:
     for mark in ".,":
         numbers, kinds = parse_numbers(cells, mark)
         others, total = np.nan_to_num(numbers[:-1]), numbers[-1]
-        if (kinds != BAD).all() and total > others.max(initial=0) > 0:
+        if (kinds == BAD).any():
+            continue
+        if total > others.max(initial=0) > 0:
             return bool(total >= 0.99 * others.sum())
+        # With refunds among them, a sum need not be the largest, and so must match.
+        if others.min(initial=0) < 0 and total not in others and np.isclose(total, others.sum()):
+            return True
     return False

@@ -10,14 +10,19 @@ _SEARCHED_CELLS, _MATCHED_CELLS = 2000, 100
 _CURRENCY = "[$¢£¥\u20a0-\u20bf]"
 _NUMBER = r"[-+]?[.,]?\d(?:[\d.,]|\s\d)*"
 _BEFORE = rf"[A-Z]{{0,2}}{_CURRENCY}|(?:USD|EUR|GBP|CHF|JPY|CNY|INR)(?=\s)"
+# In a sorted log, all the first rows of `10 Jan` or `9 am` have the same word.
+_OF_A_DATE = (
+    "(?i:[ap]m|jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    "|sept?|september|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)$"
+)
 # Letters that touch the digits are more often part of a name, as in 4G or 1080p.
 _AFTER = (
-    rf"\s[^\W\d]{{1,10}}(?:/\w{{1,3}}|[²³])?|\s?(?:[%‰]|{_CURRENCY}|°[CF]?)"
+    rf"\s(?!{_OF_A_DATE})[^\W\d]{{1,10}}(?:/\w{{1,3}}|[²³])?|\s?(?:[%‰]|{_CURRENCY}|°[CF]?)"
     r"|[km]?g|[kcm]m|m?s|min|ml|lbs?|oz|px|[KMGT]B"
 )
 _WITH_UNIT = re.compile(rf"[-+]?({_BEFORE})\s?{_NUMBER}|{_NUMBER}({_AFTER})")
 _DIGIT = re.compile(rb"\d")
-_GAP = "[ \u00a0\u202f]?"
+_GAP = "[ \u00a0\u2009\u202f]?"
 
 
 def unit_of(cells: pa.Array) -> str | None:
