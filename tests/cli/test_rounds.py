@@ -1,5 +1,6 @@
 """Training while the input is still being parsed. Sizes are scaled down to small files."""
 
+import gzip
 import json
 import os
 import signal
@@ -14,12 +15,13 @@ import pytest
 
 from longtail.data import rounds, sources
 from longtail.data.synthetic import click_log
-from longtail.training import Config
+from longtail.training import Config, parsing
 from longtail.training.census import count_ids
 from longtail.training.dataset import open_dataset
 from longtail.training.learner import Learner
 from longtail.training.parsing import Parser
 from longtail.training.progress import Progress
+from longtail.training.resuming import Position
 from longtail.training.team import Team
 
 ROWS = 12_000
@@ -116,6 +118,31 @@ def test_a_stop_in_any_round_repeats_and_skips_no_row(longtail, outcome, log, st
     longtail(*command, tmp_path / "run")
     assert steps == whole
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_the_same_rows_cut_otherwise_are_not_said_to_be_fewer(longtail, log, tmp_path):
+    flags = [*FLAGS, "--valid-fraction", 0, "--epochs", 1, "--resume", "--out", tmp_path / "run"]
+    (packed := tmp_path / "log.csv.gz").write_bytes(gzip.compress(log.read_bytes()))
+    longtail("train", packed, *flags)
+    assert "order or roles differ" in longtail("train", log, *flags, code=1).err
+
+
+def test_a_run_begun_before_there_were_rounds_resumes_twice(
+    longtail, log, steps, tmp_path, monkeypatch
+):
+    def first_version(position):
+        data = {name: position.data[name] for name in ("rows", "parts")} | {"checksums": [1, 2]}
+        return vars(position) | {"version": 1, "data": data}
+
+    command = ["train", log, *FLAGS, "--valid-fraction", 0, "--epochs", 1, "--resume", "--out"]
+    steps.at = dict.fromkeys((3, 6), lambda: signal.raise_signal(signal.SIGTERM))
+    with monkeypatch.context() as patch:
+        patch.setattr(parsing, "part_size", lambda paths: None)
+        patch.setattr(Position, "state_dict", first_version)
+        longtail(*command, tmp_path / "run", code=143)
+    longtail(*command, tmp_path / "run", code=143)
+    longtail(*command, tmp_path / "run")
+    assert (np.sort(np.concatenate(steps)) == np.arange(ROWS)).all()
 
 
 @pytest.mark.parametrize("column", ["user_id", "click"])

@@ -31,8 +31,10 @@ class Dataset:
         coming: deque[Future[Round]],
         progress: Progress,
         team: Team,
+        in_rounds: bool,
     ) -> None:
         self.train, self.valid = spools
+        self.in_rounds = in_rounds  # whether a large input would be cut into them
         self.estimates, self._coming, self._progress, self._team = estimates, coming, progress, team
         self.rounds: list[Round] = []
         self._add(first)
@@ -116,4 +118,4 @@ def open_dataset(
                 f"{folder} is not the same folder on ranks 0 and {found.index(False)}. Give --out "
                 "a folder on a file system that all the hosts share."
             )
-        yield Dataset(spools, first, estimates, coming, progress, team)
+        yield Dataset(spools, first, estimates, coming, progress, team, in_rounds)

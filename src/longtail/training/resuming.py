@@ -68,22 +68,22 @@ class Position:
 
     @property
     def is_in_rounds(self) -> bool:
-        """The first version parsed all the input at once, and its checksums were of columns."""
-        return "rounds" in self.data
+        """The first version parsed all the input at once, and a run that it began keeps to that."""
+        return bool(self.data.get("in_rounds", "rounds" in self.data))
 
     def check_data(self, dataset: Dataset, folder: Path) -> None:
         """Against as many rounds as the run had begun. The others are not known to it."""
         before = self.data
         now = identity_of(dataset, before.get("rounds"))
-        names = (
-            ("rows", "parts", "checksums", "is_whole") if self.is_in_rounds else ("rows", "parts")
-        )
+        # The first version had no rounds, and its checksums were of columns.
+        names = ["rows", "parts"] + (["checksums", "is_whole"] if "rounds" in before else [])
         if all(now[name] == before[name] for name in names):
             return
         cause = "their values, order or roles differ"
-        if now["rows"] != before["rows"] and before.get("is_whole", True):
+        rows = identity_of(dataset)["rows"]
+        if rows != before["rows"] and before.get("is_whole", True):
             cause = "it had {:,} for training and {:,} for validation, not {:,} and {:,}"
-            cause = cause.format(*before["rows"], *identity_of(dataset)["rows"])
+            cause = cause.format(*before["rows"], *rows)
         raise InputError(
             f"These are not the rows that {folder} was trained on: {cause}. Give the same files "
             f"and flags, or {_START_OVER}."
@@ -96,6 +96,7 @@ def identity_of(dataset: Dataset, rounds: int | None = None) -> dict[str, Any]:
     train = [chunk for each in chosen for chunk in each.train]
     valid = [chunk for each in chosen for chunk in each.valid]
     return {
+        "in_rounds": dataset.in_rounds,
         "rounds": len(chosen),
         "is_whole": chosen[-1].is_last,
         "rows": [count_rows(train), count_rows(valid)],
