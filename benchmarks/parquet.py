@@ -1,6 +1,6 @@
 """Rows a second of `longtail train --model dlrm` on Parquet, beside batches already in memory.
 
-    python benchmarks/parquet.py [--rows N] [--json] [one-hot] [multi-hot]
+    python benchmarks/parquet.py [--rows N] [--rounds N] [--json] [one-hot] [multi-hot]
 
 The shape is MLPerf's Criteo: 26 features with tables capped at 2M rows, and 13 numbers; dim 16,
 bottom 64-16, top 128-64-1, batch 4096, Zipf 1.05, row-wise Adagrad. `multi-hot` has its 214 ids a
@@ -10,8 +10,8 @@ sample as list columns. Ids are stored as int32.
 growing tables. The command's first epoch counts from the call to its last step, so it includes
 inferring roles, measuring the scaling, building the model, and all the reading. Its second counts
 from start to last step. Each is set against the same epoch in memory. What follows an epoch's last
-step is shown apart: a checkpoint, and saving the model. Each side runs in a fresh
-process, after imports and a warm-up that loads the kernels.
+step is shown apart: a checkpoint, and saving the model. The sides take turns, each in a fresh
+process, after imports and a warm-up that loads the kernels. Figures are medians of the turns.
 """
 
 import argparse
@@ -120,11 +120,16 @@ def measure(side, warm_up: Path, path: Path, bags: list[int]) -> dict:
     return side(path, bags)
 
 
+def medians(runs: tuple[dict, ...]) -> dict:
+    return {key: np.median([run[key] for run in runs], axis=0).tolist() for key in runs[0]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of {', '.join(SHAPES)}")
     parser.add_argument("--rows", type=int)
     parser.add_argument("--group-rows", type=int, help="in a row group; else as pyarrow chooses")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.shapes) - set(SHAPES):
@@ -140,10 +145,11 @@ def main() -> None:
             for path, count in zip(paths, (2 * BATCH, arguments.rows or rows), strict=True):
                 write_log(path, bags, count, arguments.group_rows)
             sides = {"memory": in_memory, "command": command}
-            results[shape] = {
-                name: pool.submit(measure, side, *paths, bags).result()
-                for name, side in sides.items()
-            }
+            rounds = [
+                [pool.submit(measure, side, *paths, bags).result() for side in sides.values()]
+                for _ in range(arguments.rounds)
+            ]
+            results[shape] = dict(zip(sides, map(medians, zip(*rounds, strict=True)), strict=True))
     if arguments.json:
         print(json.dumps(results, indent=2))
         return
