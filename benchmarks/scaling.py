@@ -5,7 +5,6 @@ import dataclasses
 import json
 import multiprocessing
 import re
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -21,39 +20,53 @@ def resident_mb(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def measure(shape, growing, rounds):
-    """Memory is the peak above what the process held with its kernels loaded and batches made."""
+def inputs(shape):
+    return shape.batches(BATCHES), torch.randn(shape.batch, shape.tables * shape.dim)
+
+
+def peak_mb(shape, growing):
+    """Above what the process held with its kernels loaded and batches made."""
     small = dataclasses.replace(shape, tables=1, rows=100, batch=8)
     Longtail(small, RULE, growing=growing).train(*small.batches(1), torch.ones(8, shape.dim))
-    batches, grad = shape.batches(BATCHES), torch.randn(shape.batch, shape.tables * shape.dim)
+    batches, grad = inputs(shape)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, start = resident_mb("VmRSS"), time.perf_counter()
-    contender = Longtail(shape, RULE, growing=growing)
-    built = time.perf_counter() - start
-    ms = race({"step": contender.train}, batches, grad, rounds)["step"]
-    return {"step ms": ms, "build ms": 1e3 * built, "peak MB": resident_mb("VmHWM") - before}
+    before = resident_mb("VmRSS")
+    race({"step": Longtail(shape, RULE, growing=growing).train}, batches, grad, rounds=1)
+    return resident_mb("VmHWM") - before
 
 
-def in_new_process(*arguments):
+def step_ms(shapes, growing, rounds):
+    """The shapes take turns, so that a change in the machine's speed reaches both."""
+
+    def stepper(shape):
+        contender, (batches, grad) = Longtail(shape, RULE, growing=growing), inputs(shape)
+        return lambda at, _: contender.train(batches[at % BATCHES], grad)
+
+    calls = {shape: stepper(shape) for shape in shapes}
+    return list(race(calls, range(2 * BATCHES), None, rounds, untimed=BATCHES).values())
+
+
+def in_new_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+        return pool.submit(function, *arguments).result()
 
 
 def compare(name, growing, rounds):
     shape = BASES[name]
-    base = in_new_process(shape, growing, rounds)
+    base_mb = in_new_process(peak_mb, shape, growing)
     for tenfold in ("batch", "tables", "rows"):
         larger = dataclasses.replace(shape, **{tenfold: 10 * getattr(shape, tenfold)})
-        figures = in_new_process(larger, growing, rounds)
-        ratios = {f"{key.split()[0]} x": figures[key] / base[key] for key in base}
-        yield {"shape": name, "ten times the": tenfold, **figures, **ratios}
+        base_ms, ms = in_new_process(step_ms, (shape, larger), growing, rounds)
+        mb = in_new_process(peak_mb, larger, growing)
+        figures = {"step ms": ms, "peak MB": mb, "step x": ms / base_ms, "peak x": mb / base_mb}
+        yield {"shape": name, "ten times the": tenfold, **figures}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=BASES, default=list(BASES))
     parser.add_argument("--growing", action="store_true", help="growing tables, not fixed ones")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     rows = [row for own in options.shapes for row in compare(own, options.growing, options.rounds)]
