@@ -3,14 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # A file's tests share compiled kernels and running ranks, so each stays in one worker.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# Compiling every file of torch takes longer than installing it, and few are ever imported.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+# Those few must then be kept compiled, or each process that a test starts compiles them anew.
+unexport PYTHONDONTWRITEBYTECODE
 READY := $(VENV)/.installed
 
 .PHONY: demo lint wheel-check test test-full test-gpu bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable ".[dev]"
 	touch $@
 
 demo: $(READY)
@@ -25,15 +29,16 @@ lint: $(READY)
 wheel-check: $(READY)
 	$(BIN)/python tests/wheel_check.py
 
-test: lint wheel-check
+test: $(READY)
+	$(MAKE) --no-print-directory -j 2 lint wheel-check
 	$(PYTEST)
 
-test-full: lint wheel-check
-	$(PYTEST) --full
+test-full: PYTEST += --full
+test-full: test
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
 
 bench: $(READY)
-	$(BIN)/pip install --quiet --editable ".[peers]"
+	$(INSTALL) --editable ".[peers]"
 	$(BIN)/python benchmarks/kernels.py
