@@ -51,6 +51,22 @@ def test_numbers_agree_with_python(value, spec):
 
 
 @seeded
+@given(
+    st.floats(-1e30, 1e30),
+    st.sampled_from([",.2f", ".6E"]),
+    st.sampled_from(" '\u2019\u00a0\u2009\u202f"),
+)
+def test_a_true_minus_sign_and_each_mark_between_thousands_change_nothing(value, spec, mark):
+    text = format(value, spec)
+    assert number(text.replace(",", mark).replace("-", "\u2212")) == number(text)
+
+
+@pytest.mark.parametrize("text", ["5'11", "'250", "\u2212", "\u2212-5", "1e\u2212", "1\u22122"])
+def test_those_marks_elsewhere_make_no_number(text):
+    assert number(text)[1] == BAD
+
+
+@seeded
 @given(st.decimals(-(10**6), 10**6, places=6))
 def test_short_decimals_are_rounded_exactly_so_thresholds_hold(value):
     assert number(str(value))[0] == float(value)

@@ -84,11 +84,35 @@ def test_files_as_people_save_them_read_as_the_clean_one(write, read, form):
         (["5,5\u00a0€", "1.200,00\u00a0€", "", "-2 €"], [5.5, 1200, None, -2]),
         (["5\u2009kg", "0.5\u2009kg", "", "-2\u2009kg"], [5, 0.5, None, -2]),
         (["USD 5", "USD 0.5", "", "USD -2"], [5, 0.5, None, -2]),
+        (["5 m2", "0.5 m2", "", "70 m2"], [5, 0.5, None, 70]),
+        (["\u22125 °C", "\u22120,5 °C", "", "2 °C"], [-5, -0.5, None, 2]),
+        (["\u2212$5", "$\u22120.5", "", "$2"], [-5, -0.5, None, 2]),
+        (["1'250 CHF", "2\u2019000.50 CHF", "", "-2 CHF"], [1250, 2000.5, None, -2]),
+        (["($3)", "($1,200.50)", "", "$2 "], [-3, -1200.5, None, 2]),
+        ([" $(3.00)", " $ (4.50)", " $-   ", " $  2.00 ", "-"], [-3, -4.5, 0, 2, None]),
+        (["(3,50 €)", "(4,00) €", " -   € ", "2,00 €"], [-3.5, -4, 0, 2]),
     ],
 )
 def test_numbers_with_a_unit_are_numbers(write, read, cells, numbers):
     path = write("x;y;click\n" + "".join(f"{cell};{cell or 1};1\n" for cell in cells))
     assert read(path)["x"] == read(path, roles={"x": "number"})["x"] == numbers
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["\u22125,5", "\u22121\u00a0200", "2,25"], [-5.5, -1200, 2.25]),
+        (["1'250.50", "12\u2019000", "3"], [1250.5, 12000, 3]),
+    ],
+)
+def test_swedish_and_swiss_numbers_are_numbers(write, read, cells, numbers):
+    assert read(write("x;click\n" + "".join(f"{cell};1\n" for cell in cells)))["x"] == numbers
+
+
+@pytest.mark.parametrize("cell", ["(3 kg)", "- kg"])
+def test_only_money_is_read_as_accounts_write_it(write, read, cell):
+    with pytest.raises(InputError, match="is not a number in 'kg'"):
+        read(write("x,click\n5 kg,1\n6 kg,0\n"), then=write(f"x,click\n{cell},1\n"))
 
 
 @pytest.mark.parametrize("ending", ["\n\n", "\r\r\n", "\n,\n"])

@@ -33,6 +33,10 @@ _INFINITE = _packed("inf", "+inf", "-inf")
 _FALSE, _TRUE = _packed("false", "true")
 _LONGEST_WORD = 5
 _PLUS, _MINUS, _POINT, _COMMA, _SPACE, _ZERO, _NINE, _E, _HASH, _BANG = b"+-., 09e#!"
+_APOSTROPHE = ord("'")
+# Characters of three bytes in UTF-8: the true minus sign, and the marks between thousands.
+_WIDE_MINUS = int.from_bytes("\u2212".encode())
+_WIDE_GROUP_MARKS = np.array([int.from_bytes(mark.encode()) for mark in "\u2009\u2019\u202f"])
 _POWERS = np.array([float(10**k) for k in range(309)])
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 # Spreadsheets write numbers of 12 digits or more with an exponent, and drop digits to do so.
@@ -145,15 +149,32 @@ def _among(word: int, words: Any) -> bool:
     return found
 
 
+@inlined
+def _three_bytes(data: Any, at: int, b: int) -> Any:
+    return np.int64(data[at]) << 16 | data[at + 1] << 8 | data[at + 2] if at + 2 < b else 0
+
+
+@inlined
+def _sign(data: Any, at: int, b: int) -> tuple[int, int]:
+    """The sign at `at`, as 1 or -1, and where the digits start."""
+    if data[at] == _MINUS:
+        return -1, at + 1
+    if data[at] == _PLUS:
+        return 1, at + 1
+    if data[at] > _NINE and _three_bytes(data, at, b) == _WIDE_MINUS:
+        return -1, at + 3
+    return 1, at
+
+
 @kernel
 def _group_mark(data: Any, at: int, b: int, decimal: int) -> int:
     """The length of the mark between thousands at `at`, or 0. Three digits must follow it."""
     length = 0
-    if data[at] == _SPACE or data[at] == _POINT + _COMMA - decimal:
+    if data[at] == _SPACE or data[at] == _APOSTROPHE or data[at] == _POINT + _COMMA - decimal:
         length = 1
     elif at + 2 < b and data[at] == 0xC2 and data[at + 1] == 0xA0:
         length = 2
-    elif at + 2 < b and data[at] == 0xE2 and data[at + 1] == 0x80 and data[at + 2] == 0xAF:
+    elif _among(_three_bytes(data, at, b), _WIDE_GROUP_MARKS):
         length = 3
     end = at + length
     while end < b and _ZERO <= data[end] <= _NINE:
@@ -166,9 +187,7 @@ def _number(data: Any, a: int, b: int, decimal: int) -> float:
     """The number in `data[a:b]`, or NaN. Correctly rounded up to 15 digits and 1e±22."""
     if a == b:
         return np.nan
-    sign = -1.0 if data[a] == _MINUS else 1.0
-    if data[a] == _MINUS or data[a] == _PLUS:
-        a += 1
+    sign, a = _sign(data, a, b)
     at, mantissa, digits, power = a, 0, 0, 0
     fraction = grouped = False
     while at < b:
@@ -196,8 +215,7 @@ def _number(data: Any, a: int, b: int, decimal: int) -> float:
     if at < b:
         if data[at] | 0x20 != _E or at + 1 == b:
             return np.nan
-        negative = data[at + 1] == _MINUS
-        at += 2 if negative or data[at + 1] == _PLUS else 1
+        exponent_sign, at = _sign(data, at + 1, b)
         if not 1 <= b - at <= 3:
             return np.nan
         exponent = 0
@@ -205,7 +223,7 @@ def _number(data: Any, a: int, b: int, decimal: int) -> float:
             if not _ZERO <= data[k] <= _NINE:
                 return np.nan
             exponent = exponent * 10 + (data[k] - _ZERO)
-        power += -exponent if negative else exponent
+        power += exponent_sign * exponent
     while mantissa > 2**53 and mantissa % 10 == 0:
         mantissa //= 10
         power += 1
