@@ -60,6 +60,23 @@ def test_roles(write, form):
     ]
 
 
+@pytest.mark.parametrize(
+    ("cells", "warned"),
+    [
+        (["2.50-", "3.25-", "4.5"], True),
+        (["(2,50)", "(1.003,25)", "4,5"], True),
+        (["(2)", "3", "40"], True),
+        (["2-", "3", "40"], True),
+        (["10.0.0.1", "10.0.0.2", "10.0.1.2"], False),
+        (["2-a", "3", "40"], False),
+    ],
+)
+def test_numbers_with_a_ledgers_sign_are_not_taken_for_ids_in_silence(write, cells, warned):
+    roles, warnings = look(write("x;click\n" + "".join(f"{cell};1\n" for cell in cells)))
+    assert roles["x"] == "id"
+    assert ("looks like numbers" in warnings.get("x", "")) == warned
+
+
 def test_columns_that_give_the_label_away_are_pointed_out(write):
     rng = np.random.default_rng(0)
     click = rng.integers(0, 2, ROWS)

@@ -17,9 +17,12 @@ from longtail.data.units import unit_of, without_unit
 
 _FEW_VALUES = 100  # about as many as have a bin each
 _NEARLY_ALL = 0.95
+# Ledgers write -3 as (3) or 3-.
+_FRACTION = r"^\(?\p{Sc}?-?\d(?:[\d,]*\.|[\d.]*,)\d+[a-zA-Z]{0,3}[-)]?$"
+_SIGNED_WHOLE = r"^(\d+-?|\(\d+\))$"
 _MIXED_NUMBERS = (
-    "looks like numbers mixed with text or in several units, so it is read as ids. Write it in one "
-    "unit and name it in --dense, or name it in --sparse to keep it so."
+    "looks like numbers mixed with text or in several units, so it is read as ids. Write it as "
+    "plain numbers and name it in --dense, or name it in --sparse to keep it so."
 )
 
 
@@ -120,7 +123,7 @@ def _choose_for_text(cells: Cells, decimal: str, has_marks: bool) -> tuple[Role,
     if unit := unit_of(cells.some):
         kinds = parse_numbers(without_unit(cells.present, unit), decimal)[1]
         return ("id", _MIXED_NUMBERS) if (kinds == BAD).any() else ("number", None)
-    if has_marks and cells.share(r"^\(?\p{Sc}?-?\d[\d,]*\.\d+[a-zA-Z]{0,3}\)?$") > 0.5:
+    if has_marks and (cells.share(_FRACTION) > 0.5 or cells.share(_SIGNED_WHOLE) >= _NEARLY_ALL):
         return "id", _MIXED_NUMBERS
     return "id", None
 
