@@ -16,7 +16,7 @@ from longtail.kernels import faults
 from longtail.kernels.cpu import buckets, threads
 from longtail.kernels.cpu.backend import checked_offsets
 from longtail.kernels.cpu.compiling import compiled
-from longtail.kernels.memory import CPU
+from longtail.kernels.memory import CPU, address_of
 
 _COST_OF_AN_ID = 8
 _MOST_PREFETCHES = 4
@@ -95,10 +95,18 @@ class Dispatch:
         cursors = self.starts[self._links.by_feature]
         job = threads.Job(
             buckets.JOB,
-            *(0, len(self._records), self._records.ctypes.data, self._links.by_feature.ctypes.data),
-            *(self.batch_size, self.ids.data_ptr(), self.offsets.data_ptr()),
-            *(self._lengths.data_ptr(), self.counts.ctypes.data, -1, cursors.ctypes.data),
-            *(0 if tensor is None else tensor.data_ptr() for tensor in (sent, self.origins)),
+            feature_count=len(self._records),
+            features=self._records.ctypes.data,
+            links=self._links.by_feature.ctypes.data,
+            batch_size=self.batch_size,
+            ids=self.ids.data_ptr(),
+            offsets=self.offsets.data_ptr(),
+            lengths=self._lengths.data_ptr(),
+            counts=self.counts.ctypes.data,
+            bad_feature=-1,
+            cursors=cursors.ctypes.data,
+            sent_ids=address_of(sent),
+            origins=address_of(self.origins),
         )
         count = threads.thread_count(len(self.ids) * _COST_OF_AN_ID)
         threads.run(compiled(worker), job, count)

@@ -52,8 +52,16 @@ class Strips:
         """Fills the output if it `gathers`, and otherwise the blocks, which are contiguous."""
         if output.is_cpu and all(part.dtype == torch.float32 for part in (output, *blocks)):
             output, addresses = output.contiguous(), np.array([own.data_ptr() for own in blocks])
-            fields = (0, self._records.ctypes.data, len(self._records), addresses.ctypes.data)
-            job = threads.Job(_JOB, *fields, output.data_ptr(), *output.shape, gathers)
+            job = threads.Job(
+                _JOB,
+                strips=self._records.ctypes.data,
+                count=len(self._records),
+                blocks=addresses.ctypes.data,
+                output=output.data_ptr(),
+                rows=output.shape[0],
+                width=output.shape[1],
+                gathers=gathers,
+            )
             threads.run(compiled(_move_rows), job, threads.thread_count(output.numel()))
             return
         for strip in self._strips:

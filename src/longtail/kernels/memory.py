@@ -103,6 +103,11 @@ def with_memory(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def address_of(tensor: Tensor | None) -> int:
+    """Kernels know an absent array by the address 0."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous copy. One from the host to a GPU makes neither wait for the other."""
     if tensor.is_cpu and device.type == "cuda":

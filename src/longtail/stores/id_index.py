@@ -115,8 +115,14 @@ class IdIndexes:
         claims: np.ndarray | None = None,
         claim: Claim | None = None,
     ) -> None:
-        arrays = self._indexes, segments, claims, claim and claim.new_rows
-        addresses = [0 if array is None else array.ctypes.data for array in arrays]
-        new_ids = claim.ids.data_ptr() if claim else 0
-        job = threads.Job(index.JOB, 0, tasks, spans, *addresses, new_ids)
+        job = threads.Job(
+            index.JOB,
+            task_count=tasks,
+            spans=spans,
+            indexes=self._indexes.ctypes.data,
+            segments=0 if segments is None else segments.ctypes.data,
+            claims=0 if claims is None else claims.ctypes.data,
+            new_rows=claim.new_rows.ctypes.data if claim else 0,
+            new_ids=claim.ids.data_ptr() if claim else 0,
+        )
         threads.run(compiled(worker), job, thread_count if self._threaded else 1)

@@ -14,10 +14,10 @@ from longtail.kernels import faults
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu import creation, grouping, lookup, threads, update
 from longtail.kernels.cpu.compiling import compiled
-from longtail.kernels.cpu.records import batch_fields
+from longtail.kernels.cpu.records import BATCH_FIELDS, batch_fields
 from longtail.kernels.cpu.row_ops import RowShape
 from longtail.kernels.interface import Batch, Gradient
-from longtail.kernels.memory import CPU, Buffer, with_memory
+from longtail.kernels.memory import CPU, Buffer, address_of, with_memory
 from longtail.kernels.routing import Outputs
 
 _SPANS_A_THREAD = 8
@@ -31,7 +31,11 @@ def checked_offsets(offsets: Tensor, id_count: int) -> Tensor:
     offsets, count = with_memory(_as_host_int64(offsets)), offsets.numel()
     copy = torch.empty_like(offsets)
     job = threads.Job(
-        lookup.OFFSETS_JOB, 0, 0, offsets.data_ptr(), copy.data_ptr(), count, id_count
+        lookup.OFFSETS_JOB,
+        source=offsets.data_ptr(),
+        target=copy.data_ptr(),
+        count=count,
+        id_count=id_count,
     )
     threads.run(compiled(lookup.copy_offsets), job, threads.thread_count(2 * count))
     if job["failed"]:
@@ -84,13 +88,12 @@ class CpuKernels:
         count = threads.thread_count(int(new_rows["count"].sum()) * self._cost_of_an_id)
         job = threads.Job(
             creation.JOB,
-            0,
-            new_rows.ctypes.data,
-            len(new_rows),
-            spans_for(len(new_rows), count),
-            self._kernels("fill", lambda table: creation.fill_kernel(self._shapes[table])),
-            self._entries,
-            0 if ids is None else ids.data_ptr(),
+            new_rows=new_rows.ctypes.data,
+            run_count=len(new_rows),
+            spans_a_run=spans_for(len(new_rows), count),
+            kernels=self._kernels("fill", lambda table: creation.fill_kernel(self._shapes[table])),
+            entries=self._entries,
+            ids=address_of(ids),
         )
         threads.run(compiled(creation.create_rows), job, count)
 
@@ -188,18 +191,16 @@ class CpuKernels:
         count = threads.thread_count(work * (cost_of_an_id or self._cost_of_an_id))
         job = threads.Job(
             lookup.JOB,
-            0,
-            0,
-            routes,
-            spans_for(routes, count),
-            kernels,
-            self._entries,
-            0 if ids is None else ids.data_ptr(),
-            training,
-            0 if outputs is None else outputs.pooled.data_ptr(),
-            batch.routing.pooled_width,
-            0 if outputs is None else outputs.sequences.data_ptr(),
-            *batch_fields(batch, packed),
+            route_count=routes,
+            spans_a_route=spans_for(routes, count),
+            kernels=kernels,
+            entries=self._entries,
+            ids=address_of(ids),
+            training=training,
+            pooled=0 if outputs is None else outputs.pooled.data_ptr(),
+            pooled_width=batch.routing.pooled_width,
+            sequences=0 if outputs is None else outputs.sequences.data_ptr(),
+            **batch_fields(batch, packed),
         )
         threads.run(compiled(lookup.each_span), job, count)
         return bool(job["failed"])
@@ -217,30 +218,29 @@ class CpuKernels:
         count = threads.thread_count(id_count * self._cost_of_an_id)
         batches = array.array("q")
         for batch, packed in gradients:
-            batches.extend(batch_fields(batch, packed.data_ptr()))
+            batches.extend(map(batch_fields(batch, packed.data_ptr()).__getitem__, BATCH_FIELDS))
         most_tasks = len(self._shapes) + 2 * grouping.TASKS_A_THREAD * count
         tasks = array.array("q", bytes(most_tasks * grouping.TASK.itemsize))
         weighted = any(batch.weights is not None for batch, _ in gradients)
         is_plain = len(gradients) == 1 and not weighted and sums is None
         job = threads.Job(
             grouping.JOB,
-            *(0, 0, 0, 0, 0),
-            count,
-            tasks.buffer_info()[0],
-            len(self._shapes),
-            self._entries,
-            kernels,
-            batches.buffer_info()[0],
-            len(gradients),
-            weighted,
-            is_plain and gradients[0].batch.routing.packed_elements <= grouping.LOW_HALF,
-            catalog.settings.data_ptr(),
-            catalog.settings.shape[1],
-            catalog.steps.data_ptr(),
-            scale,
-            bins,
-            0 if sums is None else sums.data_ptr(),
-            4 * id_count,
+            threads=count,
+            tasks=tasks.buffer_info()[0],
+            table_count=len(self._shapes),
+            entries=self._entries,
+            kernels=kernels,
+            batches=batches.buffer_info()[0],
+            batch_count=len(gradients),
+            weighted=weighted,
+            direct=is_plain and gradients[0].batch.routing.packed_elements <= grouping.LOW_HALF,
+            settings=catalog.settings.data_ptr(),
+            settings_a_table=catalog.settings.shape[1],
+            steps=catalog.steps.data_ptr(),
+            scale=scale,
+            bins=bins,
+            sums=address_of(sums),
+            sums_stride=4 * id_count,
         )
         compiled(grouping.plan_tasks).ctypes(job.address)
         size = count * grouping.scratch_bytes(job["capacity"])

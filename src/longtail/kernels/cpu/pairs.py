@@ -89,9 +89,18 @@ def _run(kernel: Any, places: np.ndarray, pair_first: bool, *given: Tensor) -> N
     thread_count = threads.thread_count(others.numel() * count // 8)
     size = (count + 1 + _TOGETHER) * _stride(dim) + _stride(width)
     scratch = torch.zeros(thread_count * size, dtype=torch.uint8, device=CPU)
-    sizes = samples, count + 1, math.comb(count + pair_first, 2), width
-    addresses = [*[own.data_ptr() for own in tensors], 0, 0][:5]
-    job = threads.Job(JOB, 0, 0, *sizes, places.ctypes.data, scratch.data_ptr(), size, *addresses)
+    names = "first", "others", "output", "first_grad", "others_grad"
+    job = threads.Job(
+        JOB,
+        samples=samples,
+        vectors=count + 1,
+        products=math.comb(count + pair_first, 2),
+        width=width,
+        places=places.ctypes.data,
+        scratch=scratch.data_ptr(),
+        scratch_bytes=size,
+        **{name: own.data_ptr() for name, own in zip(names, tensors, strict=False)},
+    )
     threads.run(kernel, job, thread_count)
 
 

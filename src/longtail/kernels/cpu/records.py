@@ -6,6 +6,7 @@ from longtail.kernels.catalog import ENTRY
 from longtail.kernels.cpu.compiling import helper
 from longtail.kernels.cpu.pointers import int64_record, int64s, record_reader
 from longtail.kernels.interface import Batch
+from longtail.kernels.memory import address_of
 from longtail.kernels.routing import ROUTE, SEQUENCE
 
 # The addresses of one batch's arrays, or 0 for those that it lacks.
@@ -17,16 +18,16 @@ entry_at = record_reader(ENTRY)
 route_at = record_reader(ROUTE)
 
 
-def batch_fields(batch: Batch, packed: int) -> tuple[int, ...]:
-    return (
-        batch.routing.address,
-        batch.routing.batch_size,
-        batch.slots.numel(),
-        batch.offsets.data_ptr(),
-        batch.slots.data_ptr(),
-        0 if batch.weights is None else batch.weights.data_ptr(),
-        packed,
-    )
+def batch_fields(batch: Batch, packed: int) -> dict[str, int]:
+    return {
+        "routes": batch.routing.address,
+        "batch_size": batch.routing.batch_size,
+        "id_count": batch.slots.numel(),
+        "offsets": batch.offsets.data_ptr(),
+        "slots": batch.slots.data_ptr(),
+        "weights": address_of(batch.weights),
+        "packed": packed,
+    }
 
 
 class Bags(NamedTuple):

@@ -20,19 +20,28 @@ _SMALLEST_SHARED_WORK = 1 << 16
 
 
 class Job:
-    """The int64 record that a worker gets. Building it with numpy takes several times as long."""
+    """The int64 record that a worker gets. A field that is not given is 0.
 
-    def __init__(self, record: np.dtype, *fields: int) -> None:
-        assert 8 * len(fields) == record.itemsize
-        self._names = record.names or ()
-        self._fields = array.array("q", fields)
-        self.address = self._fields.buffer_info()[0]
+    Building it with numpy takes several times as long.
+    """
+
+    def __init__(self, record: np.dtype, **fields: int) -> None:
+        self._places = places = _places(record.names)
+        self._fields = values = array.array("q", bytes(record.itemsize))
+        for name, value in fields.items():
+            values[places[name]] = value
+        self.address = values.buffer_info()[0]
 
     def __getitem__(self, name: str) -> int:
-        return self._fields[self._names.index(name)]
+        return self._fields[self._places[name]]
 
     def __setitem__(self, name: str, value: int) -> None:
-        self._fields[self._names.index(name)] = value
+        self._fields[self._places[name]] = value
+
+
+@functools.cache
+def _places(names: tuple[str, ...]) -> dict[str, int]:
+    return {name: place for place, name in enumerate(names)}
 
 
 def thread_count(work: int) -> int:
