@@ -1,7 +1,10 @@
 """Groups a step's ids by row.
 
-A task is one part of one table's slots, so each row belongs to one thread. Its occurrences are
-sorted stably, so their gradients add up in the same order on any number of threads.
+A task is one part of one table's slots, so each row belongs to one thread. A row's occurrences
+keep the order of the batch, so their gradients add up alike on any number of threads.
+
+Few rows are numbered by a hash table, and their gradients are then added to *totals* in the cache,
+with no branch to mispredict. Many are sorted into *runs*, which also visits memory in order.
 """
 
 from typing import Any
@@ -20,7 +23,8 @@ from longtail.kernels.cpu.pointers import (
     take_next,
 )
 from longtail.kernels.cpu.records import bag_start, bags_of, batch_at, entry_at, route_at
-from longtail.kernels.cpu.vectors import CACHE_LINE
+from longtail.kernels.cpu.vectors import CACHE_LINE, total_size
+from longtail.kernels.generator import GOLDEN_32
 
 JOB = int64_record(
     "next_task",
@@ -46,13 +50,23 @@ JOB = int64_record(
     "sums_stride",
 )
 TASK = int64_record("table", "part", "parts", "work")
-# What a table's kernel gets. Run `r` is `items[starts[r]:starts[r + 1]]`; an item is a slot in its
-# high half and, in its low half, a place in `sources` (addresses of gradients), `factors` (per-id
-# weights) and `positions` (among all the step's ids). Without those, it is a place in `packed`.
-RUNS = int64_record(
-    "table", "thread", "count", "starts", "items", "packed", "sources", "factors", "positions"
+# What a table's kernel gets. An item is an occurrence. Its low half is a place in `sources`, or
+# without those in `packed`. Its high half is a slot, or with `totals` the number of its row.
+GROUPS = int64_record(
+    "table",
+    "thread",
+    "items",
+    "item_count",
+    "packed",
+    "sources",  # addresses of gradients
+    "factors",  # per-id weights, if there are any
+    "positions",  # among all the step's ids, if sums are shared
+    "slots",  # of the rows
+    "row_count",
+    "totals",  # room for each row's, or 0
+    "starts",  # without totals, row `r` has `items[starts[r]:starts[r + 1]]`
 )
-job_at, task_at, runs_at = record_reader(JOB), record_reader(TASK), record_reader(RUNS)
+job_at, task_at, groups_at = record_reader(JOB), record_reader(TASK), record_reader(GROUPS)
 
 ONE = np.float32(1)
 LOW_HALF = 0xFFFFFFFF
@@ -60,9 +74,12 @@ TASKS_A_THREAD = 3
 # Grouping an id costs about as much as moving this many values.
 COST_OF_AN_ID = 32
 _WIDEST_DIGIT = 11
-_SHORTEST_RADIX_SORT = 48
-_BYTES_AN_ITEM = 36
-_HEADER_BYTES = 128 + (4 << _WIDEST_DIGIT)
+_MOST_HASHED_ROWS, _MOST_TOTALS_BYTES = 1 << 14, 1 << 20
+_CELLS_AHEAD = 16
+_BYTES_AN_ITEM = 40
+# The record, and then room for histograms, or for a hash table and later the totals.
+_RECORD_BYTES = 128
+_HEADER_BYTES = _RECORD_BYTES + _MOST_TOTALS_BYTES
 _NEXT_THREAD = JOB.fields["next_thread"][1]  # type: ignore[index]
 
 
@@ -98,8 +115,7 @@ def plan_tasks(address: int) -> None:
         work = count * (entry.dim + COST_OF_AN_ID)
         # Each part reads all of the table's slots, so more parts than threads would not pay.
         parts = min(max(1, int(work / total * shares + 0.4)), job.threads) if count else 0
-        # Room for one more than the ids, and whole cache lines.
-        job.capacity = max(job.capacity, (count + 16) & ~15)
+        job.capacity = max(job.capacity, (count + _CELLS_AHEAD + 16) & ~15)  # Whole cache lines.
         for part in range(parts):
             at = job.task_count
             while at > 0 and task_at(job.tasks, at - 1).work < work // parts:  # Longest first.
@@ -130,48 +146,64 @@ def _is_in_part(slot: Any, part: int, parts: int) -> Any:
 
 
 @helper
-def _gather(job: Any, task: Any, runs: Any) -> int:
-    """Lists the task's occurrences, and returns their number."""
+def _list_items(job: Any, task: Any, groups: Any) -> int:
+    """Returns the bits that any slot has."""
     entry = entry_at(job.entries, task.table)
-    items, sources, factors = int64s(runs.items), runs.sources, runs.factors
+    items, sources, factors = int64s(groups.items), groups.sources, groups.factors
     part, parts, dim = task.part, task.parts, entry.dim
-    positions, count, ids_before = runs.positions, 0, 0
+    positions, count, ids_before, seen = groups.positions, 0, 0, 0
     for index in range(job.batch_count):
         batch = batch_at(job.batches, index)
         slots, weights, packed = int32s(batch.slots), batch.weights, batch.packed
         for route_index in range(entry.first_route, entry.first_route + entry.route_count):
             route = route_at(batch.routes, route_index)
-            bags, place = bags_of(batch, route), route.packed
-            at = bags.first
-            for bag in range(route.length):
-                stop = bag_start(bags, bag + 1)
-                while at < stop and not sources:
-                    slot: Any = np.int64(slots[at])
-                    items[count] = slot << 32 | place
-                    count += _is_in_part(slot, part, parts)
-                    at += 1
-                while at < stop:
-                    slot = np.int64(slots[at])
-                    items[count], int64s(sources)[count] = slot << 32 | count, packed + 4 * place
+            bags, place = bags_of(batch, route), route.packed - dim
+            bag, stop = 0, bags.first
+            for at in range(bags.first, bag_start(bags, route.length)):
+                while at >= stop:
+                    bag, place = bag + 1, place + dim
+                    stop = bag_start(bags, bag)
+                slot: Any = np.int64(slots[at])
+                items[count] = slot << 32 | (count if sources else place)
+                if sources:
+                    int64s(sources)[count] = packed + 4 * place
                     if factors:
                         float32s(factors)[count] = float32s(weights)[at] if weights else ONE
                     if positions:
                         int32s(positions)[count] = ids_before + at
-                    count += _is_in_part(slot, part, parts)
-                    at += 1
-                place += dim
+                seen |= max(slot, 0)
+                count += slot >= 0 if parts == 1 else _is_in_part(slot, part, parts)
         ids_before += batch.id_count
-    return count
+    groups.item_count = count
+    return seen
 
 
 @helper
-def _insertion_sort(items: Any, count: int) -> None:
-    for end in range(1, count):
-        item, at = items[end], end
-        while at > 0 and items[at - 1] > item:
-            items[at] = items[at - 1]
-            at -= 1
-        items[at] = item
+def _cell_of(item: Any, bits: int) -> Any:
+    return ((item >> 32) * GOLDEN_32 & LOW_HALF) >> 32 - bits
+
+
+@helper
+def _number_rows(groups: Any, most_rows: int, room: int) -> None:
+    """A cell holds a slot in its high half, and its row's number plus one in the low."""
+    items, slots, cells = int64s(groups.items), int32s(groups.slots), int64s(room)
+    bits, found = _bit_length(3 * most_rows), 0
+    for cell in range(1 << bits):
+        cells[cell] = 0
+    for at in range(groups.item_count):
+        prefetch(room + 8 * _cell_of(items[at + _CELLS_AHEAD], bits))
+        item = items[at]
+        cell = _cell_of(item, bits)
+        # A product, since two tests would become two branches, and the first is unpredictable.
+        while (cells[cell] & LOW_HALF) * ((cells[cell] ^ item) >> 32):
+            cell = cell + 1 & (1 << bits) - 1
+        number = cells[cell] & LOW_HALF
+        is_new = number - 1 >> 63  # All bits or none.
+        slots[found] = item >> 32
+        found -= is_new
+        number |= found & is_new
+        cells[cell], items[at] = item & ~LOW_HALF | number, number - 1 << 32 | item & LOW_HALF
+    groups.row_count = found
 
 
 @helper
@@ -183,66 +215,68 @@ def _bit_length(number: int) -> int:
 
 
 @helper
-def _radix_sort(source: int, spare: int, count: int, histogram: Any) -> int:
+def _radix_sort(source: int, spare: int, count: int, slot_bits: int, room: int) -> int:
     """Sorts items by slot, and returns whichever of the two arrays holds the result."""
-    seen = 0
-    for at in range(count):
-        seen |= int64s(source)[at]
-    slot_bits, widest = _bit_length(seen >> 32), min(_WIDEST_DIGIT, _bit_length(count))
+    widest = min(_WIDEST_DIGIT, _bit_length(count + 1))
     passes = (slot_bits + widest - 1) // widest
     width = (slot_bits + passes - 1) // max(passes, 1)
-    mask = (1 << width) - 1
+    mask, places, counts = (1 << width) - 1, int32s(room), int32s(room + (4 << width))
+    for bucket in range(mask + 1):
+        counts[bucket] = 0
+    for at in range(count):
+        counts[int64s(source)[at] >> 32 & mask] += 1
     for digit in range(passes):
-        items, target, shift = int64s(source), int64s(spare), 32 + digit * width
+        items, target, shift, start = int64s(source), int64s(spare), 32 + digit * width, 0
         for bucket in range(mask + 1):
-            histogram[bucket] = 0
-        for at in range(count):
-            histogram[items[at] >> shift & mask] += 1
-        start = 0
-        for bucket in range(mask + 1):
-            histogram[bucket], start = start, start + histogram[bucket]
+            places[bucket], start, counts[bucket] = start, start + counts[bucket], 0
         for at in range(count):
             item = items[at]
-            place = histogram[item >> shift & mask]
-            histogram[item >> shift & mask] = place + 1
-            target[place] = item
+            place = places[item >> shift & mask]
+            places[item >> shift & mask], target[place] = place + 1, item
             prefetch(spare + 8 * place + CACHE_LINE)
+            if digit + 1 < passes:
+                counts[item >> shift + width & mask] += 1
         source, spare = spare, source
     return source
 
 
 @helper
-def _find_runs(runs: Any, count: int) -> None:
-    items, starts = int64s(runs.items), int32s(runs.starts)
+def _find_runs(groups: Any) -> None:
+    items, starts, slots = int64s(groups.items), int32s(groups.starts), int32s(groups.slots)
     found, previous = 0, -1
-    for at in range(count):
-        starts[found] = at
-        found += items[at] >> 32 != previous
-        previous = items[at] >> 32
-    starts[found], runs.count = count, found
+    for at in range(groups.item_count):
+        slot = items[at] >> 32
+        starts[found], slots[found] = at, slot
+        found += slot != previous
+        previous = slot
+    starts[found], groups.row_count = groups.item_count, found
 
 
 def each_part(address: int) -> None:
     job = job_at(address, 0)
     thread, capacity = take_next(address + _NEXT_THREAD), job.capacity
     header = job.scratch + thread * scratch_bytes(capacity)
-    items = header + _HEADER_BYTES
-    runs = runs_at(header, 0)
-    runs.thread, runs.packed = thread, batch_at(job.batches, 0).packed
-    runs.sources, runs.starts = 0 if job.direct else items + 16 * capacity, items + 24 * capacity
-    runs.factors = items + 28 * capacity if job.weighted else 0
-    runs.positions = items + 32 * capacity if job.sums else 0
+    groups, room, items = groups_at(header, 0), header + _RECORD_BYTES, header + _HEADER_BYTES
+    groups.thread, groups.packed = thread, batch_at(job.batches, 0).packed
+    groups.sources = 0 if job.direct else items + 16 * capacity
+    groups.starts, groups.slots = items + 24 * capacity, items + 28 * capacity
+    groups.factors = items + 32 * capacity if job.weighted else 0
+    groups.positions = items + 36 * capacity if job.sums else 0
     while True:
         index = take_next(address)
         if index >= job.task_count:
             return
         task = task_at(job.tasks, index)
-        runs.table, runs.items = task.table, items
-        count = _gather(job, task, runs)
-        if count < _SHORTEST_RADIX_SORT:
-            _insertion_sort(int64s(items), count)
+        groups.table, groups.items = task.table, items
+        seen = _list_items(job, task, groups)
+        count, size = groups.item_count, total_size(entry_at(job.entries, task.table).dim)
+        most_rows = min(count, seen + 1)
+        few = most_rows <= min(_MOST_HASHED_ROWS, _MOST_TOTALS_BYTES // size) and not job.sums
+        groups.totals = room if few else 0
+        if few:
+            _number_rows(groups, most_rows, room)
         else:
-            spare, histogram = items + 8 * capacity, int32s(header + 128)
-            runs.items = _radix_sort(items, spare, count, histogram)
-        _find_runs(runs, count)
+            spare = items + 8 * capacity
+            groups.items = _radix_sort(items, spare, count, _bit_length(seen), room)
+            _find_runs(groups)
         call(int64s(job.kernels)[task.table], (address, header))

@@ -18,6 +18,7 @@ from torch import Tensor
 from longtail.kernels.cpu import threads
 from longtail.kernels.cpu.compiling import compile_kernel, helper, spec_for, token_for
 from longtail.kernels.cpu.pointers import (
+    F32,
     I32,
     I64,
     float32s,
@@ -31,11 +32,10 @@ from longtail.kernels.cpu.row_ops import (
     RowShape,
     add_row,
     load_row,
-    multiply_add,
     new_total,
     store_row,
 )
-from longtail.kernels.cpu.vectors import CACHE_LINE, F32, Block, blocks
+from longtail.kernels.cpu.vectors import CACHE_LINE, Block, blocks
 from longtail.kernels.memory import CPU, with_memory
 
 JOB = int64_record(
@@ -146,9 +146,9 @@ def _store_products(_: Any, shape: Any, target: Any, copy: Any, places: Any) -> 
         lanes = Block(builder, _LANES)
         rows = [builder.add(copy, _place(builder, places, I64(at))) for at in range(2 * _LANES)]
         sums = [cgutils.alloca_once_value(builder, lanes.constant(F32, -0.0)) for _ in rows[::2]]
-        for block in blocks(builder, _stride(spec_for(shape).dim) // 4, _LANES):
+        for block in blocks(builder, _stride(spec_for(shape).dim) // 4):
             for own, left, right in zip(sums, rows[::2], rows[1::2], strict=True):
-                more = multiply_add(builder, block.load(left), block.load(right), builder.load(own))
+                more = block.multiply_add(block.load(left), block.load(right), builder.load(own))
                 builder.store(more, own)
         lanes.store(target, lanes.totals([builder.load(own) for own in sums]))
 
@@ -164,7 +164,7 @@ def _store_gradients(
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _, target, copy, vectors, factors, places = args
         stride = _stride(spec_for(shape).dim)
-        for block in blocks(builder, stride // 4, _COLUMNS):
+        for block in blocks(builder, stride // 4):
             zero = block.constant(F32, 0)
             sums = [cgutils.alloca_once_value(builder, zero) for _ in range(_TOGETHER)]
             with cgutils.for_range(builder, vectors) as loop:
@@ -172,7 +172,7 @@ def _store_gradients(
                 for which, own in enumerate(sums):
                     at = builder.add(builder.mul(loop.index, I64(_TOGETHER)), I64(which))
                     factor = builder.load(builder.gep(factors, [_place(builder, places, at)]))
-                    more = multiply_add(builder, partner, block.splat(factor), builder.load(own))
+                    more = block.multiply_add(partner, block.splat(factor), builder.load(own))
                     builder.store(more, own)
             for which, own in enumerate(sums):
                 block.store(builder.add(target, I64(which * stride)), builder.load(own))

@@ -1,7 +1,7 @@
 """Operations on whole rows, for use inside kernels.
 
-Each takes the token of a `RowShape`. A `total` is a float32 row on the stack, which LLVM keeps in
-registers when it is short enough.
+Each takes the token of a `RowShape`. A `total` is a float32 row in the layout of `vectors.Block`.
+LLVM keeps one from `new_total` in registers when it is short enough.
 """
 
 from typing import Any, NamedTuple
@@ -11,13 +11,21 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from longtail.kernels.cpu import rounding
 from longtail.kernels.cpu.compiling import spec_for
-from longtail.kernels.cpu.pointers import intrinsic
-from longtail.kernels.cpu.vectors import CACHE_LINE, F32, Origin, blocks, prefetch_bytes
+from longtail.kernels.cpu.pointers import F32, intrinsic
+from longtail.kernels.cpu.vectors import (
+    CACHE_LINE,
+    FUSABLE,
+    Origin,
+    RowSum,
+    blocks,
+    prefetch_bytes,
+    total_size,
+)
 
 TOTAL = types.CPointer(types.float32)
 ORIGIN = types.Tuple((types.int64,) * 3 + (types.float64,) * 2)
-FUSABLE = ("contract",)
 
 
 class RowShape(NamedTuple):
@@ -32,7 +40,9 @@ class RowShape(NamedTuple):
 @intrinsic
 def new_total(_: Any, shape: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        space = cgutils.alloca_once(builder, ir.ArrayType(F32, spec_for(shape).dim))
+        space = cgutils.alloca_once(
+            builder, ir.ArrayType(F32, total_size(spec_for(shape).dim) // 4)
+        )
         space.align = CACHE_LINE
         return builder.bitcast(space, F32.as_pointer())
 
@@ -43,9 +53,18 @@ def new_total(_: Any, shape: Any) -> Any:
 def clear(_: Any, shape: Any, total: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for block in blocks(builder, spec_for(shape).dim):
-            block.store(args[1], block.constant(F32, 0))
+            block.store_total(args[1], block.constant(F32, 0))
 
     return types.void(shape, TOTAL), emit
+
+
+@intrinsic
+def copy_total(_: Any, shape: Any, target: Any, source: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for block in blocks(builder, spec_for(shape).dim):
+            block.store_total(args[1], block.load_total(args[2]))
+
+    return types.void(shape, TOTAL, TOTAL), emit
 
 
 @intrinsic
@@ -55,17 +74,15 @@ def load_row(_: Any, shape: Any, total: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         dim, dtype = spec_for(shape)
         for block in blocks(builder, dim):
-            block.store(args[1], block.load(args[2], dtype))
+            block.store_total(args[1], block.load(args[2], dtype))
 
     return types.void(shape, TOTAL, types.int64), emit
 
 
-def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
-    return builder.fadd(total, builder.fmul(left, right, flags=FUSABLE), flags=FUSABLE)
-
-
 def _add_scaled(block: Any, total: Any, value: Any, factor: Any) -> None:
-    block.store(total, multiply_add(block.builder, value, block.splat(factor), block.load(total)))
+    block.store_total(
+        total, block.multiply_add(value, block.splat(factor), block.load_total(total))
+    )
 
 
 @intrinsic
@@ -89,8 +106,8 @@ def add_first_row(_: Any, shape: Any, total: Any, origin: Any, id_: Any, factor:
         origin = Origin(*cgutils.unpack_tuple(builder, args[2]))
         row_key = origin.row_key(builder, args[3])
         for block in blocks(builder, dim):
-            stored = block.narrow(block.first_values(row_key, origin), dtype)
-            _add_scaled(block, args[1], block.widen(stored, dtype), args[4])
+            stored = rounding.narrow(builder, block.first_values(row_key, origin), dtype)
+            _add_scaled(block, args[1], rounding.widen(builder, stored, dtype), args[4])
 
     return types.void(shape, TOTAL, ORIGIN, types.int64, types.float32), emit
 
@@ -102,7 +119,8 @@ def store_row(_: Any, shape: Any, address: Any, total: Any, factor: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         dim, dtype = spec_for(shape)
         for block in blocks(builder, dim):
-            block.store(args[1], builder.fmul(block.load(args[2]), block.splat(args[3])), dtype)
+            scaled = builder.fmul(block.load_total(args[2]), block.splat(args[3]))
+            block.store(args[1], scaled, dtype)
 
     return types.void(shape, types.int64, TOTAL, types.float32), emit
 
@@ -110,11 +128,12 @@ def store_row(_: Any, shape: Any, address: Any, total: Any, factor: Any) -> Any:
 @intrinsic
 def dot(_: Any, shape: Any, left: Any, right: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result = cgutils.alloca_once_value(builder, F32(0))
-        for block in blocks(builder, spec_for(shape).dim):
-            part = block.total(builder.fmul(block.load(args[1]), block.load(args[2])))
-            builder.store(builder.fadd(builder.load(result), part), result)
-        return builder.load(result)
+        dim = spec_for(shape).dim
+        products = RowSum(builder, dim)
+        for block in blocks(builder, dim):
+            left, right = (block.load_total(total) for total in args[1:])
+            products.add(block, builder.fmul(left, right, flags=FUSABLE))
+        return products.result()
 
     return types.float32(shape, TOTAL, TOTAL), emit
 
@@ -129,4 +148,4 @@ def prefetch_row(_: Any, shape: Any, address: Any) -> Any:
 
 def rows_ahead(row_bytes: int) -> int:
     """How far ahead to prefetch, so that a row has come from memory by the time it is needed."""
-    return min(128, max(4, 8192 // row_bytes))
+    return min(128, max(4, 4096 // row_bytes))

@@ -9,16 +9,18 @@ from numba.core import cgutils
 
 from longtail.kernels.catalog import MAX_FIELDS, Signature
 from longtail.kernels.cpu.compiling import spec_for
-from longtail.kernels.cpu.pointers import I32, I64, intrinsic
-from longtail.kernels.cpu.row_ops import FUSABLE, ORIGIN, TOTAL
+from longtail.kernels.cpu.pointers import F32, F64, I32, I64, intrinsic
+from longtail.kernels.cpu.row_ops import ORIGIN, TOTAL
 from longtail.kernels.cpu.vectors import (
-    F32,
-    F64,
+    FUSABLE,
     Block,
     Origin,
+    RowSum,
     blocks,
+    last_blocks,
     prefetch_bytes,
     rounding_key,
+    whole_blocks,
 )
 from longtail.rules.program import Instruction
 from longtail.rules.values import Level
@@ -82,7 +84,7 @@ class _RowUpdate:
     """Emits one row's update: a pass over its columns for each stage, then one that stores.
 
     Later passes compute elementwise values afresh, so that no temporary row is needed. For a row
-    of one block, LLVM merges the passes.
+    that fits in the registers, LLVM merges the passes.
     """
 
     def __init__(self, builder: Any, task: RowTask, args: Any) -> None:
@@ -118,9 +120,14 @@ class _RowUpdate:
             for at, step in now:
                 if step.level == Level.ROW and step.op != "sum":
                     self.scalars[at] = _scalar(self.builder, self._value(self.one, at, {}))
-        for block in blocks(self.builder, self.layout.dim):
-            self._store(block, per_row=False)
-        self._store(self.one, per_row=True)
+        # The last block shares columns with the one before it, so it reads them first.
+        dim = self.layout.dim
+        last = [(block, self._results(block)) for block in last_blocks(self.builder, dim)]
+        for block in whole_blocks(self.builder, dim):
+            self._store(block, self._results(block))
+        for block, results in last:
+            self._store(block, results)
+        self._store(self.one, self._results(self.one))
 
     def _shared_sum(self, at: int) -> Any:
         offset = self.builder.mul(self.sums_stride, I64(self.program.sums.index(at)))
@@ -130,13 +137,12 @@ class _RowUpdate:
         if not sums:
             return
         builder = self.builder
-        totals = {at: cgutils.alloca_once_value(builder, F32(-0.0)) for at, _ in sums}
+        totals = {at: RowSum(builder, self.layout.dim) for at, _ in sums}
         for block in blocks(builder, self.layout.dim):
             known: dict[int, Any] = {}
             for at, step in sums:
-                part = block.total(self._value(block, step.args[0], known))
-                builder.store(builder.fadd(builder.load(totals[at]), part), totals[at])
-        self.scalars.update({at: builder.load(total) for at, total in totals.items()})
+                totals[at].add(block, self._value(block, step.args[0], known))
+        self.scalars.update({at: total.result() for at, total in totals.items()})
 
     def _value(self, block: Block, at: int, known: dict[int, Any]) -> Any:
         if at in self.scalars:
@@ -144,7 +150,9 @@ class _RowUpdate:
         if at not in known:
             op, operands, number, _, _ = self.program.instructions[at]
             if op == "grad":
-                known[at] = self.builder.fmul(block.load(self.grad), block.splat(self.grad_scale))
+                known[at] = self.builder.fmul(
+                    block.load_total(self.grad), block.splat(self.grad_scale)
+                )
             elif op == "field":
                 field = int(number)
                 known[at] = block.load(self.addresses[field], self.layout.fields[field].dtype)
@@ -153,22 +161,24 @@ class _RowUpdate:
                 known[at] = _arithmetic(self.builder, op, args)
         return known[at]
 
-    def _store(self, block: Block, per_row: bool) -> None:
+    def _results(self, block: Block) -> dict[int, Any]:
+        """All are computed before any is stored, because each may read the others' old values."""
+        known: dict[int, Any] = {}
+        return {
+            index: self._value(block, self.program.results[index], known)
+            for index, field in enumerate(self.layout.fields)
+            if field.per_row == (block is self.one)
+        }
+
+    def _store(self, block: Block, results: dict[int, Any]) -> None:
         fields = self.layout.fields
         narrow = [index for index, field in enumerate(fields) if field.dtype != torch.float32]
-        known: dict[int, Any] = {}
-        # All are computed before any is stored, because each may read the others' old values.
-        results = {
-            index: self._value(block, self.program.results[index], known)
-            for index, field in enumerate(fields)
-            if field.per_row == per_row
-        }
         for index, value in results.items():
             noise = None
             if self.program.stochastic_rounding and index in narrow:
                 draw, half = divmod(narrow.index(index), 2)
                 key = rounding_key(self.builder, self.row_key, self.step, draw)
-                first_column = I64(0) if per_row else self.origin.first_column
+                first_column = I64(0) if block is self.one else self.origin.first_column
                 noise = block.half_of(block.random_bits(key, first_column), half)
             block.store(self.addresses[index], value, fields[index].dtype, noise)
 

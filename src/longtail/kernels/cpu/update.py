@@ -7,98 +7,121 @@ import numpy as np
 import torch
 
 from longtail.kernels.catalog import Signature
-from longtail.kernels.cpu.compiling import compile_kernel, token_for
-from longtail.kernels.cpu.grouping import LOW_HALF, factor_of, gradient_of, job_at, runs_at
+from longtail.kernels.cpu.compiling import compile_kernel, helper, token_for
+from longtail.kernels.cpu.grouping import LOW_HALF, factor_of, gradient_of, groups_at, job_at
 from longtail.kernels.cpu.pointers import float32s, int32s, int64s, prefetch
 from longtail.kernels.cpu.records import entry_at, origin_of
 from longtail.kernels.cpu.row_ops import (
     RowShape,
     add_row,
     clear,
+    copy_total,
     dot,
     new_total,
     prefetch_row,
     rows_ahead,
 )
 from longtail.kernels.cpu.rule_ops import RowTask, prefetch_fields, table_values, update_row
+from longtail.kernels.cpu.vectors import total_size
 
 EXPONENTS = 256
 
 
 @functools.cache
 def update_kernel(signature: Signature, stage: int | None = None) -> Any:
-    assert signature.program is not None
-    rule, grad = (
-        token_for(RowTask(signature, stage)),
-        token_for(RowShape(signature.dim, torch.float32)),
-    )
-    ahead = rows_ahead(signature.layout.row_bytes)
-    grads_ahead = rows_ahead(4 * signature.dim)
-    narrow = any(field.dtype != torch.float32 for field in signature.layout.fields)
-    needs_ids = narrow and signature.program.stochastic_rounding
-    shares_sums = signature.shares_sums
-
-    def update(job_address: int, runs_address: int) -> None:
-        job, runs = job_at(job_address, 0), runs_at(runs_address, 0)
-        entry = entry_at(job.entries, runs.table)
-        step, origin, ids = int64s(job.steps)[runs.table], origin_of(entry), entry.ids
-        shared = table_values(rule, job.settings + 8 * job.settings_a_table * runs.table, step)
-        scale, plane = float32s(job.scale)[0], entry.planes
-        planes = plane[0], plane[1], plane[2], plane[3], plane[4], plane[5], plane[6]
-        items, starts, sources = int64s(runs.items), int32s(runs.starts), runs.sources
-        count, packed, factors, total = runs.count, runs.packed, runs.factors, new_total(grad)
-        last, stride = starts[count] - 1, job.sums_stride
-        for run in range(count):
-            coming = items[starts[min(run + ahead, count - 1)]] >> 32
-            prefetch_fields(rule, planes, coming)
-            if needs_ids and ids:
-                prefetch(ids + 8 * coming)
-            clear(grad, total)
-            for at in range(starts[run], starts[run + 1]):
-                prefetch_row(grad, gradient_of(items[min(at + grads_ahead, last)], packed, sources))
-                add_row(
-                    grad,
-                    total,
-                    gradient_of(items[at], packed, sources),
-                    factor_of(items[at], factors),
-                )
-            slot = items[starts[run]] >> 32
-            id_ = int64s(ids)[slot] if needs_ids and ids else slot
-            sums = 0
-            if shares_sums:
-                sums = job.sums + 4 * int32s(runs.positions)[items[starts[run]] & LOW_HALF]
-            update_row(rule, shared, total, scale, planes, slot, origin, id_, step, sums, stride)
-
-    return compile_kernel(update, rule)
+    return _kernel(signature.dim, RowTask(signature, stage))
 
 
 @functools.cache
 def measure_kernel(dim: int) -> Any:
-    """Adds each row's squared norm to its thread's bins: integer mantissas, by exponent.
+    return _kernel(dim, None)
 
-    Such a sum is exact, so it depends neither on the threads nor on the order of the slots.
-    """
-    grad = token_for(RowShape(dim, torch.float32))
 
-    def measure(job_address: int, runs_address: int) -> None:
-        job, runs = job_at(job_address, 0), runs_at(runs_address, 0)
-        items, starts, sources = int64s(runs.items), int32s(runs.starts), runs.sources
-        bins = int64s(job.bins + 8 * EXPONENTS * runs.thread)
-        packed, factors, total = runs.packed, runs.factors, new_total(grad)
-        for run in range(runs.count):
-            clear(grad, total)
-            for at in range(starts[run], starts[run + 1]):
-                add_row(
-                    grad,
+@helper
+def _add_exactly(bins: Any, square: Any) -> None:
+    """Bins hold integer mantissas, by exponent, so their sum depends on no order."""
+    bits: Any = np.float32(square).view(np.int32)
+    exponent = bits >> 23 & 0xFF
+    bins[max(exponent, 1)] += (bits & 0x7FFFFF) | (exponent > 0) << 23
+
+
+def _kernel(dim: int, task: RowTask | None) -> Any:
+    """Without a task, it adds each row's squared gradient to its thread's bins."""
+    rule, grad = token_for(task), token_for(RowShape(dim, torch.float32))
+    updates, stride = task is not None, total_size(dim)
+    ahead = grads_ahead = rows_ahead(4 * dim)
+    needs_ids = shares_sums = False
+    if task is not None:
+        layout, program, _ = task.signature
+        assert program is not None
+        rounds = any(field.dtype != torch.float32 for field in layout.fields)
+        ahead, needs_ids = rows_ahead(layout.row_bytes), rounds and program.stochastic_rounding
+        shares_sums = task.signature.shares_sums
+
+    def update(job_address: int, groups_address: int) -> None:
+        job, groups = job_at(job_address, 0), groups_at(groups_address, 0)
+        items, packed, sources = int64s(groups.items), groups.packed, groups.sources
+        factors, totals, starts = groups.factors, groups.totals, int32s(groups.starts)
+        slots, row_count, total = int32s(groups.slots), groups.row_count, new_total(grad)
+        last = groups.item_count - 1
+        if updates:
+            table, entry = groups.table, entry_at(job.entries, groups.table)
+            step, origin, ids = int64s(job.steps)[table], origin_of(entry), entry.ids
+            shared = table_values(rule, job.settings + 8 * job.settings_a_table * table, step)
+            scale, plane = float32s(job.scale)[0], entry.planes
+            planes = plane[0], plane[1], plane[2], plane[3], plane[4], plane[5], plane[6]
+        if totals:
+            for row in range(row_count):
+                clear(grad, float32s(totals + row * stride))
+            for at in range(last + 1):
+                item, later = items[at], items[min(at + grads_ahead, last)]
+                prefetch_row(grad, gradient_of(later, packed, sources))
+                prefetch(totals + (later >> 32) * stride)
+                own = float32s(totals + (item >> 32) * stride)
+                add_row(grad, own, gradient_of(item, packed, sources), factor_of(item, factors))
+        for row in range(row_count):
+            coming = min(row + ahead, row_count - 1)
+            if updates:
+                prefetch_fields(rule, planes, slots[coming])
+                if needs_ids and ids:
+                    prefetch(ids + 8 * slots[coming])
+            if totals:
+                copy_total(grad, total, float32s(totals + row * stride))
+            else:
+                clear(grad, total)
+                at, stop = starts[row], starts[row + 1]
+                while True:
+                    item, later = items[at], items[min(at + grads_ahead, last)]
+                    prefetch_row(grad, gradient_of(later, packed, sources))
+                    add_row(
+                        grad, total, gradient_of(item, packed, sources), factor_of(item, factors)
+                    )
+                    at += 1
+                    if at == stop:
+                        break
+            if updates:
+                slot, sums = slots[row], 0
+                id_ = int64s(ids)[slot] if needs_ids and ids else slot
+                if shares_sums:
+                    sums = job.sums + 4 * int32s(groups.positions)[items[starts[row]] & LOW_HALF]
+                update_row(
+                    rule,
+                    shared,
                     total,
-                    gradient_of(items[at], packed, sources),
-                    factor_of(items[at], factors),
+                    scale,
+                    planes,
+                    slot,
+                    origin,
+                    id_,
+                    step,
+                    sums,
+                    job.sums_stride,
                 )
-            bits: Any = np.float32(dot(grad, total, total)).view(np.int32)
-            exponent = bits >> 23 & 0xFF
-            bins[max(exponent, 1)] += (bits & 0x7FFFFF) | (exponent > 0) << 23
+            else:
+                bins = int64s(job.bins + 8 * EXPONENTS * groups.thread)
+                _add_exactly(bins, dot(grad, total, total))
 
-    return compile_kernel(measure, grad)
+    return compile_kernel(update, rule + grad)
 
 
 def total_of(bins: np.ndarray) -> float:

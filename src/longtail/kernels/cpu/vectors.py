@@ -1,4 +1,4 @@
-"""Emits LLVM vector code for the columns of a row: loads, stores, rounding and random bits."""
+"""Emits LLVM vector code for the columns of a row: loads, stores, sums and random bits."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,17 +8,20 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from longtail.kernels import generator
-from longtail.kernels.cpu.pointers import I32, I64, emit_prefetch
+from longtail.kernels.cpu import rounding
+from longtail.kernels.cpu.compiling import helper
+from longtail.kernels.cpu.pointers import F32, F64, I16, I32, I64, emit_prefetch
 
-I16, F16, F32, F64 = ir.IntType(16), ir.HalfType(), ir.FloatType(), ir.DoubleType()
-_STORED = {torch.float32: F32, torch.bfloat16: I16, torch.float16: F16}
+_STORED = {torch.float32: F32, torch.bfloat16: I16, torch.float16: I16}
 
-# The widest vector that is emitted: about as much as the registers hold.
-BLOCK_COLUMNS = 128
+# A vector's width is a power of two, up to this. LLVM splits such a one into as many registers
+# as the processor needs, but takes one of any other width apart, value by value, inside loops.
+LANES = 16
+_MOST_BLOCKS_UNROLLED = 16
+FUSABLE = ("contract",)
 CACHE_LINE = 64
 # Past this, the processor's own prefetcher has picked up the stream.
-_MOST_LINES_PREFETCHED = 16
-_SMALLEST_NORMAL_HALF = 2.0**-14
+_MOST_LINES_PREFETCHED = 17
 
 
 class Origin(NamedTuple):
@@ -33,10 +36,15 @@ class Origin(NamedTuple):
 
 
 class Block:
-    """`width` adjacent columns of a row, from column `first`. Values are float32 vectors."""
+    """`width` adjacent columns of a row, from column `first`. Values are float32 vectors.
 
-    def __init__(self, builder: Any, width: int, first: Any = None) -> None:
-        self.builder, self.width = builder, width
+    A row's last block ends where the row does, so its first `repeated` columns may belong to the
+    block before it too. That needs no masks, which AVX2 has only for some types and NEON for none.
+    In a *total*, a float32 row of a kernel's own, the blocks lie end to end instead.
+    """
+
+    def __init__(self, builder: Any, width: int, first: Any = None, repeated: int = 0) -> None:
+        self.builder, self.width, self.repeated = builder, width, repeated
         self.first = I64(0) if first is None else first
 
     def vector(self, element: Any) -> Any:
@@ -51,35 +59,27 @@ class Block:
 
     def load(self, row: Any, dtype: torch.dtype = torch.float32) -> Any:
         """`row` is an address or a pointer."""
-        return self.widen(self.builder.load(self._at(row, dtype), align=dtype.itemsize), dtype)
+        stored = self.builder.load(self._at(row, dtype), align=dtype.itemsize)
+        return rounding.widen(self.builder, stored, dtype)
 
     def store(
         self, row: Any, value: Any, dtype: torch.dtype = torch.float32, noise: Any = None
     ) -> None:
-        narrowed = self.narrow(value, dtype, noise)
+        narrowed = rounding.narrow(self.builder, value, dtype, noise)
         self.builder.store(narrowed, self._at(row, dtype), align=dtype.itemsize)
 
-    def widen(self, stored: Any, dtype: torch.dtype) -> Any:
-        builder = self.builder
-        if dtype == torch.bfloat16:
-            bits = builder.shl(builder.zext(stored, self.vector(I32)), self._ints(16))
-            return builder.bitcast(bits, self.vector(F32))
-        return builder.fpext(stored, self.vector(F32)) if dtype == torch.float16 else stored
+    def load_total(self, total: Any) -> Any:
+        return self.load(self.builder.gep(total, [I64(self.repeated)]))
 
-    def narrow(self, value: Any, dtype: torch.dtype, noise: Any = None) -> Any:
-        """Rounds to nearest, or stochastically if `noise` gives 16 random bits a column."""
-        if dtype == torch.bfloat16:
-            return self._to_bfloat16(value, noise)
-        if dtype == torch.float16:
-            value = value if noise is None else self._onto_float16_grid(value, noise)
-            return self.builder.fptrunc(value, self.vector(F16))
-        return value
+    def store_total(self, total: Any, value: Any) -> None:
+        self.store(self.builder.gep(total, [I64(self.repeated)]), value)
 
-    def total(self, value: Any) -> Any:
-        kind = ir.FunctionType(F32, [F32, value.type])
-        name = f"llvm.vector.reduce.fadd.v{self.width}f32"
+    def multiply_add(self, left: Any, right: Any, addend: Any) -> Any:
+        """Fused wherever the processor can, so that every kernel rounds it alike."""
+        kind = ir.FunctionType(left.type, [left.type] * 3)
+        name = f"llvm.fmuladd.v{self.width}f32"
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, [F32(-0.0), value], fastmath=("reassoc",))
+        return self.builder.call(function, [left, right, addend])
 
     def totals(self, values: list[Any]) -> Any:
         """Each value's total, in one vector. There are `width` values, a power of two."""
@@ -120,29 +120,6 @@ class Block:
         offset = builder.fmul(builder.sitofp(draw, self.vector(F64)), self.splat(origin.spacing))
         return builder.fptrunc(builder.fadd(offset, self.splat(origin.low)), self.vector(F32))
 
-    def _to_bfloat16(self, value: Any, noise: Any) -> Any:
-        builder, ints = self.builder, self._ints
-        bits = builder.bitcast(value, self.vector(I32))
-        if noise is None:  # Ties go to the even neighbour.
-            noise = builder.add(builder.and_(builder.lshr(bits, ints(16)), ints(1)), ints(0x7FFF))
-        rounded = builder.lshr(builder.add(bits, noise), ints(16))
-        is_nan = builder.fcmp_unordered("uno", value, value)
-        return builder.trunc(builder.select(is_nan, ints(0x7FC0), rounded), self.vector(I16))
-
-    def _onto_float16_grid(self, value: Any, noise: Any) -> Any:
-        builder, ints = self.builder, self._ints
-        floats = self.vector(F32)
-        bits = builder.bitcast(value, self.vector(I32))
-        size = builder.bitcast(builder.and_(bits, ints(0x7FFFFFFF)), floats)
-        # Subnormals are spaced like the smallest normals, so they are lifted there and back.
-        smallest = self.constant(F32, _SMALLEST_NORMAL_HALF)
-        lift = builder.select(builder.fcmp_ordered("<", size, smallest), smallest, floats(None))
-        lifted = builder.bitcast(builder.fadd(size, lift), self.vector(I32))
-        cut = builder.and_(builder.add(lifted, builder.lshr(noise, ints(3))), ints(~0x1FFF))
-        size = builder.bitcast(builder.fsub(builder.bitcast(cut, floats), lift), self.vector(I32))
-        rounded = builder.bitcast(builder.or_(size, builder.and_(bits, ints(1 << 31))), floats)
-        return builder.select(builder.fcmp_unordered("uno", value, value), value, rounded)
-
     def _ints(self, number: int) -> Any:
         return self.constant(I32, generator.signed(number, 32))
 
@@ -153,16 +130,67 @@ class Block:
         return self.builder.bitcast(start, self.vector(element).as_pointer())
 
 
-def blocks(builder: Any, dim: int, width: int = BLOCK_COLUMNS) -> Iterator[Block]:
-    """Covers a row. The body of the caller's loop is emitted for each block, or inside a loop."""
-    whole, rest = divmod(dim, width)
-    if whole == 1:
-        yield Block(builder, width)
-    elif whole > 1:
-        with cgutils.for_range(builder, I64(whole)) as loop:
-            yield Block(builder, width, builder.mul(loop.index, I64(width)))
-    if rest:
-        yield Block(builder, rest, I64(whole * width))
+@helper
+def _lanes(dim: int) -> int:
+    lanes = LANES
+    while lanes > dim:
+        lanes //= 2
+    return lanes
+
+
+@helper
+def total_size(dim: int) -> int:
+    """The bytes from one total to the next, so that none straddles more lines than it must."""
+    return 4 * (dim + -dim % _lanes(dim))
+
+
+def whole_blocks(builder: Any, dim: int) -> Iterator[Block]:
+    """The body of the caller's loop is emitted for each block, or once inside a loop."""
+    lanes = _lanes(dim)
+    if dim // lanes <= _MOST_BLOCKS_UNROLLED:
+        yield from (Block(builder, lanes, I64(at * lanes)) for at in range(dim // lanes))
+        return
+    with cgutils.for_range(builder, I64(dim // lanes)) as loop:
+        yield Block(builder, lanes, builder.mul(loop.index, I64(lanes)))
+
+
+def last_blocks(builder: Any, dim: int) -> list[Block]:
+    """One block for the columns that the whole ones leave, if there are any."""
+    rest = dim % _lanes(dim)
+    width = 1 << (rest - 1).bit_length()
+    return [Block(builder, width, I64(dim - width), width - rest)] if rest else []
+
+
+def blocks(builder: Any, dim: int) -> Iterator[Block]:
+    """Covers a row."""
+    yield from whole_blocks(builder, dim)
+    yield from last_blocks(builder, dim)
+
+
+class RowSum:
+    """Adds up a value for each column of a row: lane by lane, and across the lanes at the end."""
+
+    def __init__(self, builder: Any, dim: int) -> None:
+        self._builder, self._lanes = builder, Block(builder, _lanes(dim))
+        self._sums = cgutils.alloca_once_value(builder, self._lanes.constant(F32, -0.0))
+
+    def add(self, block: Block, value: Any) -> None:
+        builder, lanes = self._builder, self._lanes
+        if block.width != lanes.width or block.repeated:
+            own = range(block.repeated, block.width)
+            mask = [I32(lane if lane in own else block.width) for lane in range(lanes.width)]
+            value = builder.shuffle_vector(value, value.type(None), lanes.vector(I32)(mask))
+        builder.store(builder.fadd(builder.load(self._sums), value, flags=FUSABLE), self._sums)
+
+    def result(self) -> Any:
+        builder, sums = self._builder, self._builder.load(self._sums)
+        while half := sums.type.count // 2:
+            masks = [[I32(start + lane) for lane in range(half)] for start in (0, half)]
+            low, high = (
+                builder.shuffle_vector(sums, sums, ir.VectorType(I32, half)(mask)) for mask in masks
+            )
+            sums = builder.fadd(low, high)
+        return builder.extract_element(sums, I32(0))
 
 
 def rounding_key(builder: Any, row_key: Any, step: Any, draw: int) -> Any:
