@@ -10,6 +10,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
 
+from longtail.kernels.cpu.compiling import helper
+
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -33,6 +35,17 @@ def _pointer_maker(element: Any) -> Any:
 int32s = _pointer_maker(types.int32)
 int64s = _pointer_maker(types.int64)
 float32s = _pointer_maker(types.float32)
+
+
+@intrinsic
+def on_stack(_: Any, size: Any) -> Any:
+    """The address of a constant number of bytes, which last as long as the calling kernel."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        space = cgutils.alloca_once(builder, ir.ArrayType(I64, -(-size.literal_value // 8)))
+        return builder.ptrtoint(space, I64)
+
+    return types.int64(size), emit
 
 
 def record_reader(dtype: np.dtype) -> Any:
@@ -69,14 +82,34 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def take_next(_: Any, counter: Any) -> Any:
-    """Adds one to the int64 at an address, atomically, and returns what it was."""
+def add_to(_: Any, counter: Any, amount: Any) -> Any:
+    """Adds to the int64 at an address, atomically, and returns what it was."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = builder.inttoptr(args[0], I64.as_pointer())
-        return builder.atomic_rmw("add", pointer, I64(1), "monotonic")
+        return builder.atomic_rmw("add", pointer, args[1], "monotonic")
 
-    return types.int64(types.int64), emit
+    return types.int64(types.int64, types.int64), emit
+
+
+@helper
+def take_next(counter: int) -> Any:
+    return add_to(counter, 1)
+
+
+@intrinsic
+def thread_time(_: Any, clock_gettime: Any, clock: Any) -> Any:
+    """Nanoseconds. The C function comes by its address, which kernels on disk may not hold."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        moment = cgutils.alloca_once(builder, ir.ArrayType(I64, 2))
+        kind = ir.FunctionType(I32, [I32, moment.type])
+        function = builder.inttoptr(args[0], kind.as_pointer())
+        builder.call(function, [builder.trunc(args[1], I32), moment])
+        seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(moment), 2)
+        return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
+
+    return types.int64(types.int64, types.int64), emit
 
 
 @intrinsic

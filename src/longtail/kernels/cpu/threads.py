@@ -1,12 +1,13 @@
 """Runs a worker on several threads.
 
 The threads are torch's own. A second pool, such as Numba's, would fight them for the cores: they
-keep spinning for a while after each dense operation.
+keep spinning for a while after each dense operation. No result depends on how many there are.
 """
 
 import array
 import ctypes
 import functools
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,8 +16,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from longtail.kernels.cpu.compiling import compiled
+from longtail.kernels.cpu.cores import Contention, quota
+from longtail.kernels.cpu.pointers import add_to, call, int64_record, record_reader, thread_time
+
 # Waking threads costs about as much as moving this many values.
 _SMALLEST_SHARED_WORK = 1 << 16
+
+_TIMED_JOB = int64_record("busy", "worker", "job", "clock_gettime", "clock")
+_timed_job_at = record_reader(_TIMED_JOB)
+_contention = Contention()
 
 
 class Job:
@@ -45,8 +54,10 @@ def _places(names: tuple[str, ...]) -> dict[str, int]:
 
 
 def thread_count(work: int) -> int:
-    """All of torch's threads or one: OpenMP ends the threads that a smaller team leaves out."""
-    return torch.get_num_threads() if work >= _SMALLEST_SHARED_WORK else 1
+    """All that may run at once, or one: OpenMP ends the threads that a smaller team leaves out."""
+    if work < _SMALLEST_SHARED_WORK or _contention.is_high():
+        return 1
+    return min(torch.get_num_threads(), quota())
 
 
 def run(worker: Any, job: Job, threads: int) -> None:
@@ -55,7 +66,10 @@ def run(worker: Any, job: Job, threads: int) -> None:
     if threads == 1:
         worker.ctypes(address)
     elif (parallel := _openmp_parallel()) is not None:
-        parallel(worker.address, address, threads, 0)
+        timer, timed = compiled(_time_worker), Job(_TIMED_JOB, **_thread_clock())
+        timed["worker"], timed["job"], started = worker.address, address, time.perf_counter()
+        parallel(timer.address, timed.address, threads, 0)
+        _contention.record(time.perf_counter() - started, timed["busy"] / 1e9)
     else:
         helpers = [_pool(threads - 1).submit(worker.ctypes, address) for _ in range(threads - 1)]
         try:
@@ -63,6 +77,19 @@ def run(worker: Any, job: Job, threads: int) -> None:
         finally:  # The job's memory must outlive every thread that reads it.
             for future in helpers:
                 future.result()
+
+
+def _time_worker(address: int) -> None:
+    timed = _timed_job_at(address, 0)
+    started = thread_time(timed.clock_gettime, timed.clock)
+    call(timed.worker, (timed.job,))
+    add_to(address, thread_time(timed.clock_gettime, timed.clock) - started)
+
+
+@functools.cache
+def _thread_clock() -> dict[str, int]:
+    address = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
+    return {"clock_gettime": address, "clock": time.CLOCK_THREAD_CPUTIME_ID}
 
 
 @functools.cache
