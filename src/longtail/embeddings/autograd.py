@@ -13,52 +13,59 @@ from torch.autograd.function import once_differentiable
 
 from longtail.core.ids import Ids
 from longtail.embeddings.engine import BY_HANDLE, LocalEngine
+from longtail.embeddings.output import Embedded, OutputShape
 from longtail.kernels.memory import with_memory
 from longtail.kernels.routing import Outputs
 from longtail.stores.store import Lookup
 
 
 def look_up(
-    engine: LocalEngine, ids: Ids, dtype: torch.dtype, training: bool
-) -> tuple[Outputs, Sequence[int]]:
-    """Returns the outputs, and the number of ids in each sequence feature."""
+    engine: LocalEngine, shape: OutputShape, ids: Ids, dtype: torch.dtype, training: bool
+) -> Embedded:
     operator, marker = engine.operator, engine.pending.marker
     routing = operator.router.route(ids)
     with operator.lock:
         lookup = operator.resolve(routing, ids.values, ids.offsets, ids.weights)
         weights_learn = ids.weights is not None and ids.weights.requires_grad
         if torch.is_grad_enabled() and (marker.requires_grad or weights_learn):
-            outputs = _Pool.apply(marker, ids.weights, engine, lookup, dtype, training)  # type: ignore[no-untyped-call]
-            return Outputs(*outputs), routing.sequence_lengths
-        return operator.pool(lookup, dtype, training), routing.sequence_lengths
+            inputs = marker, ids.weights, engine, shape, lookup, dtype, training
+            pooled, *parts = _Pool.apply(*inputs)  # type: ignore[no-untyped-call]
+            return Embedded(shape, pooled, parts, routing.sequence_lengths)
+        return Embedded(shape, *operator.pool(lookup, dtype, training), routing.sequence_lengths)
 
 
 class _Pool(torch.autograd.Function):
+    """Each sequence feature is an output of its own, so that autograd need not join them."""
+
     @staticmethod
     def forward(
         ctx: Any,
         marker: Tensor,
         weights: Tensor | None,
         engine: LocalEngine,
+        shape: OutputShape,
         lookup: Lookup,
         dtype: torch.dtype,
         training: bool,
     ) -> tuple[Tensor, ...]:
         ctx.engine, ctx.lookup, ctx.training = engine, lookup, training
         ctx.weights_device = None if weights is None else weights.device
-        return tuple(engine.operator.pool(lookup, dtype, training))
+        pooled, sequences = engine.operator.pool(lookup, dtype, training)
+        return pooled, *shape.split(sequences, lookup.batch.routing.sequence_lengths)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, pooled: Tensor, sequences: Tensor) -> tuple[Tensor | None, ...]:
-        grads = Outputs(with_memory(pooled), with_memory(sequences))
-        marker_grad = weight_grad = None
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        pooled, *parts = map(with_memory, given)
+        # `parts` stand for the sequences, so nothing reads the second tensor.
+        grads, marker_grad, weight_grad = Outputs(pooled, pooled), None, None
         if ctx.needs_input_grad[0]:
-            marker_grad = ctx.engine.take_gradient(ctx.lookup, grads)
+            marker_grad = ctx.engine.take_gradient(ctx.lookup, grads, parts)
         if ctx.needs_input_grad[1]:
+            grads = grads.with_parts(parts)
             weight_grad = ctx.engine.operator.weight_gradient(ctx.lookup, grads, ctx.training)
             weight_grad = weight_grad.to(ctx.weights_device)
-        return marker_grad, weight_grad, None, None, None, None
+        return marker_grad, weight_grad, *[None] * 5
 
 
 def _resolve(

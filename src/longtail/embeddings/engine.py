@@ -67,10 +67,10 @@ class LocalEngine:
             raise InputError("These embeddings were closed; build them again to use them.")
         return self._operator
 
-    def take_gradient(self, lookup: Lookup, grads: Outputs) -> Tensor:
+    def take_gradient(self, lookup: Lookup, grads: Outputs, parts: Sequence[Tensor] = ()) -> Tensor:
         """Keeps the gradient of a lookup's outputs for the step, and returns the marker's."""
         health = self.pending.new_health()
-        packed = self.operator.kernels.pack(lookup.batch, grads, health)
+        packed = self.operator.kernels.pack(lookup.batch, grads, health, parts)
         self.pending.arrive((lookup, packed), health)
         return torch.full_like(health, MARKER_GRADIENT)
 

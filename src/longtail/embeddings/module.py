@@ -82,8 +82,7 @@ class Embeddings(TableModule):
             self._refuse_to_drift()
         if torch.compiler.is_compiling():
             return self._traced_forward(ids)
-        outputs, lengths = look_up(self._engine, ids, self.output_dtype, self.training)
-        return Embedded(self._shape, *outputs, lengths)
+        return look_up(self._engine, self._shape, ids, self.output_dtype, self.training)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, ids: Ids) -> None:

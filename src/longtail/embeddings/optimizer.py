@@ -194,7 +194,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         raises = overflow is None and self._on_nonfinite == "raise"
         if engine.never_waits or self._accepts(scale, raises):
             for index, group in enumerate(self.param_groups):
-                if isinstance(group["lr"], Tensor):
+                # Asking whether a float is a Tensor goes through Python, for each table.
+                if type(group["lr"]) is not float and isinstance(group["lr"], Tensor):
                     engine.set_setting(index, 0, group["lr"])
             engine.step(gradients, scale, raises)
 

@@ -20,6 +20,12 @@ class OutputShape:
         self.sequences = {name: dim for name, how, dim in features if how is None}
         self.pooled_width = sum(self.pooled.values())
 
+    def split(self, sequences: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+        """Each sequence feature's `[ids, dim]`, out of all of them laid end to end."""
+        shapes = list(zip(lengths, self.sequences.values(), strict=True))
+        parts = sequences.split_with_sizes([ids * dim for ids, dim in shapes]) if shapes else []
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
 
 class Embedded(Mapping[str, Tensor]):
     """`out[feature]` is `[batch, dim]`, or `[ids, dim]` for a sequence.
@@ -28,18 +34,16 @@ class Embedded(Mapping[str, Tensor]):
     """
 
     def __init__(
-        self, shape: OutputShape, pooled: Tensor, sequences: Tensor, lengths: Sequence[int]
+        self,
+        shape: OutputShape,
+        pooled: Tensor,
+        sequences: Tensor | Sequence[Tensor],
+        lengths: Sequence[int],
     ) -> None:
         self.pooled = pooled
         self._shape = shape
-        self._parts: dict[str, Tensor] = {}
-        if shape.sequences:
-            dims = list(shape.sequences.values())
-            sizes = [length * dim for length, dim in zip(lengths, dims, strict=True)]
-            parts = zip(
-                shape.sequences, sequences.split_with_sizes(sizes), lengths, dims, strict=True
-            )
-            self._parts = {name: part.view(length, dim) for name, part, length, dim in parts}
+        parts = shape.split(sequences, lengths) if isinstance(sequences, Tensor) else sequences
+        self._parts = dict(zip(shape.sequences, parts, strict=True))
 
     def __getitem__(self, feature: str) -> Tensor:
         if feature not in self._parts and feature in self._shape.pooled:

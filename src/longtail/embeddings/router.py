@@ -52,19 +52,17 @@ class Router:
     ) -> Routing:
         if capturing(self._device):
             return self._route_for_graph(positions, batch_size)
-        lengths: tuple[int, ...] = ()
+        routing = self._routing(positions, batch_size, (0,) * len(self._sequences))
         if self._sequences:
             # The size of a sequence's output is data, so here the host has to wait for the device.
-            first_bags = [positions[route] * batch_size for route in self._sequences]
-            bags = torch.tensor(
-                [first_bags, [bag + batch_size for bag in first_bags]], device="cpu"
-            )
-            starts, stops = offsets[bags].tolist()
-            lengths = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
+            bounds = offsets[::batch_size].tolist() if batch_size else [0, 0]
+            places = [positions[route] if batch_size else 0 for route in self._sequences]
+            lengths = [bounds[place + 1] - bounds[place] for place in places]
             if min(lengths) < 0 or sum(lengths) > id_count:
                 raise faults.bad_offsets()
-        self._latest = self._routing(positions, batch_size, lengths)
-        return self._latest
+            routing = routing.with_lengths(lengths)
+        self._latest = routing
+        return routing
 
     def _route_for_graph(self, positions: tuple[int, ...], batch_size: int) -> Routing:
         """Takes the sequences' lengths from the batch before. A kernel checks them on replay."""

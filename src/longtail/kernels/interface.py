@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longtail.kernels.memory import CPU
 from longtail.kernels.routing import Outputs, Routing
 
 ABSENT = -1
@@ -64,8 +65,13 @@ class Kernels(Protocol):
     def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
         """Returns the gradient of the per-id weights."""
 
-    def pack(self, batch: Batch, grads: Outputs, health: Tensor) -> Tensor:
-        """Copies the gradient, and sets `health` to NaN if any of it that counts is not finite."""
+    def pack(
+        self, batch: Batch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """Copies the gradient, and sets `health` to NaN if any of it that counts is not finite.
+
+        `parts`, one contiguous tensor for each sequence feature, may stand for `grads.sequences`.
+        """
 
     def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:
         """The sum of the squares of every row's summed gradient, in float64."""
@@ -96,4 +102,4 @@ class Kernels(Protocol):
 
 
 def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device != CPU and torch.cuda.is_current_stream_capturing()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -13,15 +14,19 @@ import torch
 from torch import Tensor
 
 from longtail.core.errors import InputError
+from longtail.kernels.cpu.threads import thread_count
 
 HUGE_PAGE = 2 << 20
 _MOVE_BYTES = 8 * HUGE_PAGE
-_SMALLEST_RECYCLED = 16 << 20
+_SMALLEST_MAPPED, _SMALLEST_RECYCLED = 128 << 10, 1 << 20
 CPU = torch.device("cpu")
 
 
-def _map_huge_pages(size: int) -> tuple[mmap.mmap, int]:
+def _map_pages(size: int, populate: bool = False) -> tuple[mmap.mmap, int]:
     """Returns a mapping, and the offset of its first whole page."""
+    if size < HUGE_PAGE:
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * populate
+        return mmap.mmap(-1, size, flags=flags), 0
     mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     # Random rows miss the TLB on small pages. Not every system has large ones.
     with contextlib.suppress(AttributeError, OSError):
@@ -29,20 +34,36 @@ def _map_huge_pages(size: int) -> tuple[mmap.mmap, int]:
     return mapping, -torch.frombuffer(mapping, dtype=torch.uint8, count=1).data_ptr() % HUGE_PAGE
 
 
+def _copy(target: Tensor, source: Tensor) -> Tensor:
+    """`target` is contiguous. torch would use all its threads, even where kernels use one."""
+    alike = source.is_cpu and source.dtype == target.dtype and source.is_contiguous()
+    if alike and target.is_cpu and thread_count(source.numel()) == 1:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+        return target
+    return target.copy_(source)
+
+
 class Buffer:
-    """A zeroed tensor. On the host, a large one takes memory only where it has been written."""
+    """A zeroed tensor. On the host, a large one takes memory only where it has been written.
+
+    `populate` says that all of it will be, so that small pages need not fault in one by one.
+    """
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device = CPU,
+        populate: bool = False,
     ) -> None:
         size = math.prod(shape) * dtype.itemsize
         self._mapping: mmap.mmap | None = None
         # Buffers outlive the call that made them, which may have been in inference mode.
         with torch.inference_mode(False):
-            if device.type != "cpu" or size < HUGE_PAGE or sys.platform == "win32":
+            if device != CPU or size < _SMALLEST_MAPPED or sys.platform == "win32":
                 self.tensor: Tensor = torch.zeros(shape, dtype=dtype, device=device)
                 return
-            self._mapping, self._offset = _map_huge_pages(size)
+            self._mapping, self._offset = _map_pages(size, populate)
             self.tensor = torch.frombuffer(
                 self._mapping, dtype=dtype, count=math.prod(shape), offset=self._offset
             ).view(shape)
@@ -52,18 +73,18 @@ class Buffer:
         source = self.tensor[:rows].view(-1).view(torch.uint8)
         destination = target.tensor.view(-1).view(torch.uint8)[: source.numel()]
         if self._mapping is None:
-            destination.copy_(source)
+            _copy(destination, source)
             return
         for start in range(0, source.numel(), _MOVE_BYTES):
             piece = source[start : start + _MOVE_BYTES]
-            destination[start : start + _MOVE_BYTES] = piece
+            _copy(destination[start : start + _MOVE_BYTES], piece)
             self._mapping.madvise(mmap.MADV_DONTNEED, self._offset + start, piece.numel())
 
 
 class Recycler:
     """Makes tensors as `torch.empty` does, but reuses the memory of a large one that has died.
 
-    malloc maps such blocks afresh each time, and their page faults outlast the lookup itself.
+    malloc gives such blocks back to the system, and their page faults outlast the lookup itself.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -77,7 +98,7 @@ class Recycler:
             return torch.empty(shape, dtype=dtype, device=self._device)
         block = self._spare.pop() if self._spare else None
         if block is None or not size <= len(block[0]) - HUGE_PAGE <= 4 * size:
-            block = _map_huge_pages(size + size // 8)
+            block = _map_pages(max(size + size // 8, HUGE_PAGE))
         mapping, offset = block
         # The storage holds this view, which so outlives every tensor and array that shares it.
         view = memoryview(mapping)[offset : offset + size]
@@ -93,7 +114,7 @@ def with_memory(tensor: Tensor) -> Tensor:
     Autograd's zero tensors, sparse tensors and wrapper subclasses have no such address.
     """
     tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).contiguous()
-    if tensor.numel() and not tensor.data_ptr():
+    if not tensor.data_ptr() and tensor.numel():
         tensor = tensor.clone()
         if not tensor.data_ptr():
             raise InputError(
@@ -113,7 +134,7 @@ def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = No
     if tensor.is_cpu and device.type == "cuda":
         staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=CPU, pin_memory=True)
         return staged.copy_(tensor).to(device, non_blocking=True)
-    return tensor.to(device, dtype, copy=True).contiguous()
+    return _copy(torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=device), tensor)
 
 
 def device_memory(device: torch.device) -> float:

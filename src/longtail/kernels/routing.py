@@ -1,5 +1,6 @@
 """Where each feature's ids come from, and where its rows and their gradients go."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,10 @@ class Outputs(NamedTuple):
     sequences: Tensor
     """Flat: each sequence feature's `[ids, dim]`, one after another."""
 
+    def with_parts(self, parts: Sequence[Tensor]) -> "Outputs":
+        """Takes the sequences from a tensor for each feature, if there are any."""
+        return Outputs(self.pooled, torch.cat([own.view(-1) for own in parts])) if parts else self
+
 
 class Routing:
     """The routes for batches of one shape.
@@ -54,34 +59,47 @@ class Routing:
         device: torch.device,
         senders: int | None = None,
     ) -> None:
-        self.batch_size, self.sequence_lengths = batch_size, sequence_lengths
+        self.batch_size, self._device = batch_size, device
         self.routes = routes = np.zeros(len(positions), ROUTE)
         routes["table"] = np.repeat(range(len(tables)), [len(table.features) for table in tables])
         routes["pooling"] = [_POOLINGS[how] for table in tables for how in table.features.values()]
-        routes["position"] = positions
+        routes["position"], routes["length"] = positions, batch_size
         is_sequence = routes["pooling"] == SEQUENCE
-        routes["length"] = batch_size
-        routes["length"][is_sequence] = sequence_lengths
+        self.sequence_routes = np.flatnonzero(is_sequence)
 
-        dims = np.array([table.dim for table in tables])[routes["table"]]
-        elements = routes["length"] * dims
+        self._dims = np.array([table.dim for table in tables])[routes["table"]]
+        self._trains = trains[routes["table"]]
         order = np.arange(len(routes)) if senders is None else routes["position"].argsort()
-        pooled, sequences = order[~is_sequence[order]], order[is_sequence[order]]
-        columns, all_columns = _lay_out(dims[pooled])
+        pooled, self._sequences = order[~is_sequence[order]], order[is_sequence[order]]
+        columns, all_columns = _lay_out(self._dims[pooled])
         self.pooled_rows = batch_size * (senders or 1)
         self.pooled_width = width = all_columns // (senders or 1)
         sender, column = np.divmod(columns, max(width, 1))
         routes["output"][pooled] = sender * batch_size * width + column
+        self._fit(sequence_lengths)
+
+    def with_lengths(self, sequence_lengths: Sequence[int]) -> "Routing":
+        """The sequences' lengths change with every batch, and little else depends on them."""
+        routing = copy.copy(self)
+        routing.routes = self.routes.view(np.int64).copy().view(ROUTE)
+        routing._fit(sequence_lengths)
+        return routing
+
+    def _fit(self, sequence_lengths: Sequence[int]) -> None:
+        routes, sequences, self.sequence_lengths = self.routes, self._sequences, sequence_lengths
+        routes["length"][self.sequence_routes] = sequence_lengths
+        elements = routes["length"] * self._dims
         routes["output"][sequences], self.sequence_elements = _lay_out(elements[sequences])
         padded = elements + -elements % _FLOATS_A_CACHE_LINE
-        routes["packed"], self.packed_elements = _lay_out(padded * trains[routes["table"]])
+        routes["packed"], self.packed_elements = _lay_out(padded * self._trains)
 
-        self.address: int = routes.ctypes.data
         self.device_routes = torch.from_numpy(routes.view(np.int64).reshape(len(routes), -1))
-        if device.type != "cpu":
-            self.device_routes = self.device_routes.pin_memory().to(device, non_blocking=True)
+        self.address = self.device_routes.data_ptr()
+        if self._device.type != "cpu":
+            self.device_routes = self.device_routes.pin_memory().to(self._device, non_blocking=True)
 
 
 def _lay_out(sizes: np.ndarray) -> tuple[np.ndarray, int]:
     """The starts of blocks laid end to end, and their total size."""
-    return sizes.cumsum() - sizes, int(sizes.sum())
+    ends = sizes.cumsum()
+    return ends - sizes, int(ends[-1]) if len(ends) else 0

@@ -115,8 +115,10 @@ class GrowingStore(Store):
         tables = claim.new_rows["table"]
         needed = claim.new_rows["slot"] + claim.new_rows["count"]
         full = needed > np.minimum(self._capacities, self._indexes.room)[tables]
-        for table, rows in zip(tables[full].tolist(), needed[full].tolist(), strict=True):
+        wanted = dict(zip(tables[full].tolist(), needed[full].tolist(), strict=True))
+        for table, rows in wanted.items():
             self._make_room(table, rows)
+        self._indexes.reserve_all(wanted)
         self.kernels.create_rows(claim.new_rows, claim.ids)
         self._indexes.insert(claim)
 
@@ -139,4 +141,3 @@ class GrowingStore(Store):
             finally:
                 self.catalog.publish()
             self._capacities[table] = slab.capacity
-        self._indexes.reserve(table, rows)

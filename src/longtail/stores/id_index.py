@@ -1,7 +1,7 @@
 """Hash indexes from ids to slots, one for each table of a catalog, on the host."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,10 @@ class Claim(NamedTuple):
 
     new_rows: np.ndarray
     ids: Tensor
+
+
+def _new_cells(bits: int) -> Tensor:
+    return Buffer((CELL_BYTES << bits,), torch.uint8, populate=True).tensor
 
 
 class IdIndexes:
@@ -83,12 +87,25 @@ class IdIndexes:
         self._run(index.insert, count, len(claim.new_rows), claim=claim)
 
     def reserve(self, table: int, rows: int) -> None:
-        entry, bits = self._indexes[table], index_bits(rows)
-        if bits > (old_bits := int(entry["bits"])):
-            old = self._cells[table]
-            self._allocate(table, bits)
-            new = self._cells[table].data_ptr()
-            compiled(index.rehash).ctypes(old.data_ptr(), old_bits, new, bits, int(entry["salt"]))
+        self.reserve_all({table: rows})
+
+    def reserve_all(self, rows: Mapping[int, int]) -> None:
+        """Makes `room` for so many rows in each of these tables. No signal may interrupt it."""
+        bits = {table: index_bits(count) for table, count in rows.items()}
+        tables = [table for table in rows if bits[table] > self._indexes["bits"][table]]
+        if not tables:
+            return
+        # All the memory first, so that a refusal leaves every index as it was.
+        larger = [_new_cells(bits[table]) for table in tables]
+        old, old_cells = self._indexes[tables], [self._cells[table] for table in tables]
+        for table, cells in zip(tables, larger, strict=True):
+            self._install(table, cells, bits[table])
+        new = self._indexes[tables]
+        job = threads.Job(
+            index.JOB, task_count=len(tables), indexes=new.ctypes.data, old_indexes=old.ctypes.data
+        )
+        count = threads.thread_count(sum(map(len, old_cells))) if self._threaded else 1
+        threads.run(compiled(index.rehash), job, count)
 
     def rebuild(self, table: int, ids: Tensor) -> None:
         """Makes the index hold just `ids`, with their positions as slots."""
@@ -97,11 +114,11 @@ class IdIndexes:
         self.insert(Claim(np.array([(table, 0, len(ids), 0)], NEW_ROWS), ids.contiguous()))
 
     def clear(self, table: int) -> None:
-        self._allocate(table, index_bits(0))
+        self._install(table, _new_cells(index_bits(0)), index_bits(0))
         self.rows[table] = 0
 
-    def _allocate(self, table: int, bits: int) -> None:
-        cells = self._cells[table] = Buffer((CELL_BYTES << bits,), torch.uint8).tensor
+    def _install(self, table: int, cells: Tensor, bits: int) -> None:
+        self._cells[table] = cells
         self._indexes["cells"][table], self._indexes["bits"][table] = cells.data_ptr(), bits
         self.room[table] = (5 << bits) // 8 - 1
 

@@ -7,22 +7,28 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from longtail.kernels.cpu import index
+from longtail.kernels.cpu import index, threads
+from longtail.kernels.cpu.compiling import compiled
+from longtail.kernels.cpu.records import batch_fields
 from longtail.kernels.interface import Batch
 
 
 def segments_of(batches: Sequence[Batch], routes: np.ndarray) -> np.ndarray:
     """The ids and slots of some routes of host batches, ordered by table."""
     segments = np.empty((len(routes), len(batches)), index.SEGMENT)
-    for column, batch in zip(segments.T, batches, strict=True):
+    start, chosen = segments.ctypes.data, np.ascontiguousarray(routes, np.int64)
+    for at, batch in enumerate(batches):
         assert batch.ids is not None
-        size, offsets = batch.routing.batch_size, batch.offsets.numpy()
-        first_bags = batch.routing.routes["position"][routes] * size
-        starts = offsets[first_bags]
-        column["table"] = batch.routing.routes["table"][routes]
-        column["ids"] = batch.ids.data_ptr() + 8 * starts
-        column["slots"] = batch.slots.data_ptr() + 4 * starts
-        column["count"] = offsets[first_bags + size] - starts
+        job = threads.Job(
+            index.SEGMENTS_JOB,
+            segments=start + at * segments.itemsize,
+            stride=len(batches),
+            chosen=chosen.ctypes.data,
+            count=len(chosen),
+            ids=batch.ids.data_ptr(),
+            **batch_fields(batch, packed=0),
+        )
+        threads.run(compiled(index.list_segments), job, 1)
     return segments.reshape(-1)
 
 

@@ -114,7 +114,9 @@ class CpuKernels:
         self._each_span(kernels, batch, batch.ids, grads, result.data_ptr(), training)
         return result
 
-    def pack(self, batch: Batch, grads: Outputs, health: Tensor) -> Tensor:
+    def pack(
+        self, batch: Batch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+    ) -> Tensor:
         dtype = grads.pooled.dtype
         kernels = self._kernels(
             ("pack", dtype),
@@ -125,8 +127,12 @@ class CpuKernels:
         size = batch.routing.packed_elements
         packed = self._spare_gradients.pop() if self._spare_gradients else None
         if packed is None or not size <= packed.numel() <= 4 * size:
-            packed = Buffer((size,), torch.float32).tensor
-        if self._each_span(kernels, batch, None, grads, packed.data_ptr()):
+            packed = Buffer((size + size // 8,), torch.float32).tensor
+        addresses = array.array("q", bytes(8 * len(batch.routing.routes) if parts else 0))
+        for route, part in zip(batch.routing.sequence_routes, parts, strict=False):
+            addresses[route] = part.data_ptr()
+        own = addresses.buffer_info()[0] if parts else 0
+        if self._each_span(kernels, batch, None, grads, packed.data_ptr(), sequence_parts=own):
             health.fill_(math.nan)
         return packed
 
@@ -184,6 +190,7 @@ class CpuKernels:
         packed: int = 0,
         training: bool = False,
         cost_of_an_id: int | None = None,
+        sequence_parts: int = 0,
     ) -> bool:
         """Returns whether a kernel met a bad value."""
         routes = len(batch.routing.routes)
@@ -200,6 +207,7 @@ class CpuKernels:
             pooled=0 if outputs is None else outputs.pooled.data_ptr(),
             pooled_width=batch.routing.pooled_width,
             sequences=0 if outputs is None else outputs.sequences.data_ptr(),
+            sequence_parts=sequence_parts,
             **batch_fields(batch, packed),
         )
         threads.run(compiled(lookup.each_span), job, count)

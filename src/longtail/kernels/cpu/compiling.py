@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from numba import types
 from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from longtail.kernel_cache import KernelCache, digest_of
@@ -26,6 +27,13 @@ _lock = threading.RLock()
 def helper(function: Function) -> Function:
     """Marks a function that kernels call. It is compiled into each of them."""
     return cast(Function, register_jitable(_nrt=False, error_model="numpy")(function))
+
+
+def target_has(*features: str) -> bool:
+    """Whether the processor that Numba compiles for has these, by LLVM's names."""
+    triple, _, listed = cpu_target.target_context.codegen().magic_tuple()
+    present = {name[1:] for name in listed.split(",") if name.startswith("+")}
+    return present.union(["neon"] * triple.startswith(("aarch64", "arm64"))).issuperset(features)
 
 
 def token_for(spec: object) -> str:

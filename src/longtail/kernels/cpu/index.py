@@ -14,10 +14,12 @@ from longtail.kernels.cpu.pointers import (
     int32s,
     int64_record,
     int64s,
+    on_stack,
     prefetch,
     record_reader,
     take_next,
 )
+from longtail.kernels.cpu.records import BATCH_FIELDS, route_at
 from longtail.kernels.interface import NEW_ROWS
 
 INDEX = int64_record("cells", "bits", "rows", "salt")
@@ -25,14 +27,18 @@ SEGMENT = int64_record("table", "ids", "slots", "count")
 # One table's segments, and the room in which its absent ids are told apart.
 CLAIM = int64_record("first_segment", "end_segment", "absent", "cells", "bits")
 JOB = int64_record(
-    "next_task", "task_count", "spans", "indexes", "segments", "claims", "new_rows", "new_ids"
+    *("next_task", "task_count", "spans", "indexes", "segments", "claims", "new_rows", "new_ids"),
+    "old_indexes",  # for `rehash`, one for each of `indexes`
 )
+SEGMENTS_JOB = int64_record("segments", "stride", "chosen", "count", "ids", *BATCH_FIELDS)
 index_at, segment_at = record_reader(INDEX), record_reader(SEGMENT)
 claim_at, new_rows_at, job_at = record_reader(CLAIM), record_reader(NEW_ROWS), record_reader(JOB)
+segments_job_at = record_reader(SEGMENTS_JOB)
 
 _MIX_1, _MIX_2 = np.uint64(generator.ROW_MIX_1), np.uint64(generator.ROW_MIX_2)
 _AHEAD = 128
 _STRETCH = 2048
+_STRETCH_BYTES = 8 * _STRETCH
 
 
 @helper
@@ -56,6 +62,19 @@ def prefetch_probe(cells: int, cell: int) -> None:
     """The next cell too: many probes go on to it, and it may lie in the next cache line."""
     prefetch(cells + 16 * cell)
     prefetch(cells + 16 * cell + 16)
+
+
+def list_segments(address: int) -> None:
+    """Writes a batch's segment for each chosen route, at every `stride`-th place."""
+    job = segments_job_at(address, 0)
+    for at in range(job.count):
+        route, segment = (
+            route_at(job.routes, int64s(job.chosen)[at]),
+            segment_at(job.segments, at * job.stride),
+        )
+        offsets = int64s(job.offsets + 8 * route.position * job.batch_size)
+        segment.table, segment.count = route.table, offsets[job.batch_size] - offsets[0]
+        segment.ids, segment.slots = job.ids + 8 * offsets[0], job.slots + 4 * offsets[0]
 
 
 def find(address: int) -> None:
@@ -100,7 +119,7 @@ def count_absent(address: int) -> None:
 
 def number_absent(address: int) -> None:
     """Gives absent ids the slots after the table's last, and lists them. The index is unchanged."""
-    job = job_at(address, 0)
+    job, places = job_at(address, 0), int64s(on_stack(_STRETCH_BYTES))
     while True:
         table = take_next(address)
         if table >= job.task_count:
@@ -115,14 +134,23 @@ def number_absent(address: int) -> None:
         for which in range(claim.first_segment, claim.end_segment):
             segment = segment_at(job.segments, which)
             ids, slots = int64s(segment.ids), int32s(segment.slots)
-            for at in range(segment.count):
-                if slots[at] < 0:
-                    cell = _probe(cells, home_cell(ids[at], salt, bits), mask, ids[at])
-                    if cells[2 * cell + 1] == 0:
-                        new_ids[count] = ids[at]
-                        count += 1
-                        cells[2 * cell], cells[2 * cell + 1] = ids[at], count
-                    slots[at] = new.slot + cells[2 * cell + 1] - 1
+            for begin in range(0, segment.count, _STRETCH):
+                # Listing the absent first spares a branch that no processor could predict.
+                listed = 0
+                for at in range(begin, min(begin + _STRETCH, segment.count)):
+                    places[listed] = at
+                    listed += slots[at] < 0
+                for nth in range(listed):
+                    later = ids[places[min(nth + _AHEAD // 8, listed - 1)]]
+                    prefetch(claim.cells + 16 * home_cell(later, salt, bits))
+                    id_ = ids[places[nth]]
+                    cell = _probe(cells, home_cell(id_, salt, bits), mask, id_)
+                    number = cells[2 * cell + 1]
+                    if number == 0:
+                        new_ids[count] = id_
+                        number = count = count + 1
+                        cells[2 * cell], cells[2 * cell + 1] = id_, number
+                    slots[places[nth]] = new.slot + number - 1
         new.count = count
 
 
@@ -143,9 +171,22 @@ def insert(address: int) -> None:
         index.rows += count
 
 
-def rehash(old_cells: int, old_bits: int, new_cells: int, bits: int, salt: int) -> None:
-    old, cells = int64s(old_cells), int64s(new_cells)
-    for at in range(1 << old_bits):
-        if old[2 * at + 1] != 0:
-            cell = _probe(cells, home_cell(old[2 * at], salt, bits), (1 << bits) - 1, old[2 * at])
-            cells[2 * cell], cells[2 * cell + 1] = old[2 * at], old[2 * at + 1]
+def rehash(address: int) -> None:
+    """Moves each old index's cells into the new one, which is empty. The old one is spent."""
+    job = job_at(address, 0)
+    while True:
+        task = take_next(address)
+        if task >= job.task_count:
+            return
+        before, index = index_at(job.old_indexes, task), index_at(job.indexes, task)
+        cells, bits, salt, size = int64s(index.cells), index.bits, index.salt, 1 << before.bits
+        for begin in range(0, size, _STRETCH):
+            old, listed = int64s(before.cells + 16 * begin), 0
+            for at in range(min(_STRETCH, size - begin)):
+                id_, number = old[2 * at], old[2 * at + 1]
+                old[2 * listed], old[2 * listed + 1] = id_, number
+                listed += number != 0
+            for at in range(listed):
+                id_ = old[2 * at]
+                cell = _probe(cells, home_cell(id_, salt, bits), (1 << bits) - 1, id_)
+                cells[2 * cell], cells[2 * cell + 1] = id_, old[2 * at + 1]

@@ -32,8 +32,8 @@ from longtail.kernels.cpu.row_ops import (
     add_first_row,
     add_row,
     clear,
+    copy_row,
     dot,
-    load_row,
     new_total,
     prefetch_row,
     rows_ahead,
@@ -53,13 +53,13 @@ JOB = int64_record(
     "pooled",
     "pooled_width",
     "sequences",
+    "sequence_parts",  # in their place, an address for each route
     *BATCH_FIELDS,
 )
 OFFSETS_JOB = int64_record("next_task", "failed", "source", "target", "count", "id_count")
 job_at, offsets_job_at = record_reader(JOB), record_reader(OFFSETS_JOB)
 
 ONE, ZERO = np.float32(1), np.float32(0)
-_OUTPUT_ROWS_AHEAD = 32
 _OFFSETS_A_TASK = 1 << 13
 
 
@@ -133,7 +133,7 @@ def pool_kernel(table: RowShape, output_dtype: torch.dtype) -> Any:
     row, out = token_for(table), token_for(RowShape(table.dim, output_dtype))
     dim, row_bytes, itemsize = table.dim, table.size, output_dtype.itemsize
     # Rows that are in the cache pass so quickly here that the others need a longer lead.
-    ahead = 2 * rows_ahead(row_bytes)
+    ahead, outputs_ahead = 2 * rows_ahead(row_bytes), rows_ahead(dim * itemsize) // 2
 
     def pool(address: int, index: int, begin: int, end: int) -> None:
         job = job_at(address, 0)
@@ -149,7 +149,7 @@ def pool_kernel(table: RowShape, output_dtype: torch.dtype) -> Any:
             prefetch_row(row, plane + slots[at] * row_bytes)
         for bag in range(begin, end):
             stop = bag_start(bags, bag + 1)
-            prefetch_row(out, output + (bag + _OUTPUT_ROWS_AHEAD) * stride)
+            prefetch_row(out, output + (bag + outputs_ahead) * stride)
             clear(row, total)
             for at in range(start, stop):
                 prefetch_row(row, plane + slots[min(at + ahead, last)] * row_bytes)
@@ -166,26 +166,23 @@ def pool_kernel(table: RowShape, output_dtype: torch.dtype) -> Any:
 
 @functools.cache
 def pack_kernel(gradient: RowShape) -> Any:
-    grad, packed = token_for(gradient), token_for(RowShape(gradient.dim, torch.float32))
-    dim, itemsize = gradient.dim, gradient.dtype.itemsize
+    grad, dim, itemsize = token_for(gradient), gradient.dim, gradient.dtype.itemsize
+    ahead = rows_ahead(gradient.size)
 
     def pack(address: int, index: int, begin: int, end: int) -> None:
         job = job_at(address, 0)
         route = route_at(job.routes, index)
         bags, is_mean = bags_of(job, route), route.pooling == MEAN
         source, stride = _output_rows(job, route, dim, itemsize)
-        target = job.packed + 4 * route.packed
-        # Zero times a value is NaN unless the value is finite.
-        total, poison = new_total(grad), new_total(grad)
-        clear(grad, poison)
+        if job.sequence_parts and route.pooling == SEQUENCE:
+            source = int64s(job.sequence_parts)[index]
+        target, bad = job.packed + 4 * route.packed, False
         for bag in range(begin, end):
-            prefetch_row(grad, source + (bag + _OUTPUT_ROWS_AHEAD) * stride)
+            prefetch_row(grad, source + (bag + ahead) * stride)
             length = bag_start(bags, bag + 1) - bag_start(bags, bag)
             if length > 0:
-                load_row(grad, total, source + bag * stride)
-                add_row(grad, poison, source + bag * stride, ZERO)
-                store_row(packed, target + bag * 4 * dim, total, _bag_factor(is_mean, length))
-        bad = dot(grad, poison, poison) != ZERO
+                factor = _bag_factor(is_mean, length)
+                bad |= copy_row(grad, target + bag * 4 * dim, source + bag * stride, factor) != ZERO
         if job.weights:
             for at in range(bag_start(bags, begin), bag_start(bags, end)):
                 bad |= float32s(job.weights)[at] * ZERO != ZERO

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from numba.core.registry import cpu_target
 
+from longtail.kernels.cpu.compiling import target_has
 from longtail.kernels.cpu.pointers import F32, I16, I32
 from longtail.kernels.generator import signed
 
@@ -42,8 +42,7 @@ def narrow(builder: Any, value: Any, dtype: torch.dtype, noise: Any = None) -> A
 
 def _converts_float16() -> bool:
     """Elsewhere LLVM would call a routine of the C compiler's, which Numba does not link."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return triple.startswith(("aarch64", "arm64")) or {"+avx", "+f16c"} <= {*features.split(",")}
+    return target_has("neon") or target_has("avx", "f16c")
 
 
 class _Bits:

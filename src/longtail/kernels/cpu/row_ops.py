@@ -59,15 +59,6 @@ def clear(_: Any, shape: Any, total: Any) -> Any:
 
 
 @intrinsic
-def copy_total(_: Any, shape: Any, target: Any, source: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for block in blocks(builder, spec_for(shape).dim):
-            block.store_total(args[1], block.load_total(args[2]))
-
-    return types.void(shape, TOTAL, TOTAL), emit
-
-
-@intrinsic
 def load_row(_: Any, shape: Any, total: Any, address: Any) -> Any:
     """`total = row`."""
 
@@ -98,6 +89,17 @@ def add_row(_: Any, shape: Any, total: Any, address: Any, factor: Any) -> Any:
 
 
 @intrinsic
+def add_total(_: Any, shape: Any, total: Any, other: Any, factor: Any) -> Any:
+    """`total += factor * other`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for block in blocks(builder, spec_for(shape).dim):
+            _add_scaled(block, args[1], block.load_total(args[2]), args[3])
+
+    return types.void(shape, TOTAL, TOTAL, types.float32), emit
+
+
+@intrinsic
 def add_first_row(_: Any, shape: Any, total: Any, origin: Any, id_: Any, factor: Any) -> Any:
     """`total += factor * row`, for the row that `id_` would be created with."""
 
@@ -123,6 +125,22 @@ def store_row(_: Any, shape: Any, address: Any, total: Any, factor: Any) -> Any:
             block.store(args[1], scaled, dtype)
 
     return types.void(shape, types.int64, TOTAL, types.float32), emit
+
+
+@intrinsic
+def copy_row(_: Any, shape: Any, target: Any, source: Any, factor: Any) -> Any:
+    """`target = factor * row`, in float32. Returns zero if the row is finite, or else NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        dim, dtype = spec_for(shape)
+        zeros = RowSum(builder, dim)
+        for block in blocks(builder, dim):
+            value = block.load(args[2], dtype)
+            block.store(args[1], builder.fmul(value, block.splat(args[3])))
+            zeros.add(block, builder.fmul(value, block.constant(F32, 0), flags=FUSABLE))
+        return zeros.result()
+
+    return types.float32(shape, types.int64, types.int64, types.float32), emit
 
 
 @intrinsic

@@ -8,14 +8,14 @@ import torch
 
 from longtail.kernels.catalog import Signature
 from longtail.kernels.cpu.compiling import compile_kernel, helper, token_for
-from longtail.kernels.cpu.grouping import LOW_HALF, factor_of, gradient_of, groups_at, job_at
+from longtail.kernels.cpu.grouping import LOW_HALF, ONE, factor_of, gradient_of, groups_at, job_at
 from longtail.kernels.cpu.pointers import float32s, int32s, int64s, prefetch
 from longtail.kernels.cpu.records import entry_at, origin_of
 from longtail.kernels.cpu.row_ops import (
     RowShape,
     add_row,
+    add_total,
     clear,
-    copy_total,
     dot,
     new_total,
     prefetch_row,
@@ -85,10 +85,10 @@ def _kernel(dim: int, task: RowTask | None) -> Any:
                 prefetch_fields(rule, planes, slots[coming])
                 if needs_ids and ids:
                     prefetch(ids + 8 * slots[coming])
+            clear(grad, total)
             if totals:
-                copy_total(grad, total, float32s(totals + row * stride))
+                add_total(grad, total, float32s(totals + row * stride), ONE)
             else:
-                clear(grad, total)
                 at, stop = starts[row], starts[row + 1]
                 while True:
                     item, later = items[at], items[min(at + grads_ahead, last)]

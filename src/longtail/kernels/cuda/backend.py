@@ -112,7 +112,10 @@ class CudaKernels:
         return result
 
     @_on_own_device
-    def pack(self, batch: Batch, grads: Outputs, health: Tensor) -> Tensor:
+    def pack(
+        self, batch: Batch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+    ) -> Tensor:
+        grads = grads.with_parts(parts)
         packed = torch.empty(batch.routing.packed_elements, dtype=torch.float32, device=self.device)
         for group in self._route_groups:
             if group.trains:
