@@ -1,7 +1,7 @@
 """When a model's own CPU kernels may stand in for torch's operators."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 
@@ -14,4 +14,22 @@ def may_use_kernels(*inputs: Tensor) -> bool:
         and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
+    )
+
+
+def is_unobserved(*inputs: Tensor) -> bool:
+    """Whether no compiler, subclass or mode, such as a counter, needs to see these."""
+    return (
+        not torch.compiler.is_compiling()
+        and all(type(own) in (Tensor, nn.Parameter) for own in inputs)
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def needs_operators(grad: Tensor) -> bool:
+    """Whether this backward pass has a gradient of its own, or takes a batch of gradients."""
+    return (
+        torch.is_grad_enabled()
+        or torch._C._functorch.is_legacy_batchedtensor(grad)
+        or torch._C._are_functorch_transforms_active()
     )

@@ -1,4 +1,4 @@
-"""The wide layer above DLRM's interaction, where most of its arithmetic lies."""
+"""A network's first layer, where most of a model's arithmetic lies."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 from torch import Tensor, nn
 
-from longtail.models.dispatch import may_use_kernels
+from longtail.models.dispatch import is_unobserved, may_use_kernels, needs_operators
 
 # The gradients of a matrix product take a quarter less time when its rows are whole cache lines.
 ALIGNMENT = 16
@@ -28,22 +28,20 @@ class PaddedLinear(nn.Linear):
 
 @functools.cache
 def _onednn_is_faster() -> bool:
-    """torch's float32 products go to MKL, which runs at half the speed on AMD's AVX-512 cores."""
+    """torch's float32 products go to MKL, which is slow on AMD: by half with AVX-512."""
     return (
         torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
         and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and get_host_cpu_name().startswith("znver")
     )
 
 
 def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
+        is_unobserved(input, weight)
         and _onednn_is_faster()
         and may_use_kernels(input, weight)
         and bool(torch.backends.mkldnn.enabled)
-        and not torch._C._len_torch_dispatch_stack()  # Such as a counter of operations.
         and input.ndim == 2
         and len(input) * weight.numel() >= _SMALLEST_FOR_ONEDNN
     )
@@ -52,6 +50,13 @@ def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
 def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
     return output
+
+
+def _weight_gradient(grad: Tensor, input: Tensor) -> Tensor:
+    """oneDNN has to transpose both, which only AVX-512 makes up for. MKL prefers this order."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return _onednn_linear(grad.T, input.T)
+    return (input.T @ grad).T
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -63,11 +68,10 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        plain = torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad)
-        linear = nn.functional.linear if plain else _onednn_linear
+        plain = needs_operators(grad)
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            linear(grad, weight.T) if needs_input else None,
-            linear(grad.T, input.T) if needs_weight else None,
+            (grad @ weight if plain else _onednn_linear(grad, weight.T)) if needs_input else None,
+            (grad.T @ input if plain else _weight_gradient(grad, input)) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
         )

@@ -7,6 +7,7 @@ to whole lanes, while it prefetches the next.
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from numba.core import cgutils
 from torch import Tensor
 
 from longtail.kernels.cpu import threads
-from longtail.kernels.cpu.compiling import compile_kernel, helper, spec_for, token_for
+from longtail.kernels.cpu.compiling import compile_kernel, helper, spec_for, target_has, token_for
 from longtail.kernels.cpu.pointers import (
     F32,
     I32,
@@ -35,8 +36,8 @@ from longtail.kernels.cpu.row_ops import (
     new_total,
     store_row,
 )
-from longtail.kernels.cpu.vectors import CACHE_LINE, Block, blocks
-from longtail.kernels.memory import CPU, with_memory
+from longtail.kernels.cpu.vectors import CACHE_LINE, LANES, Block
+from longtail.kernels.memory import CPU, Recycler, with_memory
 
 JOB = int64_record(
     "next_task",
@@ -57,17 +58,18 @@ JOB = int64_record(
 job_at = record_reader(JOB)
 
 ONE = np.float32(1)
-_LANES = 16
-# Backward keeps this many vectors' sums in registers, over this many columns.
-_TOGETHER, _COLUMNS = 4, 64
+# Backward keeps this many vectors' sums in registers.
+_TOGETHER = 4
 _SAMPLES_A_TASK = 64
 _NEXT_THREAD = JOB.fields["next_thread"][1]  # type: ignore[index]
+_outputs, _gradients = Recycler(CPU), Recycler(CPU)
 
 
 def products(first: Tensor, others: Tensor, pair_first: bool, width: int) -> Tensor:
     """`first` is `[batch, dim]` and `others` `[batch, n, dim]`, both float32."""
     batch, count, dim = others.shape
-    output, places = first.new_empty(batch, width), _vectors_of_products(count + 1, pair_first, dim)
+    output = _outputs.empty((batch, width), torch.float32)
+    places = _vectors_of_products(count + 1, pair_first, dim)
     _run(_forward_kernel(dim), places, pair_first, first, others, output)
     return output
 
@@ -76,7 +78,7 @@ def gradients(
     first: Tensor, others: Tensor, pair_first: bool, output_grad: Tensor
 ) -> tuple[Tensor, Tensor]:
     _, count, dim = others.shape
-    grads = first.new_empty(first.shape), others.new_empty(others.shape)
+    grads = first.new_empty(first.shape), _gradients.empty(others.shape, torch.float32)
     places = _products_of_vectors(count + 1, pair_first)
     _run(_backward_kernel(dim), places, pair_first, first, others, output_grad, *grads)
     return grads
@@ -87,7 +89,8 @@ def _run(kernel: Any, places: np.ndarray, pair_first: bool, *given: Tensor) -> N
     _, others, output, *_ = tensors = [with_memory(tensor) for tensor in given]
     (samples, count, dim), width = others.shape, output.shape[1]
     thread_count = threads.thread_count(others.numel() * count // 8)
-    size = (count + 1 + _TOGETHER) * _stride(dim) + _stride(width)
+    size = (count + 1 + _TOGETHER) * _stride(dim) + 4 * (width + LANES)
+    size += -size % CACHE_LINE
     scratch = torch.zeros(thread_count * size, dtype=torch.uint8, device=CPU)
     names = "first", "others", "output", "first_grad", "others_grad"
     job = threads.Job(
@@ -104,8 +107,30 @@ def _run(kernel: Any, places: np.ndarray, pair_first: bool, *given: Tensor) -> N
     threads.run(kernel, job, thread_count)
 
 
+@functools.cache
+def _lanes(dim: int) -> int:
+    """A register's worth. Forward keeps as many sums as lanes, and they must fit the registers."""
+    return min(LANES if target_has("avx512f") else 8, max(4, 1 << (dim - 1).bit_length()))
+
+
 def _stride(dim: int) -> int:
-    return 4 * (dim + -dim % _LANES)
+    return 4 * (dim + -dim % _lanes(dim))
+
+
+def _column_groups(builder: Any, dim: int, most: int) -> Iterator[list[Block]]:
+    """Covers a padded vector, `most` blocks at a time. The caller's code may go inside a loop."""
+    lanes = _lanes(dim)
+    whole, rest = divmod(_stride(dim) // (4 * lanes), most)
+
+    def group(number: Any, count: int) -> list[Block]:
+        first = builder.mul(number, I64(most * lanes))
+        return [Block(builder, lanes, builder.add(first, I64(at * lanes))) for at in range(count)]
+
+    if whole:
+        with cgutils.for_range(builder, I64(whole)) as loop:
+            yield group(loop.index, most)
+    if rest:
+        yield group(I64(whole), rest)
 
 
 def _pairs(vectors: int, pair_first: bool) -> np.ndarray:
@@ -117,7 +142,7 @@ def _pairs(vectors: int, pair_first: bool) -> np.ndarray:
 def _vectors_of_products(vectors: int, pair_first: bool, dim: int) -> np.ndarray:
     """`[products, 2]`: the offsets of each product's vectors in the copy."""
     offsets = _pairs(vectors, pair_first).T * _stride(dim)
-    return np.pad(offsets, ((0, _LANES), (0, 0))).astype(np.int32, order="C")
+    return np.pad(offsets, ((0, LANES), (0, 0))).astype(np.int32, order="C")
 
 
 @functools.lru_cache(16)
@@ -139,14 +164,17 @@ def _place(builder: Any, places: Any, at: Any) -> Any:
 
 @intrinsic
 def _store_products(_: Any, shape: Any, target: Any, copy: Any, places: Any) -> Any:
-    """Stores the next `_LANES` products."""
+    """Stores as many products as there are lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _, target, copy, places = args
-        lanes = Block(builder, _LANES)
-        rows = [builder.add(copy, _place(builder, places, I64(at))) for at in range(2 * _LANES)]
+        dim = spec_for(shape).dim
+        lanes = Block(builder, _lanes(dim))
+        rows = [
+            builder.add(copy, _place(builder, places, I64(at))) for at in range(2 * lanes.width)
+        ]
         sums = [cgutils.alloca_once_value(builder, lanes.constant(F32, -0.0)) for _ in rows[::2]]
-        for block in blocks(builder, _stride(spec_for(shape).dim) // 4):
+        for (block,) in _column_groups(builder, dim, 1):
             for own, left, right in zip(sums, rows[::2], rows[1::2], strict=True):
                 more = block.multiply_add(block.load(left), block.load(right), builder.load(own))
                 builder.store(more, own)
@@ -163,19 +191,26 @@ def _store_gradients(
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _, target, copy, vectors, factors, places = args
-        stride = _stride(spec_for(shape).dim)
-        for block in blocks(builder, stride // 4):
-            zero = block.constant(F32, 0)
-            sums = [cgutils.alloca_once_value(builder, zero) for _ in range(_TOGETHER)]
+        dim = spec_for(shape).dim
+        stride = _stride(dim)
+        for group in _column_groups(builder, dim, 4 if target_has("avx512f") else 3):
+            zero = group[0].constant(F32, 0)
+            sums = [
+                [cgutils.alloca_once_value(builder, zero) for _ in group] for _ in range(_TOGETHER)
+            ]
             with cgutils.for_range(builder, vectors) as loop:
-                partner = block.load(builder.add(copy, builder.mul(loop.index, I64(stride))))
-                for which, own in enumerate(sums):
+                partner = builder.add(copy, builder.mul(loop.index, I64(stride)))
+                values = [block.load(partner) for block in group]
+                for which in range(_TOGETHER):
                     at = builder.add(builder.mul(loop.index, I64(_TOGETHER)), I64(which))
                     factor = builder.load(builder.gep(factors, [_place(builder, places, at)]))
-                    more = block.multiply_add(partner, block.splat(factor), builder.load(own))
-                    builder.store(more, own)
-            for which, own in enumerate(sums):
-                block.store(builder.add(target, I64(which * stride)), builder.load(own))
+                    for block, value, own in zip(group, values, sums[which], strict=True):
+                        builder.store(
+                            block.multiply_add(value, block.splat(factor), builder.load(own)), own
+                        )
+            for which in range(_TOGETHER):
+                for block, own in zip(group, sums[which], strict=True):
+                    block.store(builder.add(target, I64(which * stride)), builder.load(own))
 
     floats = types.CPointer(types.float32)
     return types.void(shape, *[types.int64] * 3, floats, types.int64), emit
@@ -195,13 +230,14 @@ def _prefetch(address: int, size: int) -> None:
 @functools.cache
 def _forward_kernel(dim: int) -> Any:
     row, size, stride = token_for(RowShape(dim, torch.float32)), 4 * dim, _stride(dim)
+    lanes = _lanes(dim)
 
     def forward(address: int) -> None:
         job, total = job_at(address, 0), new_total(row)
         first, others, vectors, count = job.first, job.others, job.vectors, job.products
         copy = job.scratch + take_next(address + _NEXT_THREAD) * job.scratch_bytes
-        spare, whole, width = copy + vectors * stride, count - count % _LANES, 4 * job.width
-        share = (vectors - 1) * size // (count // _LANES + 1)
+        spare, whole, width = copy + vectors * stride, count - count % lanes, 4 * job.width
+        share = (vectors - 1) * size // (count // lanes + 1)
         while True:
             begin = take_next(address) * _SAMPLES_A_TASK
             if begin >= job.samples:
@@ -214,8 +250,8 @@ def _forward_kernel(dim: int) -> Any:
                 load_row(row, total, copy)
                 store_row(row, output, total, ONE)
                 coming = _vector(first, others, vectors, size, sample + 1, 1)
-                for at in range(0, count, _LANES):
-                    _prefetch(coming + at // _LANES * share, share)
+                for at in range(0, count, lanes):
+                    _prefetch(coming + at // lanes * share, share)
                     target = output + size + 4 * at
                     prefetch(target + width)
                     _store_products(row, target if at < whole else spare, copy, job.places + 8 * at)
