@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+from hardware import processor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from workloads import CRITEO_ROWS, LR, print_table, race, torchrec_fused, zipf_ids
 
@@ -153,9 +154,10 @@ def main():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     rows = [measure(name, options.rounds, options.compiled) for name in BAGS]
     if options.json:
-        print(json.dumps({"threads": torch.get_num_threads(), "steps": rows}, indent=1))
+        setup = {"processor": processor(), "threads": torch.get_num_threads()}
+        print(json.dumps({**setup, "steps": rows}, indent=1))
     else:
-        print_table("ms a step; x is the faster TorchRec's time over ours", rows)
+        print_table(f"{processor()}; ms a step; x is the faster TorchRec's time over ours", rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The shapes, batches and contenders that the kernel benchmarks share."""
 
+import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -23,27 +24,57 @@ CRITEO_ROWS = [
 class Shape:
     tables: int
     rows: int
-    dim: int
+    dim: int | tuple[int, ...]
+    """One for all the tables, or one each."""
     batch: int
     bag: int
     zipf: float | None
+    ragged: bool = False
+    """Whether bags' lengths are geometric, empty ones included, with a mean of `bag`."""
+    weighted: bool = False
+    sequences: bool = False
 
     @property
     def names(self):
         return [f"t{index}" for index in range(self.tables)]
 
+    @property
+    def dims(self):
+        return (self.dim,) * self.tables if isinstance(self.dim, int) else self.dim
+
     def batches(self, count, device="cpu"):
         rng = np.random.default_rng(0)
         size = (count, self.batch * self.bag)
         columns = [self._draw(rng, size) for _ in range(self.tables)]
-        offsets = torch.arange(self.tables * self.batch + 1, device=device) * self.bag
-        values = torch.from_numpy(np.concatenate(columns, axis=1)).to(device)
-        return [lt.Ids(self.names, own.clone(), offsets) for own in values]
+        return [
+            lt.Ids(
+                self.names,
+                torch.tensor(values),
+                torch.from_numpy(self._offsets(rng)),
+                torch.from_numpy(rng.random(len(values), np.float32)) if self.weighted else None,
+            ).to(device)
+            for values in np.concatenate(columns, axis=1)
+        ]
+
+    def __str__(self):
+        dims = self.dim if isinstance(self.dim, int) else "/".join(map(str, self.dim))
+        traits = [name for name in ("ragged", "weighted", "sequences") if getattr(self, name)]
+        ids = "uniform" if self.zipf is None else f"Zipf {self.zipf}"
+        sizes = f"{self.tables} x {self.rows:,} x {dims}; {self.batch:,} x {self.bag}"
+        return ", ".join([sizes, *traits, ids])
 
     def _draw(self, rng, size):
         if self.zipf is None:
             return rng.integers(0, self.rows, size)
         return zipf_ids(rng, self.rows, self.zipf, size)
+
+    def _offsets(self, rng):
+        offsets = np.arange(self.tables * self.batch + 1) * self.bag
+        if self.ragged:
+            starts = offsets[:-1].reshape(self.tables, self.batch)
+            cuts = rng.integers(0, self.batch * self.bag + 1, (self.tables, self.batch - 1))
+            starts[:, 1:] = starts[:, :1] + np.sort(cuts)
+        return offsets
 
 
 def zipf_ids(rng, rows, exponent, size):
@@ -59,15 +90,54 @@ SHAPES = {
 }
 
 
+def drawn_shapes(seed, count=12):
+    """Shapes that nobody chose. Each kind comes with skewed ids, and then with uniform ones."""
+    rng, shapes = np.random.default_rng(seed), {}
+
+    def between(low, high):
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    def dim():
+        return math.ceil(256 * rng.random() ** 2)  # Half are 64 or less.
+
+    kinds = ["single", "even", "ragged", "mixed", "weighted", "sequences"]
+    for index in range(count):
+        kind = kinds[index // 2 % len(kinds)]
+        tables = between(8, 40) if kind == "single" else between(2, 8)
+        dims = tuple(dim() for _ in range(tables)) if kind == "mixed" else dim()
+        width = sum(dims) if kind == "mixed" else tables * dims
+        batch, bag = between(512, 4096), 1 if kind == "single" else between(3, 50)
+        # At most 1 GB of weights. A step reads at most 128 MB of rows, and gives at most 32 MB.
+        rows = min(between(20_000, 2_000_000), (1 << 28) // width)
+        batch = min(batch, (1 << (23 if kind == "sequences" else 25)) // (width * bag))
+        shapes[f"{kind} {index}"] = Shape(
+            *(tables, rows, dims, batch, bag),
+            zipf=None if index % 2 else round(rng.uniform(0.8, 1.2), 2),
+            ragged=kind not in ("single", "even"),
+            weighted=kind == "weighted",
+            sequences=kind == "sequences",
+        )
+    return shapes
+
+
 class Contender:
+    """`train` makes up a gradient if it is given none, and uses that one from then on."""
+
+    _grad = None
+
     def forward(self, ids):
+        """The output, or a list of them."""
         raise NotImplementedError
 
     def step(self):
         pass
 
     def train(self, ids, grad):
-        self.forward(ids).backward(grad)
+        output = self.forward(ids)
+        if grad is None and self._grad is None:
+            outputs = output if isinstance(output, list) else [output]
+            self._grad = [torch.randn_like(own) for own in outputs]
+        torch.autograd.backward(output, self._grad if grad is None else grad)
         self.step()
 
     def infer(self, ids, grad):
@@ -77,12 +147,16 @@ class Contender:
 
 class Longtail(Contender):
     def __init__(self, shape, rule, device="cpu", growing=False, dtype=torch.float32):
-        rows = None if growing else shape.rows
-        tables = [lt.Table(name, shape.dim, rows=rows, dtype=dtype) for name in shape.names]
-        self.embeddings = lt.Embeddings(tables, rule, device=device)
+        rows, pooling = None if growing else shape.rows, None if shape.sequences else "sum"
+        tables = [
+            lt.Table(name, dim, rows=rows, features={name: pooling}, dtype=dtype)
+            for name, dim in zip(shape.names, shape.dims, strict=True)
+        ]
+        self.embeddings, self._shape = lt.Embeddings(tables, rule, device=device), shape
 
     def forward(self, ids):
-        return self.embeddings(ids).pooled
+        out = self.embeddings(ids)
+        return list(out.values()) if self._shape.sequences else out.pooled
 
     def step(self):
         self.embeddings.optimizer.step()
@@ -90,20 +164,30 @@ class Longtail(Contender):
 
 
 class Fbgemm(Contender):
-    """With its bounds checks off, though longtail's stay on. It updates inside backward."""
+    """With its bounds checks off, though longtail's stay on. It updates inside backward.
 
-    def __init__(self, shape, rule_name, device="cpu"):
+    It needs dims that are multiples of 4, and gets the next ones. It can take sequences in its
+    mode for them, or as `bags_of_one`.
+    """
+
+    def __init__(self, shape, rule_name, device="cpu", bags_of_one=False):
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
         place = (ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)
         if device != "cpu":
             place = (ops.EmbeddingLocation.DEVICE, ops.ComputeDevice.CUDA)
+        unpooled = shape.sequences and not bags_of_one
         self.module = ops.SplitTableBatchedEmbeddingBagsCodegen(
-            [(shape.rows, shape.dim, *place)] * shape.tables, **fbgemm_settings(rule_name)
+            [(shape.rows, dim + -dim % 4, *place) for dim in shape.dims],
+            pooling_mode=ops.PoolingMode.NONE if unpooled else ops.PoolingMode.SUM,
+            **fbgemm_settings(rule_name),
         )
+        ids = shape.tables * shape.batch * shape.bag
+        self._offsets = torch.arange(ids + 1, device=device) if bags_of_one else None
 
     def forward(self, ids):
-        return self.module(ids.values, ids.offsets)
+        offsets = ids.offsets if self._offsets is None else self._offsets
+        return self.module(ids.values, offsets, ids.weights)
 
 
 def fbgemm_settings(rule_name):
