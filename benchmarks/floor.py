@@ -4,6 +4,7 @@ It checks nothing, keeps no optimizer state, and is told beforehand which rows a
 needs a C compiler with OpenMP.
 """
 
+import collections
 import ctypes
 import functools
 import itertools
@@ -21,8 +22,8 @@ SOURCE = r"""
 enum { AHEAD = DIM > 64 ? 16 : DIM > 16 ? 32 : 64 };
 
 static inline void prefetch(const float *row) {
-    for (int at = 0; at < DIM; at += 16) __builtin_prefetch(row + at);
-    if (DIM % 16) __builtin_prefetch(row + DIM - 1);
+    for (int at = 0; at < DIM; at += 16) __builtin_prefetch(row + at, 0, LOCALITY);
+    if (DIM % 16) __builtin_prefetch(row + DIM - 1, 0, LOCALITY);
 }
 
 void gather(const float *table, const int64_t *ids, const int64_t *offsets, int64_t bags,
@@ -53,13 +54,16 @@ void scatter(float *table, const int64_t *rows, const int64_t *sources, int64_t 
 }
 """
 _MOST_AHEAD = 64
+# Whether prefetching into the second level of cache or the first is faster depends on the cores.
+_LOCALITIES = (2, 3)
 
 
 @functools.cache
-def _compiled(dim):
+def _compiled(dim, locality):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "floor.so")
-        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", f"-DDIM={dim}"]
+        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        flags += [f"-DDIM={dim}", f"-DLOCALITY={locality}"]
         command = [os.environ.get("CC", "cc"), *flags, "-x", "c", "-", "-o", library]
         subprocess.run(command, input=SOURCE, text=True, check=True)
         loops = ctypes.CDLL(library)
@@ -77,7 +81,7 @@ class Floor:
     def __init__(self, shape, batches):
         count = shape.batch * shape.bag
         bags = count if shape.sequences else shape.batch
-        self._arrays, self._calls = [], {id(ids): ([], []) for ids in batches}
+        self._arrays, self._calls = [], collections.defaultdict(lambda: ([], []))
         for index, dim in enumerate(shape.dims):
             table, output, grad = (_on_huge_pages(rows, dim) for rows in (shape.rows, bags, bags))
             for batch in batches:
@@ -88,17 +92,25 @@ class Floor:
                 firsts = np.sort(np.unique(ids, return_index=True)[1])
                 sources = offsets.searchsorted(firsts, side="right") - 1
                 ids, rows = (np.pad(own, (0, _MOST_AHEAD)) for own in (ids, ids[firsts]))
-                gathers, scatters = self._calls[id(batch)]
-                loops = _compiled(dim)
-                gathers.append(self._call(loops.gather, table, ids, offsets, bags, output))
-                scatters.append(self._call(loops.scatter, table, rows, sources, len(firsts), grad))
+                for locality in _LOCALITIES:
+                    (reads, writes), loops = (
+                        self._calls[locality, id(batch)],
+                        _compiled(dim, locality),
+                    )
+                    reads.append(self._call(loops.gather, table, ids, offsets, bags, output))
+                    writes.append(
+                        self._call(loops.scatter, table, rows, sources, len(firsts), grad)
+                    )
+
+    def variants(self, name="floor"):
+        return {f"{name} {own}": functools.partial(self._train, own) for own in _LOCALITIES}
 
     def _call(self, loop, *given):
         self._arrays.append(given)
         numbers = (own if isinstance(own, int) else np.asarray(own).ctypes.data for own in given)
         return functools.partial(loop, *numbers)
 
-    def train(self, ids, _):
+    def _train(self, locality, ids, _):
         """Every table is read before any is written, as in training."""
-        for call in itertools.chain(*self._calls[id(ids)]):
+        for call in itertools.chain(*self._calls[locality, id(ids)]):
             call(torch.get_num_threads())

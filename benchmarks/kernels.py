@@ -47,14 +47,17 @@ def threads(count):
 
 
 def fbgemm_calls(shape, rule_name):
-    """Sequences run in both of its modes, and the faster one counts."""
+    """It has two ways to take sequences."""
     modes = [False, True] if shape.sequences else [False]
     return {f"fbgemm {mode}": Fbgemm(shape, rule_name, bags_of_one=mode).train for mode in modes}
 
 
-def beside_fbgemm(calls, batches, rounds, untimed=UNTIMED):
-    ms = race(calls, batches, None, rounds, untimed=untimed)
-    return ms | {"fbgemm": min(ms.pop(name) for name in list(ms) if name.startswith("fbgemm"))}
+def race_variants(calls, batches, rounds, untimed=UNTIMED):
+    """Calls whose names begin with the same word are one contender, and its fastest counts."""
+    best = {}
+    for name, ms in race(calls, batches, None, rounds, untimed=untimed).items():
+        best[name.split()[0]] = min(ms, best.get(name.split()[0], ms))
+    return best
 
 
 def peers(shapes, options):
@@ -65,12 +68,12 @@ def peers(shapes, options):
             calls = {
                 "fixed": Longtail(shape, rule).train,
                 "growing": Longtail(shape, rule, growing=True).train,
-                "floor": floor.train,
+                **floor.variants(),
                 **fbgemm_calls(shape, rule_name),
             }
             for count in options.threads:
                 with threads(count):
-                    ms = beside_fbgemm(calls, batches, options.rounds)
+                    ms = race_variants(calls, batches, options.rounds)
                 yield {
                     **{"shape": name, "rule": rule_name, "threads": count},
                     **{own: ms[own] for own in ("fbgemm", "fixed", "growing", "floor")},
@@ -95,7 +98,7 @@ def first_sight(options):
             calls = {"growing": train_afresh, **fbgemm_calls(shape, rule_name)}
             for count in options.threads:
                 with threads(count):
-                    ms = beside_fbgemm(calls, batches, options.rounds, untimed=0)
+                    ms = race_variants(calls, batches, options.rounds, untimed=0)
                 yield {
                     **{"shape": name, "rule": rule_name, "threads": count},
                     **{"fbgemm": ms["fbgemm"], "growing": ms["growing"]},
@@ -112,13 +115,14 @@ def dims(options):
             batches, calls = shape.batches(BATCHES), {}
             for dim in (*chosen, power):
                 own = dataclasses.replace(shape, dim=dim)
-                calls[dim], calls[-dim] = Longtail(own, rule).train, Floor(own, batches).train
-            ms = race(calls, batches, None, options.rounds, untimed=UNTIMED)
+                calls[f"ours-{dim}"] = Longtail(own, rule).train
+                calls |= Floor(own, batches).variants(f"floor-{dim}")
+            ms = race_variants(calls, batches, options.rounds)
             for dim in chosen:
                 yield {
-                    **{"shape": name, "dim": dim, "ms": ms[dim]},
-                    "floor's share": ms[-dim] / ms[-power],
-                    "ours / next power": ms[dim] / ms[power],
+                    **{"shape": name, "dim": dim, "ms": ms[f"ours-{dim}"]},
+                    "floor / next power": ms[f"floor-{dim}"] / ms[f"floor-{power}"],
+                    "ours / next power": ms[f"ours-{dim}"] / ms[f"ours-{power}"],
                 }
 
 

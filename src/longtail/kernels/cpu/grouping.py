@@ -18,7 +18,7 @@ from longtail.kernels.cpu.pointers import (
     int32s,
     int64_record,
     int64s,
-    prefetch,
+    prefetch_near,
     record_reader,
     take_next,
 )
@@ -191,7 +191,7 @@ def _number_rows(groups: Any, most_rows: int, room: int) -> None:
     for cell in range(1 << bits):
         cells[cell] = 0
     for at in range(groups.item_count):
-        prefetch(room + 8 * _cell_of(items[at + _CELLS_AHEAD], bits))
+        prefetch_near(room + 8 * _cell_of(items[at + _CELLS_AHEAD], bits))
         item = items[at]
         cell = _cell_of(item, bits)
         # A product, since two tests would become two branches, and the first is unpredictable.
@@ -233,7 +233,7 @@ def _radix_sort(source: int, spare: int, count: int, slot_bits: int, room: int) 
             item = items[at]
             place = places[item >> shift & mask]
             places[item >> shift & mask], target[place] = place + 1, item
-            prefetch(spare + 8 * place + CACHE_LINE)
+            prefetch_near(spare + 8 * place + CACHE_LINE)
             if digit + 1 < passes:
                 counts[item >> shift + width & mask] += 1
         source, spare = spare, source

@@ -133,7 +133,7 @@ def pool_kernel(table: RowShape, output_dtype: torch.dtype) -> Any:
     row, out = token_for(table), token_for(RowShape(table.dim, output_dtype))
     dim, row_bytes, itemsize = table.dim, table.size, output_dtype.itemsize
     # Rows that are in the cache pass so quickly here that the others need a longer lead.
-    ahead, outputs_ahead = 2 * rows_ahead(row_bytes), rows_ahead(dim * itemsize) // 2
+    ahead, outputs_ahead = 3 * rows_ahead(row_bytes) // 2, rows_ahead(dim * itemsize) // 4
 
     def pool(address: int, index: int, begin: int, end: int) -> None:
         job = job_at(address, 0)

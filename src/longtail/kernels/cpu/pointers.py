@@ -65,18 +65,30 @@ def int64_record(*names: str) -> np.dtype:
     return np.dtype([(name, "i8") for name in names], align=True)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
+    """The second level of cache can await more lines at once than the first."""
     kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(address, BYTE_POINTER), I32(0), I32(3), I32(1)])
+    pointer = builder.inttoptr(address, BYTE_POINTER)
+    builder.call(function, [pointer, I32(0), I32(4 - level), I32(1)])
 
 
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    """Starts loading a cache line. Any address is harmless."""
+    """Starts loading a line from memory. Any address is harmless."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         emit_prefetch(builder, args[0])
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def prefetch_near(_: Any, address: Any) -> Any:
+    """The same for a line of scratch space, which the second level already holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0], level=1)
 
     return types.void(types.int64), emit
 

@@ -166,4 +166,4 @@ def prefetch_row(_: Any, shape: Any, address: Any) -> Any:
 
 def rows_ahead(row_bytes: int) -> int:
     """How far ahead to prefetch, so that a row has come from memory by the time it is needed."""
-    return min(128, max(4, 4096 // row_bytes))
+    return min(128, max(4, 8192 // row_bytes))

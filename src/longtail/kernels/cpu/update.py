@@ -9,7 +9,7 @@ import torch
 from longtail.kernels.catalog import Signature
 from longtail.kernels.cpu.compiling import compile_kernel, helper, token_for
 from longtail.kernels.cpu.grouping import LOW_HALF, ONE, factor_of, gradient_of, groups_at, job_at
-from longtail.kernels.cpu.pointers import float32s, int32s, int64s, prefetch
+from longtail.kernels.cpu.pointers import float32s, int32s, int64s, prefetch, prefetch_near
 from longtail.kernels.cpu.records import entry_at, origin_of
 from longtail.kernels.cpu.row_ops import (
     RowShape,
@@ -76,7 +76,7 @@ def _kernel(dim: int, task: RowTask | None) -> Any:
             for at in range(last + 1):
                 item, later = items[at], items[min(at + grads_ahead, last)]
                 prefetch_row(grad, gradient_of(later, packed, sources))
-                prefetch(totals + (later >> 32) * stride)
+                prefetch_near(totals + (later >> 32) * stride)
                 own = float32s(totals + (item >> 32) * stride)
                 add_row(grad, own, gradient_of(item, packed, sources), factor_of(item, factors))
         for row in range(row_count):
