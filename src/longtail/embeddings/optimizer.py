@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from longtail.core.errors import InputError
 from longtail.embeddings.engine import Engine
@@ -129,6 +130,21 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """torch's wrapper, which is a tenth of a small step, is for hooks and the profiler."""
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch._C._autograd._profiler_enabled()
+        ):
+            given = () if closure is None else (closure,)
+            return self.profile_hook_step(EmbeddingOptimizer._step)(self, *given)
+        return self._step(closure)
+
+    step.hooked = True
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -103,9 +103,8 @@ class Recycler:
         # The storage holds this view, which so outlives every tensor and array that shares it.
         view = memoryview(mapping)[offset : offset + size]
         weakref.finalize(view, self._spare.append, block).atexit = False
-        storage = torch.frombuffer(view, dtype=dtype).untyped_storage()
         # Not a view, which autograd would not let the caller change in place.
-        return torch.empty(0, dtype=dtype, device=CPU).set_(storage).resize_(shape)
+        return torch.frombuffer(view, dtype=dtype).resize_(shape)
 
 
 def with_memory(tensor: Tensor) -> Tensor:
