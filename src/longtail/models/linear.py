@@ -28,10 +28,11 @@ class PaddedLinear(nn.Linear):
 
 @functools.cache
 def _onednn_is_faster() -> bool:
-    """torch's float32 products go to MKL, which is slow on AMD: by half with AVX-512."""
+    """torch's float32 products go to MKL, which runs at half the speed on AMD's AVX-512 cores."""
     return (
         torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
         and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and get_host_cpu_name().startswith("znver")
     )
 
@@ -52,13 +53,6 @@ def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return output
 
 
-def _weight_gradient(grad: Tensor, input: Tensor) -> Tensor:
-    """oneDNN has to transpose both, which only AVX-512 makes up for. MKL prefers this order."""
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return _onednn_linear(grad.T, input.T)
-    return (input.T @ grad).T
-
-
 class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,10 +62,10 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        plain = needs_operators(grad)
+        linear = nn.functional.linear if needs_operators(grad) else _onednn_linear
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            (grad @ weight if plain else _onednn_linear(grad, weight.T)) if needs_input else None,
-            (grad.T @ input if plain else _weight_gradient(grad, input)) if needs_weight else None,
+            linear(grad, weight.T) if needs_input else None,
+            linear(grad.T, input.T) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
         )
