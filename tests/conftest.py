@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -37,9 +38,17 @@ def real_device(request):
     return request.param
 
 
+@pytest.fixture(params=["rocksdb", "log"])
+def engine(request):
+    """Runs a test on each SSD engine."""
+    return request.param
+
+
 @pytest.fixture
-def threads():
-    """Sets torch's thread count for one test."""
+def threads(monkeypatch):
+    """Sets the thread count for one test. Kernels keep to it, however busy the machine is."""
+    monkeypatch.setattr("longtail.kernels.cpu.cores.Contention.is_high", lambda _: False)
+    monkeypatch.setattr("longtail.kernels.cpu.threads.quota", lambda: sys.maxsize)
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)

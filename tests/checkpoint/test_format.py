@@ -15,7 +15,7 @@ from torch import nn
 
 import longtail as lt
 from longtail.core.block import part_of
-from longtail.stores.rocks import scan_snapshot
+from longtail.stores.rocks import Database
 from tests import reference
 from tests.checkpoint import helpers
 from tests.checkpoint.helpers import NARROW_ADAM, Box
@@ -46,10 +46,10 @@ def stored_rows(ids):
     return {"weight": weight, "momentum1": -weight.bfloat16(), "momentum2": base.bfloat16() + 0.5}
 
 
-@pytest.mark.parametrize("on_ssd", [False, True], ids=["ram", "ssd"])
-def test_format_1_opens(tmp_path, on_ssd):
+@pytest.mark.parametrize("engine", [None, "rocksdb", "log"])
+def test_format_1_opens(tmp_path, engine):
     before = helpers.contents(FIXTURE)
-    storage = lt.SSD(tmp_path, cache="64KB") if on_ssd else None
+    storage = engine and lt.SSD(tmp_path, cache="64KB", engine=engine)
     with lt.Embeddings(tables(storage=storage), NARROW_ADAM) as embeddings:
         model, box = nn.ModuleDict({"tables": embeddings, "top": nn.Linear(2, 1)}), Box()
         lt.load(FIXTURE, {"model": model, "box": box})
@@ -74,5 +74,5 @@ def test_ids_still_hash_to_the_parts_that_hold_them():
     first, second = helpers.manifest(FIXTURE)["modules"][0]["tables"][2]["parts"]
     for part in (first, second):
         folder = helpers.generation(FIXTURE) / part["database"]
-        ((ids, _),) = scan_snapshot(folder, part["prefix"], layout, 100)
-        assert part_of(ids, 2, grows=True).unique().tolist() == [part["part"]]
+        ((ids, _),) = Database.scan_snapshot(folder, part["prefix"], layout.record_offsets[-1], 100)
+        assert part_of(torch.from_numpy(ids), 2, grows=True).unique().tolist() == [part["part"]]

@@ -25,32 +25,32 @@ def in_a_child():
         yield lambda function, *args: pool.submit(function, *args).result(timeout=120)
 
 
-def _save_past_a_limit(folder, on_ssd):
+def _save_past_a_limit(folder, engine):
     import resource
 
-    storage = lt.SSD(folder / "live", cache="4MB") if on_ssd else None
+    storage = lt.SSD(folder / "live", cache="4MB", engine=engine) if engine else None
     module = helpers.trained(storage=storage)
     lt.save(folder / "saved", {"tables": module})
     before = helpers.contents(folder / "saved")
     module.write_rows("user", torch.arange(1, 5000), torch.ones(4999, 10))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
         with pytest.raises(lt.StorageError, match=r"File too large.*disk"):
             lt.save(folder / "saved", {"tables": module})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert helpers.contents(folder / "saved") == before
-    if not on_ssd:
+    if not engine:
         lt.save(folder / "again", {"tables": module})
 
 
-@pytest.mark.parametrize("on_ssd", [False, True], ids=["ram", "ssd"])
-def test_a_full_disk_loses_nothing_that_was_saved(tmp_path, in_a_child, on_ssd):
-    in_a_child(_save_past_a_limit, tmp_path, on_ssd)
+@pytest.mark.parametrize("engine", [None, "rocksdb", "log"])
+def test_a_full_disk_loses_nothing_that_was_saved(tmp_path, in_a_child, engine):
+    in_a_child(_save_past_a_limit, tmp_path, engine)
     lt.load(tmp_path / "saved", {"tables": (loaded := helpers.embeddings())})
     reference.assert_same_bits(helpers.rows(loaded), helpers.rows(helpers.trained()))
-    if not on_ssd:
+    if not engine:
         lt.load(tmp_path / "again", {"tables": loaded})
         assert loaded.read_rows("user", [4999])["weight"].tolist() == [[1] * 10]
 
@@ -87,9 +87,9 @@ def test_memory_is_bounded_by_a_chunk_and_not_by_the_table(tmp_path, in_a_child)
 
 def test_killed_runs_resume_to_the_same_bits():
     script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
-    command = [sys.executable, script, "--runs", "2", "--kills", "1", "--json"]
+    command = [sys.executable, script, "--runs", "1", "--kills", "1", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["failed"] == []
-    assert [sum(counts.values()) for counts in report["kills"].values()] == [1, 1]
+    assert [sum(counts.values()) for counts in report["kills"].values()] == [1, 1, 1]

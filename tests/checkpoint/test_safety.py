@@ -66,7 +66,7 @@ def _chunk(content):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "newer checkpoint format.*Upgrade"),
+        (lambda m: m.update(version=3), "newer checkpoint format.*Upgrade"),
         (lambda m: _table(m).update(generator=2), "version 2 of the generator.*Upgrade"),
         (lambda m: m.update(generation=".."), "the generation is '..'"),
         (lambda m: _chunk(m)["file"].update(name="../../rows"), "a file's name"),
@@ -105,7 +105,7 @@ def test_a_missing_checkpoint_is_explained(tmp_path):
 
 def test_a_newer_checkpoint_is_not_overwritten_but_a_damaged_one_is(tmp_path):
     lt.save(tmp_path, {"box": Box(1)})
-    rewrite_manifest(tmp_path, lambda content: content.update(version=2))
+    rewrite_manifest(tmp_path, lambda content: content.update(version=3))
     before = contents(tmp_path)
     with pytest.raises(lt.StorageError, match="newer"):
         lt.save(tmp_path, {"box": Box(2)})

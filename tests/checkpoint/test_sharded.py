@@ -23,9 +23,9 @@ def tables(storage=None):
     return [*helpers.tables(storage=storage), lt.Table("tiny", 10, rows=3, storage=storage)]
 
 
-def build(sharding, rule=ROWWISE, seed=3, live=None):
+def build(sharding, rule=ROWWISE, seed=3, live=None, engine=None):
     """Without `sharding`, the tables are whole in this process."""
-    declared = tables(live and lt.SSD(live, cache="64KB"))
+    declared = tables(live and lt.SSD(live, cache="64KB", engine=engine))
     if sharding is None:
         return lt.Embeddings(declared, rule, seed=seed)
     hosts = dist.get_world_size() // 2
@@ -49,16 +49,23 @@ def train(module, start, stop, model=None):
     return module
 
 
-def _train_and_save(folder, sharding, live=None):
-    with train(build(sharding, live=live), 0, 3) as module:
+def _train_and_save(folder, sharding, live=None, engine=None):
+    with train(build(sharding, live=live, engine=engine), 0, 3) as module:
         lt.save(folder, {"tables": module})
         return rows(module), rows(train(module, 3, 6))
 
 
-def _load_and_train(folder, sharding, live=None):
-    with train(build(sharding, seed=8, live=live), 10, 12) as module:
+def _load_and_train(folder, sharding, live=None, engine=None):
+    with train(build(sharding, seed=8, live=live, engine=engine), 10, 12) as module:
         lt.load(folder, {"tables": module})
         return rows(module), rows(train(module, 3, 6))
+
+
+def _load_onto_ssd(folder, live, engine):
+    with build("row_wise", seed=8, live=live, engine=engine) as module:
+        lt.load(folder, {"tables": module})
+        lt.save(folder.with_name("again"), {"tables": module})  # It writes out what has changed.
+        return rows(module), sum(own.cache.bytes_written for own in module.stats().values())
 
 
 def assert_resumes(resumed, unbroken):
@@ -90,13 +97,18 @@ def test_each_sharding_saves_on_four_ranks_and_loads_on_four_two_or_one(tmp_path
         assert_resumes(resumed, unbroken[0])
 
 
-def test_one_process_loads_into_ssd_shards_and_those_into_others(tmp_path):
+def test_one_process_loads_into_ssd_shards_and_those_into_others(tmp_path, engine):
     first, second = tmp_path / "first", tmp_path / "second"
     unbroken = _train_and_save(first, None)
-    assert_resumes(ranks.run(4, _load_and_train, first, "grid", tmp_path / "a")[3], unbroken)
+    assert_resumes(
+        ranks.run(4, _load_and_train, first, "grid", tmp_path / "a", engine)[3], unbroken
+    )
 
-    unbroken, *_ = ranks.run(4, _train_and_save, second, "row_wise", tmp_path / "b")
-    assert len(helpers.manifest(second)["databases"]) == 4
+    unbroken, *_ = ranks.run(4, _train_and_save, second, "row_wise", tmp_path / "b", engine)
+    assert list(helpers.manifest(second)["databases"]) == [f"{engine}-{at}-0" for at in range(4)]
+    for loaded, written in ranks.run(4, _load_onto_ssd, second, tmp_path / "c", engine):
+        assert_same_bits(loaded, unbroken[0])
+        assert written == 0
     assert_resumes(_load_and_train(second, None), unbroken)
     assert_resumes(ranks.run(2, _load_and_train, second, "replicated")[1], unbroken)
 

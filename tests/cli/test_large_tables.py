@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import tracemalloc
 
 import pytest
@@ -8,6 +9,7 @@ from longtail.core.sizes import parse_bytes
 from longtail.data.distinct import DistinctCount
 from longtail.training import exporting, gathering
 from longtail.training.learner import Learner
+from longtail.training.trainer import Trainer
 
 
 @pytest.fixture
@@ -32,12 +34,14 @@ def peak(monkeypatch):
 
 @pytest.mark.usefixtures("small_pieces")
 @pytest.mark.parametrize("flags", ["", "--buckets 5000 --model dlrm --rule adam"])
-def test_ssd_learns_the_same_bits_as_memory(longtail, long_tail, outcome, tmp_path, flags):
+def test_ssd_learns_the_same_bits_as_memory(longtail, long_tail, outcome, tmp_path, flags, engine):
     (disk := tmp_path / "disk").mkdir()
     (disk / "rows").write_text("mine")
     command = [*long_tail, *flags.split(), "--json", "--out"]
     in_memory = longtail(*command, tmp_path / "ram").json
-    done = longtail(*command, tmp_path / "ssd", "--ssd", disk, "--memory", "300KB")
+    on_ssd = ["--ssd", disk, "--memory", "300KB", "--ssd-engine", engine]
+    done = longtail(*command, tmp_path / "ssd", *on_ssd)
+    assert done.json["ssd_engine"] == engine
     assert outcome(tmp_path / "ssd") == outcome(tmp_path / "ram")
     assert "hit_rate" not in in_memory
     assert 0.1 < done.json["hit_rate"] < 0.9
@@ -100,3 +104,76 @@ def test_tables_that_outgrow_their_estimate_move_to_ssd(
     assert done.json["ssd_bytes_written"] > 0
     longtail(*long_tail, "--out", tmp_path / "free")
     assert outcome(tmp_path / "budget") == outcome(tmp_path / "free")
+
+
+@pytest.mark.parametrize(("memory", "engine"), [("4MB", "log"), ("300KB", "rocksdb")])
+def test_the_log_is_chosen_if_its_index_fits(longtail, long_tail, tmp_path, peak, memory, engine):
+    flags = ["--out", tmp_path / "run", "--ssd", tmp_path, "--memory", memory, "--json"]
+    done = longtail(*long_tail, "--epochs", 1, *flags)
+    assert done.json["ssd_engine"] == engine
+    assert f"with the {engine} engine" in done.err
+    assert "Warning" not in done.err
+    assert peak() <= parse_bytes(memory)
+
+
+def test_an_engine_needs_tables_on_disk(longtail, long_tail, tmp_path):
+    command = [*long_tail, "--out", tmp_path / "run", "--ssd-engine"]
+    assert "Add --ssd" in longtail(*command, "log", code=1).err
+    assert "one of rocksdb, log" in longtail(*command, "lmdb", "--ssd", tmp_path, code=1).err
+
+
+def test_an_index_that_outgrows_its_estimate_gives_way_to_rocksdb(
+    longtail, long_tail, outcome, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(DistinctCount, "estimate", lambda _: 10)
+    flags = ["--ssd", tmp_path, "--memory", "300KB", "--json"]
+    done = longtail(*long_tail, "--out", tmp_path / "budget", *flags)
+    assert re.search(r"log engine.*outgrew.*rocksdb engine", done.err, re.S)
+    longtail(*long_tail, "--out", tmp_path / "free")
+    assert outcome(tmp_path / "budget") == outcome(tmp_path / "free")
+
+
+class Killed(BaseException):
+    """As SIGKILL, it lets nothing more be saved."""
+
+
+@pytest.mark.parametrize("stop", [None, "signal", "kill"])
+def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
+    longtail, long_tail, outcome, tmp_path, monkeypatch, stop
+):
+    def record(trainer, train_loss, measured, real=Trainer._record):
+        """Epochs 1 to 3 are better, and 4 and 5 are not."""
+        result = measured.result() | {"log_loss": abs(trainer._at.epoch - 3.25)}
+        measured.result = lambda: result
+        return real(trainer, train_loss, measured)
+
+    def train_epoch(trainer, real=Trainer._train_epoch):
+        if trainer._at.epoch == 5 and stops:
+            if stops.pop() == "kill":
+                raise Killed
+            trainer._job.stop.number = signal.SIGTERM
+        return real(trainer)
+
+    def written():
+        (weights,) = (tmp_path / "ssd").glob("weights-*")
+        return weights.name, outcome(tmp_path / "ssd")["report"]["best_epoch"]
+
+    stops = []
+    monkeypatch.setattr(Trainer, "_record", record)
+    monkeypatch.setattr(Trainer, "_train_epoch", train_epoch)
+    command = [*long_tail, "--epochs", 9, "--batch-size", 512, "--dense-optimizer", "asgd", "--out"]
+    longtail(*command, tmp_path / "ram")
+    command += [tmp_path / "ssd", "--ssd", tmp_path, "--memory", "2MB"]
+    stops += [stop] if stop else []
+    if stop == "kill":
+        with pytest.raises(Killed):
+            longtail(*command)
+        assert written() == ("weights-1", 1)
+        assert len(outcome(tmp_path / "ssd")["losses"]) == 4
+    elif stop == "signal":
+        longtail(*command, code=143)
+        assert written() == ("weights-2", 3)
+    longtail(*command, "--resume")
+    assert written() == ("weights-2", 3)
+    assert outcome(tmp_path / "ssd") == outcome(tmp_path / "ram")
+    assert not (tmp_path / "ssd" / "checkpoint" / "best").exists()

@@ -76,7 +76,7 @@ def test_stops_anywhere_and_moves_between_tiers_change_nothing(
     longtail(*command, *on_ssd, code=130)
     assert not (run / "run.json").exists()
 
-    longtail(*command, *on_ssd, "--epochs", 1)
+    longtail(*command, *on_ssd, "--epochs", 1, "--ssd-engine", "log")
     first = longtail(*command, "--json").json
     assert first["best_epoch"] + 2 == first["epochs"]
     assert outcome(run) == outcome(tmp_path / "whole")
@@ -89,7 +89,7 @@ def test_stops_anywhere_and_moves_between_tiers_change_nothing(
 def test_a_killed_run_resumes_to_the_same_bits(longtail, long_tail, outcome, start, tmp_path):
     disk, run = tmp_path / "disk", tmp_path / "run"
     command = [*long_tail, "--epochs", 4, "--patience", 4, "--out", run]
-    command += ["--ssd", disk, "--memory", "300KB"]
+    command += ["--ssd", disk, "--memory", "2MB"]
     process = start(*command, "--checkpoint-every", 0.02)
     assert any(line.startswith("Epoch 2: training") for line in process.stderr)
     process.send_signal(signal.SIGSTOP)
@@ -166,6 +166,6 @@ def test_a_run_inside_its_input_folder_is_not_read_as_data(longtail, long_tail, 
     shutil.copy(long_tail[1], tmp_path)
     flags = ["--epochs", 1, "--ssd", tmp_path, "--memory", "1MB", "--out", tmp_path / "run"]
     longtail("train", tmp_path, *long_tail[2:], *flags)
-    assert list(tmp_path.rglob("*.sst"))
+    assert list(tmp_path.rglob("*.seg"))
     done = longtail("train", "--resume", "--out", tmp_path / "run", "--epochs", 2, "--json")
     assert (done.json["epochs"], done.json["train_rows"] + done.json["valid_rows"]) == (2, 4000)

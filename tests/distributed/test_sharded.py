@@ -41,7 +41,12 @@ def test_each_type_equals_one_process(size, sharding):
 
 
 def all_types(folder, device="cpu", shardings=SHARDINGS):
-    storages = [None, lt.SSD(folder, cache="200KB"), None, lt.HostMemory(cache="200KB")]
+    storages = [
+        None,
+        lt.SSD(folder, cache="200KB", engine="log"),
+        None,
+        lt.HostMemory(cache="200KB"),
+    ]
     tables = [t for at, name in enumerate(shardings) for t in tables_like(name)]
     tables[0] = dataclasses.replace(tables[0], trainable=False)
     tables[3] = dataclasses.replace(tables[3], trainable=False)

@@ -46,9 +46,9 @@ def test_a_module_with_no_plan_makes_one(tmp_path):
     ranks.run(2, planned_by_itself, tmp_path, timeout=200)
 
 
-def planned_onto_ssd(folder):
+def planned_onto_ssd(folder, engine):
     tables = [lt.Table("large", 20, rows=10**8, init=WIDE)]
-    topology = lt.Topology(1, 2, "cpu", "1GB", ssd_capacity="1TB")
+    topology = lt.Topology(1, 2, "cpu", "2GB", ssd_capacity="1TB", ssd_engine=engine)
     plan = lt.plan(tables, RULE, topology, lt.Workload(4), {"large": lt.Constraint("row_wise")})
     with pytest.raises(lt.InputError, match="ssd=folder"):
         lt.ShardedEmbeddings(tables, RULE, plan=plan)
@@ -60,6 +60,7 @@ def planned_onto_ssd(folder):
         sharded.optimizer.step()
         assert sharded.read_rows("large", [10**8 - 1])["momentum2"] > 0
         assert sharded.stats()["large"].bytes <= sum(shard.cache_bytes for shard in plan.shards)
+        assert sharded._holdings()[0].disk.engine == engine
         own, crashed = f"rank-{dist.get_rank()}-layout-0", folder / "crashed"
         shutil.copytree(folder / own, crashed / own)
     with pytest.raises(lt.StorageError, match=r"not closed cleanly.*delete them from .*crashed"):
@@ -86,8 +87,8 @@ def test_the_plan_counts_write_buffers_for_the_folders_that_a_rank_opens(tmp_pat
     assert planned == [opened.count("0"), opened.count("1")] == [3, 4]
 
 
-def test_the_planners_ssd_tier_runs(tmp_path):
-    ranks.run(2, planned_onto_ssd, tmp_path, timeout=200)
+def test_the_planners_ssd_tier_runs(tmp_path, engine):
+    ranks.run(2, planned_onto_ssd, tmp_path, engine, timeout=200)
 
 
 def planned_caches(tier, folder):

@@ -9,7 +9,7 @@ from longtail import rules
 from longtail.core.errors import CapacityError, InputError
 from longtail.core.storage import SSD, HostMemory
 from longtail.core.table import Table
-from longtail.planner import Constraint, Topology, Workload, plan
+from longtail.planner import Constraint, Plan, Topology, Workload, plan
 from tests.planner.problems import GB, MB, SGD, TWO_HOSTS, plan_one
 
 ONE_GB = {"dim": 64, "rows": 2**22}
@@ -255,3 +255,24 @@ def planning(tables=TABLES, rule=SGD, constraints=None, **workload):
 def test_bad_arguments_are_named(call, wanted):
     with pytest.raises(InputError, match=re.escape(wanted)):
         call()
+
+
+def test_the_log_is_priced_as_faster_and_larger_than_rocksdb():
+    def shard(engine, storage=None):
+        table = Table("t", 127, rows=10**8, storage=storage)
+        topology = Topology(1, 1, "cuda", "1GB", ssd_capacity="1TB", ssd_engine=engine)
+        made = plan([table], rules.RowwiseAdagrad(0.1), topology, Workload(512))
+        assert Plan.from_json(made.to_json()) == made
+        return made.shards[0]
+
+    rocksdb, log = shard("rocksdb"), shard("log")
+    assert (rocksdb.host_bytes, log.host_bytes) == (
+        3 * 10**8 + 192 * 2**20,
+        20 * 10**8 + 32 * 2**20,
+    )
+    assert (rocksdb.ssd_bytes, log.ssd_bytes) == (520 * 10**8, 960 * 10**8)
+    assert rocksdb.ssd_ms == pytest.approx(3 * log.ssd_ms)
+    assert shard("rocksdb", SSD("rows", cache="1MB", engine="log")).host_bytes == log.host_bytes
+    assert shard("log", SSD("rows", cache="1MB")).host_bytes == rocksdb.host_bytes
+    with pytest.raises(InputError, match="ssd_engine"):
+        shard("lmdb")

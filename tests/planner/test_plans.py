@@ -80,7 +80,7 @@ def shard(at, **changes):
         (lambda c: c["tables"].append(c["tables"][0]), "distinct names"),
         (lambda c: c["topology"].update(hosts=1), "the ranks are 0 to 1"),
         (lambda c: c.update(shards=None), "shards is None"),
-        (lambda c: c.update(version=2), "upgrade longtail"),
+        (lambda c: c.update(version=3), "upgrade longtail"),
         (lambda c: c.pop("format"), "not a longtail plan"),
     ],
 )

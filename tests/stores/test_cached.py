@@ -37,7 +37,7 @@ def test_prefetching_into_a_small_cache_equals_memory(real_device, tmp_path, kin
             results.append((outputs, all_rows(embeddings, 100), stats["grows"].rows))
     assert_same_bits(*results)
     assert stats["fixed"].cache.bytes_read > 0
-    assert sum(own.bytes for own in stats.values()) <= cache_for(rows) or kind != "ssd"
+    assert sum(own.bytes for own in stats.values()) <= cache_for(rows) or kind != "rocksdb"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -75,19 +75,21 @@ def test_a_cache_under_the_triton_kernels(device):
 
 
 @pytest.mark.parametrize("name", lt.rules.BY_NAME)
-def test_every_rule_equals_memory(tmp_path, name):
+def test_every_rule_equals_memory(tmp_path, name, engine):
     rule = lt.rules.BY_NAME[name](0.05)
     tables = [*TABLES, lt.Table("frozen", 10, trainable=False)]
     plain = lt.Embeddings(tables, rule)
-    with lt.Embeddings(stored(tables, lt.SSD(tmp_path, cache="7KB")), rule) as cached:
+    with lt.Embeddings(
+        stored(tables, lt.SSD(tmp_path, cache="7KB", engine=engine)), rule
+    ) as cached:
         for embeddings in (plain, cached):
             train(embeddings, 20, batch_size=3, longest=2, pool_size=50)
         assert_same_bits(all_rows(cached, 50), all_rows(plain, 50))
         assert cached.stats()["fixed"].cache.bytes_written > 0
 
 
-def test_evaluating_unseen_ids_gives_zeros_and_stores_nothing(tmp_path):
-    with one_table(lt.SSD(tmp_path, cache=cache_for(8))) as embeddings:
+def test_evaluating_unseen_ids_gives_zeros_and_stores_nothing(tmp_path, engine):
+    with one_table(lt.SSD(tmp_path, cache=cache_for(8), engine=engine)) as embeddings:
         for start in range(0, 80, 8):
             ids = lt.Ids.from_dict({"t": range(start, start + 8)})
             assert embeddings.eval()(ids).pooled.count_nonzero() == 0
@@ -127,8 +129,8 @@ def test_a_batch_larger_than_the_cache_is_told_the_size_needed(tmp_path):
         embeddings(ids)
 
 
-def test_a_fixed_table_may_have_more_rows_than_memory_and_checks_its_ids(tmp_path):
-    with one_table(lt.SSD(tmp_path, cache="1MB"), rows=2**62) as embeddings:
+def test_a_fixed_table_may_have_more_rows_than_memory_and_checks_its_ids(tmp_path, engine):
+    with one_table(lt.SSD(tmp_path, cache="1MB", engine=engine), rows=2**62) as embeddings:
         step(embeddings, [2**62 - 1])
         for bad in (2**62, -1):
             with pytest.raises(lt.IdError, match=f"'t' has the id {bad},"):

@@ -9,26 +9,27 @@ import pytest
 import torch
 
 import longtail as lt
+from longtail.stores.backing import engine_named
 from longtail.stores.cache import Cache
-from longtail.stores.rocks import Database
 from tests.reference import all_rows, assert_same_bits, train
-from tests.stores.tiers import NARROW_ADAM, TABLES, build, run_script
+from tests.stores import tiers
+from tests.stores.tiers import NARROW_ADAM, TABLES
 
 SHAPE = {"batch_size": 3, "pool_size": 100}
 
 
-def trained_twins(folder):
+def trained_twins(build, folder):
     twins = build(folder), lt.Embeddings(TABLES, NARROW_ADAM)
     for embeddings in twins:
         train(embeddings, 10, **SHAPE)
     return twins
 
 
-@pytest.mark.parametrize("during", ["_departure", "_tally", "close"])
+@pytest.mark.parametrize("during", ["_exchange", "_tally", "close"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda own: own.name)
-def test_a_signal_while_rows_move_loses_none(tmp_path, monkeypatch, during, number):
-    cached, plain = trained_twins(tmp_path)
-    name = "_departure" if during == "close" else during
+def test_a_signal_while_rows_move_loses_none(tmp_path, monkeypatch, during, number, build):
+    cached, plain = trained_twins(build, tmp_path)
+    name = "_exchange" if during == "close" else during
     original = vars(Cache)[name].__get__
 
     def interrupted(cache, *args):
@@ -49,9 +50,11 @@ def test_a_signal_while_rows_move_loses_none(tmp_path, monkeypatch, during, numb
         assert_same_bits(all_rows(reopened, 100), all_rows(plain, 100))
 
 
-def test_a_module_collected_in_the_background_thread_is_closed(tmp_path, monkeypatch):
-    cached, plain = trained_twins(tmp_path)
-    dropped, collected, get = threading.Event(), threading.Event(), Database.get
+def test_a_module_collected_in_the_background_thread_is_closed(
+    tmp_path, monkeypatch, build, engine
+):
+    cached, plain = trained_twins(build, tmp_path)
+    dropped, collected, get = threading.Event(), threading.Event(), engine_named(engine).get
 
     def collect_and_get(*args):
         dropped.wait()
@@ -60,7 +63,7 @@ def test_a_module_collected_in_the_background_thread_is_closed(tmp_path, monkeyp
         return get(*args)
 
     before = set(threading.enumerate())
-    monkeypatch.setattr(Database, "get", collect_and_get)
+    monkeypatch.setattr(engine_named(engine), "get", collect_and_get)
     cached.prefetch(lt.Ids.from_dict({"a": [499], "b": [498], "c": [12345]}))
     cached.cycle = [cached]
     del cached
@@ -73,7 +76,7 @@ def test_a_module_collected_in_the_background_thread_is_closed(tmp_path, monkeyp
         assert_same_bits(all_rows(reopened, 100), all_rows(plain, 100))
 
 
-def test_a_prefetch_from_another_thread_waits_for_the_next_lookup(tmp_path):
+def test_a_prefetch_from_another_thread_waits_for_the_next_lookup(tmp_path, build):
     with build(tmp_path) as embeddings:
         later = lt.Ids.from_dict({"a": [1, 2], "b": [3, 4], "c": [5, 6]})
         loader = threading.Thread(target=embeddings.prefetch, args=[later])
@@ -84,7 +87,7 @@ def test_a_prefetch_from_another_thread_waits_for_the_next_lookup(tmp_path):
         assert embeddings.stats()["grows"].cache.misses == 3
 
 
-def test_a_forked_worker_can_neither_use_nor_harm_the_tables(tmp_path):
+def test_a_forked_worker_can_neither_use_nor_harm_the_tables(tmp_path, build, run_script):
     body = """
 import gc
 held = [embeddings]
@@ -126,9 +129,9 @@ os.read(ready, 1)
 print(worker, flush=True)
 os.kill(os.getpid(), 9)
 """
-    worker = int(run_script(tmp_path, body).stdout)
+    worker = int(tiers.run_script(tmp_path, body, "log").stdout)
     try:
-        with build(tmp_path, None, [lt.Table("t", 10)], fresh=True) as embeddings:
+        with tiers.build(tmp_path, None, [lt.Table("t", 10)], fresh=True) as embeddings:
             assert not torch.any(embeddings.read_rows("t", [0])["weight"] == 1)
     finally:
         os.kill(worker, signal.SIGKILL)

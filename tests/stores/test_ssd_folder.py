@@ -2,9 +2,11 @@ import errno
 import gc
 import json
 import os
+import re
 import shutil
 import stat
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -12,9 +14,10 @@ import rocksdict
 import torch
 
 import longtail as lt
-from longtail.stores.rocks import Database
+from longtail.stores.backing import engine_named
 from tests.reference import all_rows, assert_same_bits, first_row, train
-from tests.stores.tiers import BF16, NARROW_ADAM, TABLES, build, cache_for, run_script
+from tests.stores import tiers
+from tests.stores.tiers import BF16, NARROW_ADAM, TABLES, cache_for
 
 
 def raw_items(folder):
@@ -32,7 +35,7 @@ def contents(folder):
 def test_raw_values_hold_weights_then_zeroed_state_and_padding(tmp_path, offload_state):
     table = lt.Table("t", 1, dtype=torch.float16)
     rule = lt.rules.Adam(0.5, momentum1_dtype=BF16, stochastic_rounding=False)
-    with build(
+    with tiers.build(
         tmp_path, rule, [table], cache=cache_for(1, table, rule), offload_state=offload_state
     ) as embeddings:
         for id_, grad in ((-2, 8.0), (5, 0.0)):  # The second takes over the first one's slot.
@@ -52,13 +55,13 @@ def test_raw_values_hold_weights_then_zeroed_state_and_padding(tmp_path, offload
 
 
 def test_a_frozen_table_stores_weights_only(tmp_path):
-    with build(tmp_path, tables=[lt.Table("t", 10, trainable=False)]) as embeddings:
+    with tiers.build(tmp_path, tables=[lt.Table("t", 10, trainable=False)]) as embeddings:
         embeddings.write_rows("t", [1], torch.ones(1, 10))
     assert list(raw_items(tmp_path).values()) == [np.ones(10, np.float32).tobytes()]
 
 
 @pytest.mark.parametrize("offload_state", [True, False])
-def test_a_closed_folder_reopens_with_its_rows_steps_and_seed(tmp_path, offload_state):
+def test_a_closed_folder_reopens_with_its_rows_steps_and_seed(tmp_path, offload_state, build):
     folder = tmp_path / "naïve [rows] $x"
     unbroken = lt.Embeddings(TABLES, NARROW_ADAM, seed=3)
     for session in range(3):
@@ -72,7 +75,7 @@ def test_a_closed_folder_reopens_with_its_rows_steps_and_seed(tmp_path, offload_
                 train(embeddings, 5, session, batch_size=3, pool_size=60)
 
 
-def test_a_module_that_is_dropped_closes_its_folder(tmp_path):
+def test_a_module_that_is_dropped_closes_its_folder(tmp_path, build):
     gc.disable()
     try:
         embeddings = build(tmp_path)
@@ -85,7 +88,9 @@ def test_a_module_that_is_dropped_closes_its_folder(tmp_path):
         gc.enable()
 
 
-def test_a_process_that_exits_closes_its_folder_and_one_that_is_killed_does_not(tmp_path):
+def test_a_process_that_exits_closes_its_folder_and_one_that_is_killed_does_not(
+    tmp_path, build, run_script
+):
     table = [lt.Table("t", 10)]
     result = run_script(tmp_path, "")
     assert (result.returncode, result.stderr) == (0, "")
@@ -101,24 +106,24 @@ def test_a_process_that_exits_closes_its_folder_and_one_that_is_killed_does_not(
         assert embeddings.read_rows("t", range(2000))["weight"].max() < 1
 
 
-def test_a_full_disk_gives_a_clear_error_and_the_folder_is_not_trusted(tmp_path):
+def test_a_full_disk_gives_a_clear_error_and_the_folder_is_not_trusted(tmp_path, build, run_script):
     body = (
         "import resource, signal\n"
         "signal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, 70_000))\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))\n"
         "embeddings.close()\n"
     )
-    assert "StorageError: RocksDB failed" in run_script(tmp_path, body).stderr
+    assert re.search(r"(RocksDB|The log) failed in.*too large", run_script(tmp_path, body).stderr)
     with pytest.raises(lt.StorageError, match="not closed cleanly"):
         build(tmp_path, None, [lt.Table("t", 10)])
 
 
-def test_an_error_in_the_background_reaches_the_trainer(tmp_path, monkeypatch):
+def test_an_error_in_the_background_reaches_the_trainer(tmp_path, monkeypatch, build, engine):
     def fail(*_):
         raise OSError("the disk went away")
 
     with build(tmp_path) as embeddings:
-        monkeypatch.setattr(Database, "put", fail)
+        monkeypatch.setattr(engine_named(engine), "put", fail)
         for _ in range(2):
             with pytest.raises(lt.StorageError, match=r"(?s)the disk went away.*load a checkpoint"):
                 train(embeddings, 50, batch_size=3, pool_size=400)
@@ -126,7 +131,9 @@ def test_an_error_in_the_background_reaches_the_trainer(tmp_path, monkeypatch):
         build(tmp_path)
 
 
-def test_closing_reports_a_background_error_that_nothing_else_has(tmp_path, monkeypatch):
+def test_closing_reports_a_background_error_that_nothing_else_has(
+    tmp_path, monkeypatch, build, engine
+):
     may_fail = threading.Event()
 
     def fail(*_):
@@ -135,7 +142,7 @@ def test_closing_reports_a_background_error_that_nothing_else_has(tmp_path, monk
 
     embeddings = build(tmp_path, tables=TABLES[1:], cache=cache_for(1))
     embeddings.write_rows("grows", [1], torch.ones(1, 10))
-    monkeypatch.setattr(Database, "put", fail)
+    monkeypatch.setattr(engine_named(engine), "put", fail)
     embeddings.read_rows("grows", [2])  # Pushes the written row out.
     may_fail.set()
     with pytest.raises(lt.StorageError, match="the disk went away"):
@@ -145,7 +152,7 @@ def test_closing_reports_a_background_error_that_nothing_else_has(tmp_path, monk
 
 
 @pytest.mark.parametrize("offload_state", [True, False])
-def test_a_crash_spoils_a_folder_only_after_a_change(tmp_path, offload_state):
+def test_a_crash_spoils_a_folder_only_after_a_change(tmp_path, offload_state, build):
     def after_a_crash(name):
         return build(shutil.copytree(live, tmp_path / name), offload_state=offload_state)
 
@@ -162,7 +169,7 @@ def test_a_crash_spoils_a_folder_only_after_a_change(tmp_path, offload_state):
             after_a_crash("trained")
 
 
-def test_rows_that_are_missing_or_from_another_time_are_refused(tmp_path):
+def test_rows_that_are_missing_or_from_another_time_are_refused(tmp_path, build):
     live = tmp_path / "live"
     for name in ("earlier", "later"):
         with build(live) as embeddings:
@@ -184,7 +191,7 @@ def test_rows_that_are_missing_or_from_another_time_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("fresh", [False, True])
-def test_a_folder_in_use_or_with_other_files_is_left_alone(tmp_path, fresh):
+def test_a_folder_in_use_or_with_other_files_is_left_alone(tmp_path, fresh, build):
     with build(tmp_path / "busy"), pytest.raises(lt.StorageError, match="in use"):
         build(tmp_path / "busy", fresh=fresh)
     (tmp_path / "mine" / "rows").mkdir(parents=True)
@@ -206,7 +213,7 @@ def test_a_folder_in_use_or_with_other_files_is_left_alone(tmp_path, fresh):
         ({"offload_state": False}, "offload_state=True"),
     ],
 )
-def test_a_folder_with_another_layout_is_refused_and_kept(tmp_path, change, cause):
+def test_a_folder_with_another_layout_is_refused_and_kept(tmp_path, change, cause, build):
     with build(tmp_path) as embeddings:
         train(embeddings, 2, batch_size=3)
     left = contents(tmp_path)
@@ -215,10 +222,10 @@ def test_a_folder_with_another_layout_is_refused_and_kept(tmp_path, change, caus
     assert contents(tmp_path) == left
 
 
-def test_a_newer_or_damaged_manifest_is_refused(tmp_path):
+def test_a_newer_or_damaged_manifest_is_refused(tmp_path, build):
     build(tmp_path).close()
     manifest = tmp_path / "longtail-ssd.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
     with pytest.raises(lt.StorageError, match="newer longtail"):
         build(tmp_path)
     for text in ("[]", "{", ""):
@@ -227,11 +234,11 @@ def test_a_newer_or_damaged_manifest_is_refused(tmp_path):
             build(tmp_path)
 
 
-def test_a_damaged_block_is_an_error_and_not_a_missing_row(tmp_path):
+def test_a_damaged_block_is_an_error_and_not_a_missing_row(tmp_path, build, engine):
     table = [lt.Table("t", 10, track_usage=True)]
     with build(tmp_path, tables=table) as embeddings:
         embeddings.write_rows("t", range(1000), torch.ones(1000, 10))
-    (file,) = (tmp_path / "rows").glob("*.sst")
+    file = min((tmp_path / "rows").glob(f"*{engine_named(engine).DATA_SUFFIX}"))
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 0xFF
     file.write_bytes(data)
@@ -249,7 +256,7 @@ def test_one_folder_needs_one_set_of_settings(tmp_path):
 
 
 @pytest.mark.parametrize("loads_again", [False, True])
-def test_a_folder_that_is_half_loaded_is_not_trusted(tmp_path, monkeypatch, loads_again):
+def test_a_folder_that_is_half_loaded_is_not_trusted(tmp_path, monkeypatch, loads_again, build):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -275,12 +282,15 @@ def test_a_folder_that_is_half_loaded_is_not_trusted(tmp_path, monkeypatch, load
 def test_a_path_that_rocksdb_cannot_name_is_explained(tmp_path):
     odd = tmp_path / os.fsdecode(b"caf\xe9")
     with pytest.raises(lt.StorageError, match="not UTF-8"):
-        build(odd / "rows")
-    with build(tmp_path / "rows") as embeddings, pytest.raises(lt.StorageError, match="not UTF-8"):
+        tiers.build(odd / "rows")
+    with tiers.build(tmp_path / "rows") as embeddings:  # A checkpoint may lie there.
+        embeddings.write_rows("grows", [7], torch.ones(1, 10))
         lt.save(odd / "checkpoint", {"tables": embeddings})
+    lt.load(odd / "checkpoint", {"tables": (loaded := lt.Embeddings(TABLES, NARROW_ADAM))})
+    assert loaded.read_rows("grows", [7])["weight"].tolist() == [[1] * 10]
 
 
-def test_a_file_system_that_cannot_sync_a_folder_serves(tmp_path, monkeypatch):
+def test_a_file_system_that_cannot_sync_a_folder_serves(tmp_path, monkeypatch, build):
     def fsync(descriptor, real=os.fsync):
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):
             raise OSError(errno.EINVAL, "Invalid argument")
@@ -291,3 +301,33 @@ def test_a_file_system_that_cannot_sync_a_folder_serves(tmp_path, monkeypatch):
         embeddings.write_rows("grows", [7], torch.ones(1, 10))
     with build(tmp_path) as embeddings:
         assert embeddings.read_rows("grows", [7])["weight"].tolist() == [[1] * 10]
+
+
+def test_a_folder_keeps_its_engine_until_another_is_asked_for(tmp_path, build, engine):
+    def reopened(**options):
+        with tiers.build(tmp_path, **options) as embeddings:
+            rows = embeddings.stats()["grows"].rows
+        return json.loads((tmp_path / "longtail-ssd.json").read_text())["engine"], rows
+
+    other = {"log": "rocksdb", "rocksdb": "log"}[engine]
+    with build(tmp_path) as embeddings:
+        embeddings.write_rows("grows", [7], torch.ones(1, 10))
+    with pytest.raises(lt.StorageError, match=f"engine '{engine}', not '{other}'"):
+        reopened(engine=other)
+    assert reopened() == (engine, 1)
+    assert reopened(fresh=True) == (engine, 0)
+    assert reopened(fresh=True, engine=other) == (other, 0)
+
+
+def test_a_new_folder_is_rocksdbs_and_an_unknown_engine_is_refused(tmp_path):
+    tiers.build(tmp_path).close()
+    assert raw_items(tmp_path) == {}
+    assert json.loads((tmp_path / "longtail-ssd.json").read_text())["version"] == 1
+    with pytest.raises(lt.InputError, match="'rocksdb', 'log' or None"):
+        lt.SSD(tmp_path, cache="1MB", engine="lmdb")
+
+
+def test_windows_is_told_what_to_do(tmp_path, monkeypatch, build):
+    monkeypatch.setattr("longtail.stores.folder.sys", types.SimpleNamespace(platform="win32"))
+    with pytest.raises(lt.StorageError, match="WSL"):
+        build(tmp_path)

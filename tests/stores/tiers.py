@@ -30,7 +30,7 @@ def stored(tables, storage):
 def storage_of(kind, folder, cache):
     if kind == "host":
         return lt.HostMemory(cache=cache)
-    return lt.SSD(folder, cache=cache, offload_state=kind == "ssd")
+    return lt.SSD(folder, cache=cache, engine=kind.split()[0], offload_state=" " not in kind)
 
 
 def build(folder, rule=NARROW_ADAM, tables=TABLES, seed=0, **options):
@@ -38,10 +38,10 @@ def build(folder, rule=NARROW_ADAM, tables=TABLES, seed=0, **options):
     return lt.Embeddings(stored(tables, lt.SSD(folder, **options)), rule, seed=seed)
 
 
-def run_script(folder, body):
+def run_script(folder, body, engine):
     head = (
         "import os, sys, torch, longtail as lt\n"
-        "table = lt.Table('t', 10, storage=lt.SSD(sys.argv[1], cache='64KB'))\n"
+        f"table = lt.Table('t', 10, storage=lt.SSD(sys.argv[1], cache='64KB', engine={engine!r}))\n"
         "embeddings = lt.Embeddings([table], None)\n"
         "embeddings.write_rows('t', range(2000), torch.ones(2000, 10))\n"
     )
@@ -49,4 +49,4 @@ def run_script(folder, body):
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
-KINDS = ["ssd", "ssd without state", "host"]
+KINDS = ["rocksdb", "rocksdb without state", "log", "log without state", "host"]

@@ -41,7 +41,7 @@ class File:
     name: str
     bytes: int
     crc32: int | None
-    """`None` for RocksDB's data files, which have a checksum in each block."""
+    """`None` for an SSD engine's data files, which have checksums of their own."""
 
 
 def damaged(path: Path, cause: str) -> StorageError:
@@ -119,7 +119,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def adopt(path: Path, has_own_checksums: bool) -> File:
-    """Syncs and describes a file that RocksDB wrote."""
+    """Syncs and describes a file that an SSD engine wrote."""
     sync(path)
     return File(path.name, path.stat().st_size, None if has_own_checksums else _checksum(path))
 

@@ -4,6 +4,7 @@ A save fills a new generation, and replacing the manifest commits it. So a proce
 any moment leaves the old checkpoint or the new one, and at worst a generation that nothing names.
 """
 
+import dataclasses
 import os
 import re
 import secrets
@@ -17,11 +18,12 @@ from typing import Literal
 from longtail.checkpoint import files, manifest
 from longtail.checkpoint.manifest import GENERATION, NAME, Manifest
 from longtail.core.errors import InputError, StorageError
-from longtail.stores.disk import LITTER, sync
+from longtail.stores.disk import LITTER, link_or_copy, sync
 
-# What saves put in a generation. RocksDB builds its checkpoint under a name that ends in `.tmp`.
+# What saves put in a generation. A killed save of the first release may have left a `.tmp`.
 _OWN_FILE = re.compile(
-    r"(object|settings|rows)(-[0-9]+)+\.(json|safetensors)|rocksdb(-[0-9]+)+(\.tmp)?|next\.json"
+    r"(object|settings|rows)(-[0-9]+)+\.(json|safetensors)|next\.json"
+    r"|(rocksdb|log)(-[0-9]+)+(\.tmp)?"
 )
 
 
@@ -72,6 +74,21 @@ def commit(folder: Path, content: Manifest) -> None:
     sync(folder)
     staged.replace(folder / NAME)
     sync(folder)
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """Replaces the checkpoint at `target` by the one at `source`, whose files it links."""
+    with reading(source) as found, writing(target) as name:
+        generation = source / found.generation
+        paths = sorted(path.relative_to(generation) for path in generation.rglob("*"))
+        for path in paths:
+            if (generation / path).is_dir():
+                (target / name / path).mkdir()
+            else:
+                link_or_copy(generation / path, target / name / path, [generation / path])
+        for path in paths:
+            sync(target / name / path)
+        commit(target, dataclasses.replace(found, generation=name))
 
 
 @contextmanager

@@ -17,7 +17,6 @@ from longtail.checkpoint.objects import Member, Stateful, members_of, read_state
 from longtail.checkpoint.parts import PartReader
 from longtail.checkpoint.team import Team
 from longtail.core.errors import InputError, LongtailError
-from longtail.core.table import Uniform
 from longtail.embeddings.base import TableModule
 
 _States = list[tuple[Member, Any]]
@@ -28,6 +27,7 @@ def load(
     objects: Mapping[str, Stateful],
     *,
     process_group: "dist.ProcessGroup | None" = None,
+    link: bool = True,
 ) -> None:
     """Loads the checkpoint at `path` into `objects`, whatever their storage, device or sharding.
 
@@ -38,6 +38,8 @@ def load(
             its weights.
         process_group: Under torch.distributed, every rank of this group, by default all,
             must make the call.
+        link: Tables on SSD that were saved from the same engine and placement take the
+            checkpoint's files as hard links. `False` copies them.
     """
     folder = folders.checked_path(path)
     team = Team(process_group, "load", folder)
@@ -55,15 +57,15 @@ def load(
         for index, (module, saved) in enumerate(pairs.items()):
             names = {name for of_rank in resumed for name in of_rank[index]}
             states.append(team.run(_read_settings, generation, module, saved, names))
-        reader = PartReader(generation, manifest)
         tables = [transfer for of_module in transfers.values() for transfer in of_module]
-        team.run(_verify, reader, tables)
+        reader = PartReader(generation, manifest, tables, link)
+        team.run(reader.verify)
         _restore_all_or_none(team, states)
         holdings = [holding for table in tables for holding in table.holdings]
         for holding in holdings:
             holding.mark_half_loaded(True)
         try:
-            team.run(_stream, reader, list(pairs), tables)
+            team.run(_stream, reader, list(pairs))
         except BaseException as error:
             error.add_note("The tables are partly loaded; load them again before using them.")
             raise
@@ -90,11 +92,6 @@ def _read_settings(
         for name in [group["name"]]
     ]
     return Member("embeddings.optimizer", module.optimizer), state
-
-
-def _verify(reader: PartReader, tables: Sequence[Transfer]) -> None:
-    for table in tables:
-        reader.verify(table.saved, table.holdings)
 
 
 def _restore_all_or_none(team: Team, states: _States) -> None:
@@ -131,10 +128,7 @@ def _restore(member: Member, state: Any) -> None:
         ) from error
 
 
-def _stream(reader: PartReader, modules: Sequence[TableModule], tables: Sequence[Transfer]) -> None:
+def _stream(reader: PartReader, modules: Sequence[TableModule]) -> None:
     for module in modules:
         module.optimizer.zero_grad()  # They are gradients of rows that are about to be replaced.
-    for table in tables:
-        for holding in table.holdings:
-            holding.restart(table.saved.seed, Uniform(*table.saved.init), table.step)
-        reader.stream(table.saved, table.holdings, table.fields)
+    reader.stream()

@@ -12,11 +12,13 @@ from longtail.checkpoint.files import File, damaged
 from longtail.checkpoint.tree import dtype_named
 from longtail.core.errors import StorageError
 from longtail.core.layout import WEIGHT, Field, RowLayout
+from longtail.core.storage import SSD_ENGINES
 from longtail.core.table import Uniform
 
 NAME = "checkpoint.json"
-FORMAT, VERSION = "longtail-checkpoint", 1
-SAFETENSORS, ROCKSDB = "safetensors", "rocksdb"
+FORMAT, VERSION = "longtail-checkpoint", 2
+SAFETENSORS = "safetensors"
+"""The encoding of parts in chunks. The others are the names of SSD engines."""
 GENERATION = re.compile(r"generation-([0-9]+)-[0-9a-f]{8}")
 # One step of a path, and never `..`: no name in a manifest can lead out of its folder.
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
@@ -114,7 +116,9 @@ class Manifest:
 
 
 def dump(manifest: Manifest) -> bytes:
-    content = {"format": FORMAT, "version": VERSION, **asdict(manifest)}
+    # It is marked with the first version that could read it. The second brought the log.
+    version = 2 if any(part.encoding == "log" for part in parts_of(manifest.modules)) else 1
+    content = {"format": FORMAT, "version": version, **asdict(manifest)}
     return json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode() + b"\n"
 
 
@@ -179,11 +183,14 @@ def _manifest(content: dict[str, Any]) -> Manifest:
     for saved in objects.values():
         for index in saved.modules.values():
             _require(type(index) is int and 0 <= index < len(modules), "a module", index)
-    for part in (part for module in modules for table in module.tables for part in table.parts):
-        _require(
-            part.encoding != ROCKSDB or part.database in databases, "a database", part.database
-        )
+    for part in parts_of(modules):
+        is_there = part.encoding == SAFETENSORS or part.database in databases
+        _require(is_there, "a database", part.database)
     return Manifest(generation, objects, modules, databases)
+
+
+def parts_of(modules: Sequence[SavedModule]) -> list[Part]:
+    return [part for module in modules for table in module.tables for part in table.parts]
 
 
 def _plain(name: str) -> str:
@@ -217,7 +224,7 @@ def _table(entry: dict[str, Any]) -> SavedTable:
 def _part(entry: dict[str, Any]) -> Part:
     chunks = [Chunk(**chunk | {"file": _file(chunk["file"])}) for chunk in entry["chunks"]]
     part = Part(**{**entry, "chunks": chunks})
-    _require(part.encoding in (SAFETENSORS, ROCKSDB), "an encoding", part.encoding)
-    if part.encoding == ROCKSDB:
+    _require(part.encoding in (SAFETENSORS, *SSD_ENGINES), "an encoding", part.encoding)
+    if part.encoding != SAFETENSORS:
         _require(part.prefix in range(1 << 16), "a key prefix", part.prefix)
     return part

@@ -36,6 +36,7 @@ def save(
     objects: Mapping[str, Stateful],
     *,
     process_group: "dist.ProcessGroup | None" = None,
+    link: bool = True,
 ) -> None:
     """Writes a checkpoint to the folder `path`. One that is there stays whole until this one is.
 
@@ -44,6 +45,8 @@ def save(
             streamed, with their optimizer's settings.
         process_group: Under torch.distributed, every rank of this group, by default all,
             must make the call. They share the tables' work, and rank 0 writes everything else.
+        link: Tables on SSD share their files with the checkpoint, as hard links. `False` copies
+            them, so that harm to the live folder cannot reach the checkpoint.
     """
     folder = folders.checked_path(path)
     team = Team(process_group, "save", folder)
@@ -64,7 +67,7 @@ def save(
                 team.lead(write_state, generation, f"object-{number}", state, where),
                 {inner: modules.index(module) for inner, module in member.modules.items()},
             )
-        tables, databases = _write_tables(team, generation, modules)
+        tables, databases = _write_tables(team, generation, modules, link)
 
         def commit() -> None:
             saved = [_module(generation, at, module, tables) for at, module in enumerate(modules)]
@@ -93,7 +96,7 @@ def _require_shared(generation: Path) -> None:
 
 
 def _write_tables(
-    team: Team, generation: Path, modules: Sequence[TableModule]
+    team: Team, generation: Path, modules: Sequence[TableModule], link: bool
 ) -> tuple[list[tuple[int, SavedTable]], dict[str, Sequence[File]]]:
     """Returns every block that any rank wrote, as its module and a table of one part."""
     holdings = team.run(_primary_holdings, modules)
@@ -102,7 +105,7 @@ def _write_tables(
     taken = {block for held in offered[: team.rank] for block in held}
 
     def write() -> tuple[list[tuple[int, SavedTable]], dict[str, Sequence[File]]]:
-        writer = PartWriter(generation, team.rank)
+        writer = PartWriter(generation, team.rank, link)
         written = [
             (block[0], _table(holding, writer.write(holding)))
             for block, holding in holdings.items()

@@ -124,6 +124,7 @@ def train(
     checkpoint_every: flags.CheckpointEvery = None,
     memory: flags.Memory = None,
     ssd: flags.Ssd = None,
+    ssd_engine: flags.SsdEngine = None,
     nproc: flags.Nproc = None,
     compress: flags.Compress = None,
     separator: flags.Separator = None,
@@ -137,9 +138,11 @@ def train(
     settings = _config(locals())
     try:
         with showing_progress() as progress:
+            from longtail.training.devices import share_cores
             from longtail.training.loop import train
             from longtail.training.team import is_leader
 
+            share_cores()
             result = train(settings, overwrite=overwrite, resume=resume, progress=progress)
     except KeyboardInterrupt as error:
         stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT, False)

@@ -134,6 +134,12 @@ Ssd = Annotated[
         f"Keep the tables here, behind a cache of --memory or {DEFAULT_CACHE}.",
     ),
 ]
+SsdEngine = Annotated[
+    Text,
+    _flag(
+        _SCALE, "ssd-engine", "NAME", "log or rocksdb. By default log, if its index fits --memory."
+    ),
+]
 Nproc = Annotated[Integer, _flag(_SCALE, "nproc", "N", "Split the work over N processes.", 1)]
 Compress = Annotated[
     Text, _flag(_SCALE, "compress", "NAME", "powersgd shrinks the dense gradients between them.")

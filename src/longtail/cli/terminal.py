@@ -21,6 +21,7 @@ _TITLES = {
     "best_log_loss": "best possible log-loss",
     "out": "wrote",
     "totals_row": "totals left out",
+    "ssd_engine": "SSD engine",
     "ssd_bytes_read": "read from SSD",
     "ssd_bytes_written": "written to SSD",
 }

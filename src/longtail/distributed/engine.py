@@ -74,6 +74,7 @@ class ShardedEngine:
         self._dtype, self._links = exchange_dtype, Links(tables, plan, wire.rank)
         links, named = self._links, {table.name: table for table in tables}
         rule_of = dict(zip(named, rules, strict=True))
+        ssd_engine = plan.topology.ssd_engine
         self._host: ShardHost | None = None
         self._replicas: Replicas | None = None
         self.holdings: list[Holding] = []
@@ -82,11 +83,13 @@ class ShardedEngine:
             self.pending = PendingGradients(wire.device, any(rules))
         try:
             if shards := links.shards[wire.rank]:
-                storages = Storages(shards, named, rule_of, ssd, f"rank-{wire.rank}")
+                storages = Storages(shards, named, rule_of, ssd, f"rank-{wire.rank}", ssd_engine)
                 self._host = ShardHost(links, rule_of, storages, seed, wire)
                 self._hold(self._host.operator, named, is_primary=True)
             if links.replicas:
-                storages = Storages(links.replicas, named, rule_of, ssd, f"replica-{wire.rank}")
+                storages = Storages(
+                    links.replicas, named, rule_of, ssd, f"replica-{wire.rank}", ssd_engine
+                )
                 own = [(named[shard.table], shard) for shard in links.replicas]
                 self._replicas = Replicas(
                     [local_table(t, s, dict(t.features), storages.of(t, s))[0] for t, s in own],

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from longtail.core.block import Block
 from longtail.core.errors import CapacityError, InputError, StorageError
-from longtail.core.storage import SSD, HostMemory, Storage
+from longtail.core.storage import SSD, HostMemory, SsdEngine, Storage
 from longtail.core.table import Pooling, Table
 from longtail.distributed.wire import Wire
 from longtail.kernels.catalog import signature_of
@@ -86,8 +86,9 @@ class Storages:
         rules: Mapping[str, Rule | None],
         ssd: str | os.PathLike[str] | None,
         name: str,
+        engine: SsdEngine,
     ) -> None:
-        self._ssd, self._name = ssd, name
+        self._ssd, self._name, self._engine = ssd, name, engine
         self._pools = {
             shard: (shard.tier, shard.columns, signature_of(table, rules[table.name]).layout.fields)
             for shard in shards
@@ -99,8 +100,7 @@ class Storages:
 
     def of(self, table: Table, shard: Shard) -> Storage | None:
         if isinstance(given := table.storage, SSD):
-            options = {"offload_state": given.offload_state, "fresh": given.fresh}
-            return SSD(given.path / self._name, cache=given.cache, **options)
+            return SSD(**{**vars(given), "path": given.path / self._name})
         if shard not in self._pools:
             return given
         pool = self._pools[shard]
@@ -112,7 +112,9 @@ class Storages:
                 f"The plan keeps table {table.name!r} on SSD; name a folder with "
                 "ShardedEmbeddings(..., ssd=folder), or give the table a storage."
             )
-        return SSD(Path(self._ssd, f"{self._name}-layout-{number}"), cache=cache)
+        return SSD(
+            Path(self._ssd, f"{self._name}-layout-{number}"), cache=cache, engine=self._engine
+        )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """One block of a table, as those who read and write whole rows see it: by the table's own ids."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from longtail.core.block import part_of
 from longtail.core.layout import LAST_STEP, USES, WEIGHT
+from longtail.core.storage import SsdEngine
 from longtail.core.table import Table, Uniform
 from longtail.embeddings.operator import Operator
 from longtail.kernels.memory import CPU
+from longtail.stores.cached import CachedStore
 from longtail.stores.slab import Rows
 from longtail.stores.store import TableStats
 
@@ -20,11 +23,25 @@ _ROWS_AT_ONCE = 1 << 16
 
 @runtime_checkable
 class Disk(Protocol):
+    """What checkpoints need of `SsdStore`."""
+
     holds_whole_rows: bool
     prefixes: dict[int, int]
 
-    def snapshot(self, folder: Path) -> None:
-        """Flushes, and makes `folder`, which must not exist, a hard-link copy of the database."""
+    @property
+    def engine(self) -> SsdEngine: ...
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def stored_rows(self) -> dict[int, int]: ...
+
+    def snapshot(self) -> AbstractContextManager[list[Path]]: ...
+
+    def replace_rows(
+        self, fill: Callable[[Path], None], stored_rows: Mapping[int, int]
+    ) -> None: ...
 
 
 class Holding:
@@ -33,11 +50,12 @@ class Holding:
     def __init__(
         self, operator: Operator, index: int, table: Table, is_primary: bool = True
     ) -> None:
-        self._operator, self._index = operator, index
+        self._operator, self._index = operator, index  # Its stores close when it is dropped.
         self._store, self._catalog = operator.store_of[index], operator.catalog
         self.table, self.rule = table, operator.rules[index]
         self.layout = self._catalog.signatures[index].layout
         _, self.first_column, self.part, self.parts = self._catalog.blocks[index]
+        self.lock = operator.lock
         self.is_primary = is_primary
         """False for all but one of a table's replicas."""
 
@@ -51,7 +69,7 @@ class Holding:
 
     @property
     def disk(self) -> Disk | None:
-        """The database that holds this block's whole rows, if one does."""
+        """The folder that holds this block's whole rows, if one does."""
         store: object = self._store
         return store if isinstance(store, Disk) and store.holds_whole_rows else None
 
@@ -68,19 +86,25 @@ class Holding:
             return torch.ones_like(ids, dtype=torch.bool)
         return part_of(ids, self.parts, self.table.rows is None) == self.part
 
-    def scan(self, rows_at_once: int) -> Iterator[tuple[Tensor, Rows]]:
+    def scan(self, rows_at_once: int, ascending: bool = False) -> Iterator[tuple[Tensor, Rows]]:
+        """Only a table with a `storage` can be asked for `ascending` ids."""
         if self.table.rows is not None and self.part >= self.table.rows:
             return  # An empty part has one row all the same, which no id reaches.
-        for ids, rows in self._store.scan(self._index, rows_at_once):
+        if ascending:
+            assert isinstance(self._store, CachedStore)
+            pieces = self._store.scan(self._index, rows_at_once, ascending)
+        else:
+            pieces = self._store.scan(self._index, rows_at_once)
+        for ids, rows in pieces:
             yield ids if self.table.rows is None else ids * self.parts + self.part, rows
 
     def read(self, ids: Tensor) -> dict[str, Tensor]:
-        with self._operator.lock:
+        with self.lock:
             return self._store.read(self._index, self._local(ids))
 
     def write(self, ids: Tensor, rows: Rows) -> None:
         """Sets whole rows of distinct ids. A field that `rows` lacks becomes zero."""
-        with self._operator.lock:
+        with self.lock:
             self._store.write(self._index, self._local(ids), rows)
 
     def write_weights(self, ids: Tensor, weight: Tensor) -> None:
@@ -91,13 +115,14 @@ class Holding:
             rows |= {USES.name: uses, LAST_STEP.name: torch.full_like(uses, self.step)}
         self.write(ids, rows)
 
-    def restart(self, seed: int, init: Uniform, step: int) -> None:
+    def restart(self, seed: int, init: Uniform, step: int, keeps_rows: bool = False) -> None:
         """Forgets every row, and takes first values from `seed` and `init` from now on."""
         self._catalog.set_origin(self._index, seed, init)
         self._catalog.publish()
         self._catalog.steps[self._index] = step
-        with self._operator.lock:
-            self._store.reset(self._index)
+        if not keeps_rows:
+            with self.lock:
+                self._store.reset(self._index)
 
     def mark_half_loaded(self, is_half_loaded: bool) -> None:
         self._store.is_half_loaded = is_half_loaded
@@ -109,7 +134,7 @@ class Holding:
             stale = (rows[USES.name] < min_uses) | (rows[LAST_STEP.name] < oldest)
             parts.append(ids[stale].to(CPU))
         if len(removed := torch.cat(parts)):
-            with self._operator.lock:
+            with self.lock:
                 self._store.remove(self._index, removed)
         return removed
 

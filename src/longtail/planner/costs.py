@@ -21,10 +21,11 @@ from longtail.planner.inputs import (
 )
 from longtail.planner.popularity import Popularity
 from longtail.stores.footprint import (
-    SSD_INDEX_BYTES_PER_ROW,
+    ENGINE_FOOTPRINTS,
     cache_bytes,
     fixed_bytes,
     growing_bytes,
+    log_bytes,
 )
 
 LINE_BYTES = 64
@@ -36,6 +37,8 @@ SHARD_MS = 0.002
 KEY_BYTES = 8
 SLOT_BYTES = 4
 SMALLEST_CACHE_ROWS = 1024
+# Cold reads beside RocksDB's, as benchmarks/ssd.py measures them.
+READ_SPEEDS = {"rocksdb": 1, "log": 3}
 
 
 class Block(NamedTuple):
@@ -73,6 +76,14 @@ class Cost(NamedTuple):
         return self.lookup_ms + self.update_ms + self.exchange_ms + self.ssd_ms
 
 
+class SsdFolder(NamedTuple):
+    """It is equal for the shards that share a folder when they lie on one rank."""
+
+    of_replicas: bool
+    owner: Hashable
+    buffer_bytes: int
+
+
 class TableModel:
     """The costs of any block of one table, on one cluster under one workload."""
 
@@ -82,6 +93,9 @@ class TableModel:
         self.table, self.topology = table, topology
         self.cache_share = 1.0
         """The part of its storage's cache that counts as this table's, where tables share one."""
+        given = table.storage
+        self.engine = (given.engine or "rocksdb") if isinstance(given, SSD) else topology.ssd_engine
+        self.footprint = ENGINE_FOOTPRINTS[self.engine]
         self.grows = table.rows is None
         self.rows = table.rows or workload.expected_ids.get(table.name, ASSUMED_IDS)
         self.fields = signature.layout.fields
@@ -150,11 +164,11 @@ class TableModel:
         counts = range(1, min(most, size) + 1)
         return bisect.bisect_right(counts, size, key=lambda rows: self.cache_size(columns, rows))
 
-    def folder_of(self, block: Block) -> Hashable | None:
-        """It is equal for the shards that share an SSD folder when they lie on one rank."""
+    def folder_of(self, block: Block) -> SsdFolder | None:
         if block.tier != "ssd":
             return None
-        return block.sharding == "replicated", self.table.storage or self.layout(block.columns)
+        owner = self.table.storage or self.layout(block.columns)
+        return SsdFolder(block.sharding == "replicated", owner, self.footprint.folder_bytes)
 
     def local(self, sharding: Sharding, parts: int, column_blocks: int) -> tuple[int, float]:
         """The bytes and the milliseconds that the table costs every rank, for its own batch."""
@@ -201,7 +215,7 @@ class TableModel:
             lookup_ms += (crossing + fetched) * host_ms
             update_ms += self.trains * fetched * host_ms  # Each miss evicts a changed row.
             if block.tier == "ssd":
-                ssd_ms = 1e3 * misses / topology.ssd_reads_per_second
+                ssd_ms = 1e3 * misses / topology.ssd_reads_per_second / READ_SPEEDS[self.engine]
 
         exchanged = traffic if batches > 1 else 0
         return Cost(
@@ -243,11 +257,13 @@ class TableModel:
         if block.tier == "host":
             host, stored = growing_bytes(layout, block.rows), 0
         else:
-            host, storage = block.rows * SSD_INDEX_BYTES_PER_ROW, self.table.storage
+            host, storage = block.rows * self.footprint.index_bytes_per_row, self.table.storage
             if len(self.fields) > 1 and isinstance(storage, SSD) and not storage.offload_state:
                 host += growing_bytes(RowLayout(block.columns, self.fields[1:]), block.rows)
                 layout = RowLayout(block.columns, self.fields[:1])
             stored = block.rows * (KEY_BYTES + layout.row_bytes)
+            if self.engine == "log":  # Dead rows stay until it has grown this far.
+                stored = log_bytes(block.rows, block.rows * layout.record_offsets[-1])
         if self.topology.device == "cpu":
             return cache, cache + host, 0, stored
         return cache, cache, host, stored

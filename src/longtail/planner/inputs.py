@@ -8,7 +8,7 @@ import torch
 
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES
-from longtail.core.storage import SSD, Storage
+from longtail.core.storage import SSD, SSD_ENGINES, SsdEngine, Storage
 from longtail.planner.settings import (
     as_bytes,
     is_amount,
@@ -70,7 +70,8 @@ class Topology:
         host_bandwidth: From a GPU to its host's memory.
         intra_host_bandwidth: To the other ranks of the same host.
         inter_host_bandwidth: To the ranks of other hosts.
-        ssd_reads_per_second: Rows that a rank can read from SSD at random.
+        ssd_reads_per_second: Rows that a rank can read from SSD at random, through RocksDB.
+        ssd_engine: `"rocksdb"` or `"log"`, for the shards that the planner moves to SSD.
     """
 
     hosts: int
@@ -84,6 +85,7 @@ class Topology:
     intra_host_bandwidth: int
     inter_host_bandwidth: int
     ssd_reads_per_second: float
+    ssd_engine: SsdEngine = "rocksdb"
 
     def __init__(
         self,
@@ -99,6 +101,7 @@ class Topology:
         intra_host_bandwidth: float | str | None = None,
         inter_host_bandwidth: float | str | None = None,
         ssd_reads_per_second: float = 30_000,
+        ssd_engine: SsdEngine = "rocksdb",
     ) -> None:
         where, values = "Topology", vars(self)
         for name, count in (("hosts", hosts), ("devices_per_host", devices_per_host)):
@@ -120,6 +123,8 @@ class Topology:
         reads = ssd_reads_per_second
         require(is_amount(reads) and reads >= 1, where, "ssd_reads_per_second", reads, "1 or more")
         values["ssd_reads_per_second"] = float(reads)
+        require(ssd_engine in SSD_ENGINES, where, "ssd_engine", ssd_engine, "'rocksdb' or 'log'")
+        values["ssd_engine"] = ssd_engine
 
     @property
     def world_size(self) -> int:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from longtail.core.errors import CapacityError, InputError
 from longtail.core.sizes import format_bytes
 from longtail.kernels.catalog import MAX_SLOTS
-from longtail.planner.costs import Block, TableModel
+from longtail.planner.costs import Block, SsdFolder, TableModel
 from longtail.planner.inputs import BY_COLUMN, SHARDINGS, Constraint, Sharding, Tier, tier_of
 from longtail.planner.shards import rows_in_part
 
@@ -44,7 +44,7 @@ class Load(NamedTuple):
     host: np.ndarray
     ssd: np.ndarray
     """[hosts that the site spans], like `host`."""
-    folder: Hashable | None
+    folder: SsdFolder | None
     """Its SSD folder, whose write buffers a rank pays for once."""
 
 

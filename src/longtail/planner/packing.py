@@ -8,7 +8,6 @@ import numpy as np
 
 from longtail.planner.inputs import Topology
 from longtail.planner.options import Load, Option, sites_in_reach
-from longtail.stores.footprint import SSD_FOLDER_BYTES
 
 # Besides the slowest rank, the score weighs the other slow ranks...
 _EVENNESS = 0.1
@@ -112,7 +111,7 @@ class Packing:
             return load.device, load.host
         sites, shards = option.sites, self._folders.get(load.folder)
         is_new = np.ones(sites.ranks.shape) if shards is None else shards[sites.ranks] == 0
-        buffers = is_new * float(SSD_FOLDER_BYTES)
+        buffers = is_new * float(load.folder.buffer_bytes)
         if self._ram_is_the_devices:
             return load.device + buffers, load.host
         firsts = sites.host_of_part.searchsorted(np.arange(len(load.host)))
@@ -218,7 +217,7 @@ class Packing:
             self._folders = {**self._folders, load.folder: after}
             memory = self.device if self._ram_is_the_devices else self.host
             opened = np.sign(after) - np.sign(before)
-            memory += SSD_FOLDER_BYTES * opened.reshape(len(memory), -1).sum(axis=1)
+            memory += load.folder.buffer_bytes * opened.reshape(len(memory), -1).sum(axis=1)
 
 
 class Solution(NamedTuple):

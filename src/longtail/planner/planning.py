@@ -18,7 +18,6 @@ from longtail.planner.search import search
 from longtail.planner.settings import require, require_known
 from longtail.planner.shards import PlannedTable, Shard
 from longtail.rules.rule import Rule
-from longtail.stores.footprint import SSD_FOLDER_BYTES
 
 
 def plan(
@@ -176,7 +175,7 @@ def _shards(solution: Solution) -> Iterable[Shard]:
         if (folder := model.folder_of(block)) is not None and (rank, folder) not in folders:
             folders.add((rank, folder))  # Its first shard carries the write buffers.
             ram = "device_bytes" if model.topology.device == "cpu" else "host_bytes"
-            figures = figures | {ram: figures[ram] + SSD_FOLDER_BYTES}
+            figures = figures | {ram: figures[ram] + folder.buffer_bytes}
         yield Shard(rank=rank, part=part, first_column=first_column, **figures)
 
 

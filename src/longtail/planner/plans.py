@@ -19,7 +19,7 @@ from longtail.planner.shards import PlannedTable, Shard, Stats, add_up, imbalanc
 
 FORMAT = "longtail-plan"
 # Raised whenever a key is added or changes its meaning. Every earlier version must still load.
-VERSION = 1
+VERSION = 2
 
 # Written for people and other programs to read; `from_json` works them out again.
 _DERIVED = ("step_ms", "imbalance", "rank_stats", "table_stats")
@@ -98,10 +98,13 @@ class Plan:
         """The plan and its statistics, with one table, shard or rank to a line."""
         ranks = self.rank_stats()
         times = [stats.total_ms for stats in ranks]
+        topology = as_record(self.topology)
+        if is_first_version := topology["ssd_engine"] == "rocksdb":
+            del topology["ssd_engine"]  # The first release can then read it too.
         content: dict[str, Any] = {
             "format": FORMAT,
-            "version": VERSION,
-            "topology": as_record(self.topology),
+            "version": 1 if is_first_version else VERSION,
+            "topology": topology,
             "dense_bytes": self.dense_bytes,
             "notes": list(self.notes),
             "step_ms": max(times),

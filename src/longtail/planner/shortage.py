@@ -12,7 +12,6 @@ from longtail.planner.inputs import Constraint
 from longtail.planner.menu import Menu
 from longtail.planner.options import Option
 from longtail.planner.packing import Aim, Packing, Placement, Solution
-from longtail.stores.footprint import SSD_FOLDER_BYTES
 
 _EVEN_MEMORY = Aim(byte_ns=1e6)
 
@@ -95,8 +94,9 @@ def _error(
     after = f" after {' and '.join(taken)}" if taken else ""
     size = format_bytes(model.whole_bytes)
     ram = "device_memory" if topology.device == "cpu" else "host_memory"
-    if option.tier == "ssd" and need.setting == ram and need.needed >= SSD_FOLDER_BYTES:
-        place += f" (an SSD folder's write buffers take {format_bytes(SSD_FOLDER_BYTES)})"
+    buffers = model.footprint.folder_bytes
+    if option.tier == "ssd" and need.setting == ram and need.needed >= buffers:
+        place += f" (an SSD folder's write buffers take {format_bytes(buffers)})"
     return CapacityError(
         f"Table {model.table.name!r} ({size} of weights and state) does not fit. "
         f"At best ({option.sharding}, {option.tier} tier) it needs {format_bytes(need.needed)} "

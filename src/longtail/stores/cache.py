@@ -1,9 +1,9 @@
-"""A cache of rows of one layout, shared by some tables, in front of their shelves."""
+"""A cache of rows of one layout, shared by some tables: which row is in which slot."""
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,18 +12,19 @@ from torch import Tensor
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu import cache as books
 from longtail.kernels.cpu.compiling import compiled
-from longtail.kernels.cpu.creation import first_values
+from longtail.kernels.cpu.moving import MOVE
 from longtail.kernels.memory import CPU, Buffer
 from longtail.stores.footprint import CELL_BYTES, index_bits
-from longtail.stores.records import from_records, to_records
+from longtail.stores.io_threads import IoThreads
+from longtail.stores.mover import Mover
+from longtail.stores.records import from_records
 from longtail.stores.segments import number_rows, segment_of
-from longtail.stores.shelf import Shelf
 from longtail.stores.slab import Slab
-from longtail.stores.traffic import Job, Traffic
 
-_MOST_LOADS_WAITING = 4
+_MOST_BATCHES_AHEAD = 4
 _BYTES_AT_ONCE = 16 << 20
 _NOTES_AT_ONCE = 1 << 18
+_NO_MOVES = np.empty(0, MOVE)
 
 
 class Tallies:
@@ -34,6 +35,7 @@ class Tallies:
             (5, len(catalog.tables)), np.int64
         )
         self.limits = np.array([table.rows or 0 for table in catalog.tables], np.int64)
+        self.trains = np.array(list(map(catalog.trains, range(len(catalog.tables)))), np.int64)
 
 
 class OutOfRange(Exception):
@@ -41,9 +43,18 @@ class OutOfRange(Exception):
         self.segment, self.id = segment, id_
 
 
-class _Load(NamedTuple):
-    arrivals: np.ndarray
-    job: Job[tuple[Callable[[], Tensor], np.ndarray]]
+@dataclass(slots=True)
+class Found:
+    """A batch's slots, kept so that its prefetch, its lookup and its step share one probe."""
+
+    segments: np.ndarray
+    """The batch's own, but that their slots lie in `slots`."""
+    ids: Tensor | None
+    """Keeps alive what the segments point to."""
+    slots: np.ndarray
+    distinct: np.ndarray
+    time: int
+    """When its rows were last pinned. It holds until a row as recent as that is ousted."""
 
 
 class Cache:
@@ -52,7 +63,7 @@ class Cache:
         catalog: Catalog,
         tables: Sequence[int],
         capacity: int,
-        traffic: Traffic,
+        threads: IoThreads,
         tallies: Tallies,
     ) -> None:
         self.tables, self.capacity = tuple(tables), capacity
@@ -60,16 +71,16 @@ class Cache:
         self.layout = self.slab.layout
         self.record_bytes = self.layout.record_offsets[-1]
         self.rows_at_once = max(1, min(capacity, _BYTES_AT_ONCE // self.record_bytes))
-        self._catalog, self._traffic, self._tallies = catalog, traffic, tallies
-        self.shelves: list[tuple[Shelf, slice]] = []
-        """Each shelf, with the bytes of a record that it keeps."""
+        self.mover = Mover(catalog, self.slab, threads)
+        self._threads, self._tallies = threads, tallies
         on_host = self.slab.ids.is_cpu
         self._ids = (self.slab.ids if on_host else Buffer((capacity,), torch.int64).tensor).numpy()
         self._notes = Buffer((capacity,), torch.int64).tensor.numpy()
         self._cells = Buffer((CELL_BYTES << index_bits(capacity),), torch.uint8).tensor.numpy()
         self._histogram = np.zeros(books.MOST_USES + 1, np.int64)
-        self._loads: deque[_Load] = deque()
+        self._prefetched: deque[Found] = deque(maxlen=_MOST_BATCHES_AHEAD + 1)
         self._rows_in_use = 0
+        self._time, self._latest_ousted = 0, 0
         self._books = np.zeros((), books.BOOKS)
         self._address = self._books.ctypes.data
         arrays = {
@@ -78,7 +89,8 @@ class Cache:
             "notes": self._notes,
             "histogram": self._histogram,
         }
-        arrays |= {name: getattr(tallies, name) for name in ("limits", "learnt", "lookups")}
+        for name in ("limits", "trains", "learnt", "lookups"):
+            arrays[name] = getattr(tallies, name)
         self._set(**{name: array.ctypes.data for name, array in arrays.items()})
         self._set(
             bits=index_bits(capacity), salt=secrets.randbits(62), capacity=capacity, hand=capacity
@@ -97,7 +109,7 @@ class Cache:
         """
         hits, absent = self._probe(segments, is_lookup=is_lookup, only_wanted=only_wanted)
         if hits + absent + self._rows_loading() > self.capacity:
-            self._install(len(self._loads))
+            self._install(len(self.mover.loads))
             if (
                 not only_wanted
                 and hits + absent > self.capacity
@@ -105,78 +117,104 @@ class Cache:
             ):
                 return False
         self._rows_in_use = hits + self._allocate(absent, counted)
-        now = int(self._books["now"])
-        needed = [
-            (self._notes[load.arrivals["slot"]] >> books.TICK_SHIFT == now).any()
-            for load in self._loads
-        ]
-        self._install(max((at + 1 for at, is_needed in enumerate(needed) if is_needed), default=0))
+        self._install_pinned()
         return True
 
-    def prefetch(self, segments: np.ndarray) -> None:
+    def find(self, segments: np.ndarray, earlier: Found | None, is_lookup: bool) -> Found | None:
+        """As `bring`, but a row that was never trained is `ABSENT`. Returns `None` for False.
+
+        Nothing is probed if the same ids were prefetched or found `earlier`, and are still here.
+        """
+        found = earlier or self._take_prefetched(segments)
+        if found is not None and self.still_holds(found):
+            self._tick(is_lookup)
+            self._pin(found)
+            self._rows_in_use = len(found.distinct)
+            self._install_pinned()
+        else:
+            own, slots = _with_own_slots(segments)
+            if not self.bring(own, is_lookup):
+                return None
+            found = Found(own, None, slots, self._listed(), self._time)
+        self._copy_slots(found, segments, hides_unlearnt=True)
+        return found
+
+    def prefetch(self, segments: np.ndarray, ids: Tensor | None) -> None:
         """Starts loading the rows, unless that would push out those of the batch in use."""
-        self._install(len(self._loads) + 1 - _MOST_LOADS_WAITING)
-        hits, absent = self._probe(segments, is_early=True)
-        room = self.capacity - self._rows_loading()
-        if absent and (
-            hits + absent + self._rows_in_use <= room
-            or number_rows(segments)[0] + self._rows_in_use <= room
-        ):
+        self._install(len(self.mover.loads) + 1 - _MOST_BATCHES_AHEAD)
+        own, slots = _with_own_slots(segments)
+        hits, absent = self._probe(own, is_early=True)
+        room = self.capacity - self._rows_loading() - self._rows_in_use
+        if not absent or hits + absent <= room or number_rows(own)[0] <= room:
             self._allocate(absent, counted=True)
+            self._prefetched.append(Found(own, ids, slots, self._listed(), self._time))
+            if absent and not self.mover.gains_by_overlap:
+                self._install(len(self.mover.loads))
 
-    def hide_unlearnt(self) -> None:
-        """Makes the slots that `bring` just gave `ABSENT` where the row was never trained."""
-        compiled(books.hide_unlearnt).ctypes(self._address)
+    def still_holds(self, found: Found) -> bool:
+        return found.time > self._latest_ousted
 
-    def mark_changed(self) -> None:
+    def admit(self, lookups: Sequence[tuple[Found, np.ndarray]], keep: bool) -> None:
+        """Gives the segments of lookups that still hold all their slots, for a step."""
+        self._tick()
+        for found, segments in lookups:
+            self._pin(found)
+            self._copy_slots(found, segments, hides_unlearnt=False)
+            if keep:
+                self.mark_changed(only_trained=True)
+
+    def mark_changed(self, only_trained: bool = False) -> None:
         """Notes that the rows which `bring` just gave are about to be written."""
-        compiled(books.mark_changed).ctypes(self._address)
+        compiled(books.mark_changed).ctypes(self._address, only_trained)
 
     def flush(self) -> None:
-        """Brings the shelves up to date, and leaves the background thread idle."""
-        self._install(len(self._loads))
+        """Brings the backings up to date, and leaves the background threads idle."""
+        self._install(len(self.mover.loads))
         for slots in self._dirty_slots():
-            moves = np.empty(len(slots), books.MOVE)
+            moves = np.empty(len(slots), MOVE)
             moves["slot"], moves["id"] = slots, self._ids[slots]
             moves["table"] = self._notes[slots] >> books.TABLE_SHIFT & books.MAX_TABLES
-            leave = self._departure(moves)
-            with self._traffic.all_or_nothing():
-                self._traffic.write(leave)
+            with self._threads.all_or_nothing():
+                self._exchange(moves, _NO_MOVES)
                 self._notes[slots] &= ~books.DIRTY
-            self._traffic.wait(writes_left=1)
-        self._traffic.wait(writes_left=0)
+            self._threads.wait(writes_left=1)
+        self._threads.wait(writes_left=0)
 
-    def scan(self, table: int, rows_at_once: int) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    def scan(
+        self, table: int, rows_at_once: int, ascending: bool
+    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         self.flush()
-        (first, span), *others = self.shelves
-        for ids, stored in first.scan(table, rows_at_once):
-            records = np.empty((len(ids), self.record_bytes), np.uint8)
-            records[:, span] = stored
-            for shelf, rest in others:
-                shelf.get(np.full(len(ids), table), ids, records[:, rest])
+        for ids, records in self.mover.scan(table, rows_at_once, ascending):
             yield torch.from_numpy(ids), from_records(self.layout, records)
 
     def remove(self, table: int, ids: np.ndarray) -> None:
         """Forgets some learnt rows of a table. The other rows stay in the cache."""
         self.flush()
-        with self._traffic.all_or_nothing():
-            for shelf, _ in self.shelves:
-                shelf.remove(table, ids)
+        with self._threads.all_or_nothing():
+            for share in self.mover.shares:
+                share.backing.remove(int(share.prefixes[table]), ids)
             self._tallies.learnt[table] -= len(ids)
             for start in range(0, len(ids), self.rows_at_once):
                 self._reload(table, ids[start : start + self.rows_at_once])
+            self._latest_ousted = self._time
 
     def clear(self, table: int) -> None:
         """Forgets all of a table's rows, and empties the cache."""
         self.flush()
-        with self._traffic.all_or_nothing():
-            if self._books["used"]:
-                self._cells.fill(0)
-                self._set(used=0, hand=self.capacity)
-            if self._tallies.learnt[table]:
-                for shelf, _ in self.shelves:
-                    shelf.clear(table)
+        with self._threads.all_or_nothing():
+            self.empty()
+            for share in self.mover.shares if self._tallies.learnt[table] else ():
+                share.backing.clear(int(share.prefixes[table]))
             self._tallies.learnt[table] = 0
+
+    def empty(self) -> None:
+        """Drops every row, changed or not, and leaves the background threads idle."""
+        self._install(len(self.mover.loads))
+        self._threads.wait(writes_left=0)
+        if self._books["used"]:
+            self._cells.fill(0)
+            self._set(used=0, hand=self.capacity)
+        self._latest_ousted = self._time
 
     def _dirty_slots(self) -> Iterator[np.ndarray]:
         notes = self._notes[: int(self._books["used"])]
@@ -188,13 +226,12 @@ class Cache:
     def _reload(self, table: int, ids: np.ndarray) -> None:
         """Fetches again those of the rows that are here, as if they had never been used."""
         slots = torch.empty(len(ids), dtype=torch.int32, device=CPU)
-        segment = segment_of(table, torch.from_numpy(ids), slots)
-        self._probe(segment)
-        moves = np.empty(len(ids), books.MOVE)
+        self._probe(segment_of(table, torch.from_numpy(ids), slots))
+        moves = np.empty(len(ids), MOVE)
         moves["slot"], moves["table"], moves["id"] = slots.numpy(), table, ids
         if len(moves := moves[moves["slot"] >= 0]):
             self._notes[moves["slot"]] = table << books.TABLE_SHIFT | books.LOADING
-            self._loads.append(_Load(moves, self._traffic.read(lambda: self._fetch(moves))))
+            self._exchange(_NO_MOVES, moves)
             self._install(1)
 
     def _set(self, **values: int) -> None:
@@ -202,7 +239,12 @@ class Cache:
             self._books[name] = value
 
     def _rows_loading(self) -> int:
-        return sum(len(load.arrivals) for load in self._loads)
+        return sum(len(load.moves) for load in self.mover.loads)
+
+    def _tick(self, is_lookup: bool = False, is_early: bool = False) -> None:
+        self._threads.wait()
+        self._time += 1
+        self._set(now=self._time & books.TICKS, counts_use=is_lookup, is_early=is_early)
 
     def _probe(
         self,
@@ -212,78 +254,87 @@ class Cache:
         only_wanted: bool = False,
     ) -> tuple[int, int]:
         """Returns the number of distinct rows that are here, and of ids that are not."""
-        self._traffic.wait()
-        self._segments = segments  # The books hold its address.
+        self._tick(is_lookup, is_early)
+        # The books hold the addresses of these two.
+        self._segments, self._distinct = segments, np.empty(segments["count"].sum(), np.int32)
         self._set(segments=segments.ctypes.data, segment_count=len(segments))
-        now = int(self._books["now"]) + 1 & books.TICKS
-        self._set(now=now, counts_use=is_lookup, is_early=is_early, only_wanted=only_wanted)
+        self._set(distinct=self._distinct.ctypes.data, only_wanted=only_wanted)
         compiled(books.probe).ctypes(self._address)
         if self._books["bad_segment"] >= 0:
             raise OutOfRange(int(self._books["bad_segment"]), int(self._books["bad_id"]))
-        return int(self._books["hits"]), int(self._books["absent"])
+        if is_lookup or is_early:
+            compiled(books.touch).ctypes(self._address)
+        return int(self._books["distinct_count"]), int(self._books["absent"])
+
+    def _listed(self) -> np.ndarray:
+        return self._distinct[: int(self._books["distinct_count"])]
+
+    def _pin(self, found: Found) -> None:
+        self._distinct, found.time = found.distinct, self._time
+        self._set(distinct=found.distinct.ctypes.data, distinct_count=len(found.distinct))
+        compiled(books.touch).ctypes(self._address)
+
+    def _copy_slots(self, found: Found, segments: np.ndarray, hides_unlearnt: bool) -> None:
+        both = found.segments.ctypes.data, segments.ctypes.data, len(segments)
+        compiled(books.copy_slots).ctypes(self._address, *both, hides_unlearnt)
+
+    def _take_prefetched(self, segments: np.ndarray) -> Found | None:
+        difference = np.empty(1, np.int64)
+        for at, found in enumerate(self._prefetched):
+            if np.array_equal(found.segments["count"], segments["count"]):
+                both = found.segments.ctypes.data, segments.ctypes.data, len(segments)
+                compiled(books.compare_ids).ctypes(*both, difference.ctypes.data)
+                if not difference[0]:
+                    del self._prefetched[at]
+                    return found
+        return None
 
     def _allocate(self, absent: int, counted: bool) -> int:
         """Starts loading what the last probe missed. Returns how many rows that is."""
         if absent == 0:
             return 0
-        arrivals, departures = np.empty((2, absent), books.MOVE)
+        arrivals, departures = np.empty((2, absent), MOVE)
         self._set(arrivals=arrivals.ctypes.data, departures=departures.ctypes.data)
         allocate = compiled(books.allocate)
-        with self._traffic.all_or_nothing():
+        with self._threads.all_or_nothing():
             allocate.ctypes(self._address)
+            ousted = self._time - int(self._books["least_age"])
+            self._latest_ousted = max(self._latest_ousted, ousted)
             arrivals = arrivals[: int(self._books["arrival_count"])]
-            departures = departures[: int(self._books["departure_count"])]
-            # The read goes first, since training waits for it. No row both leaves and arrives.
-            leave = self._departure(departures) if len(departures) else None
-            self._loads.append(_Load(arrivals, self._traffic.read(lambda: self._fetch(arrivals))))
-            if leave is not None:
-                self._traffic.write(leave)
+            self._exchange(departures[: int(self._books["departure_count"])], arrivals)
         if counted:
             self._tally(self._tallies.misses, arrivals["table"])
         return len(arrivals)
 
-    def _departure(self, moves: np.ndarray) -> Callable[[], None]:
-        """Copies rows out of their slots now. Returns the work of shelving them."""
-        rows = self.slab.read(torch.from_numpy(moves["slot"].copy()))
-        on_host = self._traffic.to_host(to_records(self.layout, rows))
-        self._tally(self._tallies.rows_written, moves["table"])
+    def _exchange(self, departures: np.ndarray, arrivals: np.ndarray) -> None:
+        self._tally(self._tallies.rows_written, departures["table"])
+        self.mover.exchange(departures, arrivals)
 
-        def shelve() -> None:
-            records = on_host().numpy()
-            for shelf, span in self.shelves:
-                shelf.put(moves["table"], moves["id"], records[:, span])
-
-        return shelve
-
-    def _fetch(self, moves: np.ndarray) -> tuple[Callable[[], Tensor], np.ndarray]:
-        """Runs in the background. A row that no shelf has gets its first value and zero state."""
-        tables, ids = moves["table"], moves["id"]
-        records = np.zeros((len(moves), self.record_bytes), np.uint8)
-        found, *_ = [shelf.get(tables, ids, records[:, span]) for shelf, span in self.shelves]
-        weight_bytes = self.layout.field_bytes(self.layout.fields[0])
-        for table in np.unique(tables[~found]).tolist():
-            new = np.flatnonzero(~found & (tables == table))
-            first = first_values(self._catalog, table, torch.from_numpy(ids[new]))
-            records[new, :weight_bytes] = first.view(torch.uint8).numpy()
-        return self._traffic.to_device(torch.from_numpy(records)), found
+    def _install_pinned(self) -> None:
+        """Waits for the loads that bring rows of the batch in hand, and for those before them."""
+        now, count = int(self._books["now"]), 0
+        for at, load in enumerate(self.mover.loads, 1):
+            if (self._notes[load.moves["slot"]] >> books.TICK_SHIFT == now).any():
+                count = at
+        self._install(count)
 
     def _install(self, count: int) -> None:
-        """Waits for the oldest loads, and puts their rows in their slots."""
-        self._traffic.check()
+        """Waits for the oldest loads, and lets their rows be used."""
+        self._threads.check()
         for _ in range(count):
-            arrivals, job = self._loads[0]
-            job.wait()
-            self._traffic.check()
-            arrived, found = job.result
-            with self._traffic.all_or_nothing():
-                slots = torch.from_numpy(arrivals["slot"].copy())
-                self.slab.write(slots, from_records(self.layout, arrived()))
-                if not self.slab.ids.is_cpu:
-                    self.slab.ids[slots] = torch.from_numpy(arrivals["id"].copy()).to(self.slab.ids)
-                self._notes[arrivals["slot"]] ^= np.where(found, 0, books.UNLEARNT) | books.LOADING
-                self._tally(self._tallies.rows_read, arrivals["table"][found])
-                self._loads.popleft()
+            self.mover.await_load()
+            with self._threads.all_or_nothing():
+                for moves, found in self.mover.finish_load():
+                    self._notes[moves["slot"]] ^= np.where(found, 0, books.UNLEARNT) | books.LOADING
+                    self._tally(self._tallies.rows_read, moves["table"][found])
 
     @staticmethod
     def _tally(counts: np.ndarray, tables: np.ndarray) -> None:
         counts += np.bincount(tables, minlength=len(counts))
+
+
+def _with_own_slots(segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    own, ends = segments.copy(), segments["count"].cumsum()
+    slots = np.empty(segments["count"].sum(), np.int32)
+    own["slots"] = slots.ctypes.data + slots.itemsize * (ends - segments["count"])
+    return own, slots

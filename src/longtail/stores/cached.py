@@ -4,7 +4,9 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,12 +20,13 @@ from longtail.kernels.memory import CPU, device_memory
 from longtail.stores.budget import Budget
 from longtail.stores.cache import Cache, OutOfRange, Tallies
 from longtail.stores.footprint import cache_bytes
+from longtail.stores.host import HostBacking
+from longtail.stores.io_threads import IoThreads
+from longtail.stores.mover import Share
 from longtail.stores.segments import number_rows, segment_array, segment_of, segments_of
-from longtail.stores.shelf import MemoryShelf, Shelf
 from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows
 from longtail.stores.store import CacheStats, Lookup, Store, TableStats
-from longtail.stores.traffic import Traffic
 
 _MOST_HINTS = 4
 
@@ -38,21 +41,20 @@ class CachedStore(Store):
         self._size, self._budget = storage.cache, Budget(catalog, tables)
         share = self._budget.share_within(storage.cache)
         self._refuse_what_cannot_fit(share)
-        self._tallies, self._traffic = Tallies(catalog), Traffic(catalog.device)
-        self._in_memory: MemoryShelf | None = None
+        self._tallies, self._threads = Tallies(catalog), IoThreads(catalog.device)
         self._user = threading.get_ident()
         self._hints: deque[Batch] = deque(maxlen=_MOST_HINTS)
         try:
             self._caches = [
                 Cache(
-                    catalog, own, self._budget.capacity(layout, share), self._traffic, self._tallies
+                    catalog, own, self._budget.capacity(layout, share), self._threads, self._tallies
                 )
                 for layout, own in self._budget.groups.items()
             ]
             self._cache_of = {table: cache for cache in self._caches for table in cache.tables}
             self._open()
         except BaseException:
-            self._traffic.stop()
+            self._threads.stop()
             raise
         self._routes = {cache: catalog.routes_of(cache.tables) for cache in self._caches}
         self._trained_routes = {
@@ -67,21 +69,21 @@ class CachedStore(Store):
         for _ in range(len(self._hints)):
             with contextlib.suppress(IdError):  # That batch's own lookup will say so.
                 self.prefetch(self._hints.popleft())
-        self._find(lookup.host, is_lookup=True)
+        self._find(lookup, is_lookup=True)
 
     def refresh(self, lookup: Lookup) -> bool:
-        self._find(lookup.host, is_lookup=False)
+        self._find(lookup, is_lookup=False)
         return True
 
     def prefetch(self, host: Batch) -> None:
-        self._traffic.check()
+        self._threads.check()
         if threading.get_ident() != self._user:
             # It could take slots from under a running kernel, so it waits for the next lookup.
             self._hints.append(host)
             return
         for cache, routes in self._routes.items():
             try:
-                cache.prefetch(segments_of([host], routes))
+                cache.prefetch(segments_of([host], routes), host.ids)
             except OutOfRange as stray:
                 raise faults.bad_id(self.catalog, int(routes[stray.segment]), stray.id) from None
 
@@ -90,6 +92,11 @@ class CachedStore(Store):
         for cache, routes in self._trained_routes.items():
             if keep:
                 self._before_change()
+            found: list[Any] = [lookup.found.get(cache) for lookup in lookups]
+            if all(own is not None and cache.still_holds(own) for own in found):
+                every_route = (segments_of([host], self._routes[cache]) for host in hosts)
+                cache.admit(list(zip(found, every_route, strict=True)), keep)
+                continue
             segments = segments_of(hosts, routes)
             if not cache.bring(segments):
                 too_small.append(cache)
@@ -114,8 +121,10 @@ class CachedStore(Store):
             cache.mark_changed()
             cache.slab.write(slots, {name: values[span] for name, values in rows.items()})
 
-    def scan(self, table: int, rows_at_once: int) -> Iterator[tuple[Tensor, Rows]]:
-        return self._cache_of[table].scan(table, rows_at_once)
+    def scan(
+        self, table: int, rows_at_once: int, ascending: bool = False
+    ) -> Iterator[tuple[Tensor, Rows]]:
+        return self._cache_of[table].scan(table, rows_at_once, ascending)
 
     def remove(self, table: int, ids: Tensor) -> None:
         self._before_change()
@@ -128,9 +137,11 @@ class CachedStore(Store):
     def stats(self, table: int) -> TableStats:
         cache, tallies = self._cache_of[table], self._tallies
         size = cache_bytes(cache.layout, cache.capacity) // len(cache.tables)
+        for backing, prefixes, _, _ in cache.mover.shares:
+            size += backing.bytes_in_memory(int(prefixes[table]))
         return TableStats(
             self.catalog.tables[table].rows or int(tallies.learnt[table]),
-            size + (self._in_memory.bytes_of(table) if self._in_memory else 0),
+            size,
             CacheStats(
                 cache.capacity,
                 int(tallies.lookups[table]),
@@ -141,44 +152,38 @@ class CachedStore(Store):
         )
 
     def close(self) -> None:
-        if self._traffic.is_forked:
+        if self._threads.is_forked:
             return
-        if self._traffic.is_current_thread:
-            # The garbage collector has struck in the background thread, which closing waits for.
+        if self._threads.is_current_thread:
+            # The garbage collector has struck in a background thread, which closing waits for.
             threading.Thread(target=self.close, daemon=False).start()
             return
         with signals_deferred():
             self._close()
 
     def _close(self) -> None:
-        self._traffic.stop()
+        self._threads.stop()
 
     def _before_change(self) -> None:
         """Called before any row, step count or origin changes."""
 
     def _open(self) -> None:
-        """Puts shelves behind the caches."""
-        self._in_memory = MemoryShelf(
-            {at: cache.record_bytes for at, cache in self._cache_of.items()}
-        )
+        """Puts backings behind the caches."""
+        backing = HostBacking({at: cache.record_bytes for at, cache in self._cache_of.items()})
+        prefixes = np.arange(len(self.catalog.tables))
         for cache in self._caches:
-            self._shelve(cache, self._in_memory, 0, cache.record_bytes)
+            cache.mover.shares = [Share(backing, prefixes, 0, cache.record_bytes)]
 
-    @staticmethod
-    def _shelve(cache: Cache, shelf: Shelf, start: int, stop: int) -> None:
-        if start < stop:
-            cache.shelves.append((shelf, slice(start, stop)))
-
-    def _find(self, host: Batch, is_lookup: bool) -> None:
+    def _find(self, lookup: Lookup, is_lookup: bool) -> None:
         for cache, routes in self._routes.items():
-            segments = segments_of([host], routes)
+            segments = segments_of([lookup.host], routes)
             try:
-                fits = cache.bring(segments, is_lookup)
+                found = cache.find(segments, lookup.found.get(cache), is_lookup)
             except OutOfRange as stray:
                 raise faults.bad_id(self.catalog, int(routes[stray.segment]), stray.id) from None
-            if not fits:
-                raise self._too_small(host)
-            cache.hide_unlearnt()
+            if found is None:
+                raise self._too_small(lookup.host)
+            lookup.found[cache] = found
 
     def _too_small(self, host: Batch) -> CapacityError:
         counts = {

@@ -1,24 +1,32 @@
 """An SSD folder: its lock, and the manifest that says what it holds and whether it is whole."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
+import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
 from longtail.core.errors import StorageError
-from longtail.core.storage import SSD
+from longtail.core.storage import SSD, SSD_ENGINES, SsdEngine
 from longtail.core.table import Uniform
 from longtail.kernels import generator
 from longtail.kernels.catalog import Catalog
+from longtail.stores.backing import engine_named
 from longtail.stores.disk import LITTER, sync
 
-VERSION = 1
+if sys.platform != "win32":
+    import fcntl
+
+# A folder is marked with the first version that could open it.
+_VERSIONS = {"rocksdb": 1, "log": 2}
+VERSION = max(_VERSIONS.values())
 MANIFEST, LOCK, ROWS = "longtail-ssd.json", "longtail-ssd.lock", "rows"
+# Files on their way to a checkpoint or from one.
+STAGING = "rows.staging"
 _DRAFT = MANIFEST + ".draft"
 _LARGEST_MANIFEST = 64 << 20
 _START_OVER = "give SSD(..., fresh=True) to delete its rows"
@@ -32,7 +40,8 @@ def _close_inherited_locks() -> None:
         lock.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited_locks)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 @dataclass(frozen=True)
@@ -70,13 +79,18 @@ def describe(catalog: Catalog, table: int) -> dict[str, Any]:
 class Folder:
     """Holds the folder's lock from its creation until `release`.
 
-    `tables` are descriptions; a table's position among them is its prefix in the database.
+    `tables` are descriptions; a table's position among them is its prefix in the engine.
     `progress` is `None` if the folder starts empty.
     """
 
     def __init__(self, ssd: SSD, tables: list[dict[str, Any]]) -> None:
         self.path, self._ssd, self._tables = ssd.path, ssd, tables
         self.is_in_use, self._sequence = False, 0
+        if sys.platform == "win32":
+            raise StorageError(
+                "Tables on SSD need Linux or macOS. On Windows, run under WSL, or keep the tables "
+                "in memory."
+            )
         with self._explained():
             self.path.mkdir(parents=True, exist_ok=True)
             self._refuse_foreign_files()
@@ -85,7 +99,10 @@ class Folder:
         try:
             with self._explained():
                 self._take_lock()
+                self.engine = ssd.engine or self._engine_left()
                 self.progress = self._progress_left()
+                for left_by_a_kill in self.path.glob(f"{STAGING}*"):
+                    shutil.rmtree(left_by_a_kill, ignore_errors=True)
         except BaseException:
             self._lock.close()
             raise
@@ -94,12 +111,14 @@ class Folder:
         """From here until `mark_closed`, the rows on disk are not to be trusted."""
         self._write_manifest(None, None)
         self.is_in_use = True
-        if self.progress is None and (self.path / ROWS).exists():
+
+    def delete_rows(self) -> None:
+        if (self.path / ROWS).exists():
             with self._explained():
                 shutil.rmtree(self.path / ROWS)
 
     def mark_closed(self, progress: list[Progress], sequence: int) -> None:
-        """`sequence` is the database's count of writes, which ties the manifest to its files."""
+        """`sequence` is the engine's count of writes, which ties the manifest to its files."""
         self._write_manifest(progress, sequence)
 
     def check_sequence(self, sequence: int) -> None:
@@ -131,13 +150,22 @@ class Folder:
                 "or give this one another folder."
             ) from None
 
+    def _engine_left(self) -> SsdEngine:
+        """It outlasts `fresh=True`, so that a crash changes no engine."""
+        with contextlib.suppress(FileNotFoundError, ValueError, AttributeError, RecursionError):
+            if (name := self._manifest().get("engine")) in SSD_ENGINES:
+                return SSD_ENGINES[SSD_ENGINES.index(name)]
+        return "rocksdb"
+
+    def _manifest(self) -> Any:
+        with (self.path / MANIFEST).open("rb") as file:
+            return json.loads(file.read(_LARGEST_MANIFEST))
+
     def _progress_left(self) -> list[Progress] | None:
         if self._ssd.fresh or not (self.path / MANIFEST).exists():
             return None
-        with (self.path / MANIFEST).open("rb") as file:
-            text = file.read(_LARGEST_MANIFEST)
         try:
-            return self._read(json.loads(text))
+            return self._read(self._manifest())
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise StorageError(
                 f"{self.path / MANIFEST} is damaged; restore it, or {_START_OVER}."
@@ -151,12 +179,17 @@ class Folder:
                 f"{self.path} was not closed cleanly, so its rows may be from different steps. To "
                 f"go on, {_START_OVER}, and load a checkpoint."
             )
+        if (engine := manifest.get("engine", "rocksdb")) != self.engine:
+            raise StorageError(
+                f"{self.path} holds rows of the engine {engine!r}, not {self.engine!r}. Leave out "
+                f"`engine` to open it, move its rows with a checkpoint, or {_START_OVER}."
+            )
         if cause := self._difference(manifest):
             raise StorageError(
                 f"{self.path} holds other tables than these: {cause}. Build them as before, use "
                 f"another folder, or {_START_OVER}."
             )
-        if not (self.path / ROWS / "CURRENT").exists():
+        if not (self.path / ROWS / engine_named(self.engine).METADATA[0]).exists():
             raise StorageError(
                 f"The rows that belong in {self.path / ROWS} are missing; restore them, or "
                 f"{_START_OVER}."
@@ -181,7 +214,8 @@ class Folder:
 
     def _write_manifest(self, progress: list[Progress] | None, sequence: int | None) -> None:
         manifest = {
-            "version": VERSION,
+            "version": _VERSIONS[self.engine],
+            "engine": self.engine,
             "generator": generator.VERSION,
             "offload_state": self._ssd.offload_state,
             "tables": self._tables,

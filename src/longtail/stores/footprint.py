@@ -1,5 +1,7 @@
 """How much memory each kind of store takes. The stores and the planner both count by this."""
 
+from typing import NamedTuple
+
 from longtail.core.layout import RowLayout
 
 ID_BYTES = 8
@@ -8,11 +10,32 @@ CELL_BYTES = 16
 CACHE_SLOT_BYTES = 8
 _SMALLEST_INDEX_BITS = 6
 
-# RocksDB's use of host memory. A folder has its buffers however many tables share it and however
-# small they are, since each write of a row takes new room in them.
-SSD_WRITE_BUFFERS, SSD_WRITE_BUFFER_BYTES = 3, 64 << 20
-SSD_FOLDER_BYTES = SSD_WRITE_BUFFERS * SSD_WRITE_BUFFER_BYTES
-SSD_INDEX_BYTES_PER_ROW = 3
+ROCKSDB_BUFFERS, ROCKSDB_BUFFER_BYTES = 3, 64 << 20
+
+
+class EngineFootprint(NamedTuple):
+    """An SSD engine's use of host memory."""
+
+    folder_bytes: int
+    """Write buffers, which a folder has however many tables share it and however small they are."""
+    index_bytes_per_row: int
+
+
+ENGINE_FOOTPRINTS = {
+    "rocksdb": EngineFootprint(ROCKSDB_BUFFERS * ROCKSDB_BUFFER_BYTES, 3),
+    "log": EngineFootprint(32 << 20, 20),
+}
+
+# What the log stores beside each record: its checksum and its key.
+LOG_ROW_OVERHEAD = 14
+
+
+def log_bytes(rows: int, record_bytes: int) -> int:
+    """The size beyond which a log is cleaned, for live rows with that many bytes of records.
+
+    Very narrow rows are allowed more, or cleaning would do little but move live ones.
+    """
+    return max(record_bytes * 15 // 8, (record_bytes + rows * LOG_ROW_OVERHEAD) * 4 // 3)
 
 
 def index_bits(rows: int) -> int:

@@ -12,19 +12,17 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import rocksdict
-import torch
-from torch import Tensor
 
 from longtail.core.errors import StorageError
-from longtail.core.layout import RowLayout
-from longtail.stores.footprint import SSD_WRITE_BUFFER_BYTES, SSD_WRITE_BUFFERS
-from longtail.stores.records import from_records
+from longtail.stores.backing import DiskEngine, Pieces, Widths
+from longtail.stores.footprint import ROCKSDB_BUFFER_BYTES, ROCKSDB_BUFFERS
+from longtail.stores.records import RowBuffer
 
 _KEY = np.dtype([("prefix", ">u2"), ("id", ">u8")])
 _SIGN = np.uint64(1 << 63)
@@ -47,28 +45,33 @@ def _disown_inherited_databases() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(database))
 
 
-os.register_at_fork(after_in_child=_disown_inherited_databases)
+if hasattr(os, "register_at_fork"):  # On Windows, a checkpoint's database can still be read.
+    os.register_at_fork(after_in_child=_disown_inherited_databases)
 
 
 def _options(create: bool) -> Any:
     blocks = rocksdict.BlockBasedOptions()
     blocks.set_bloom_filter(10, False)
-    blocks.set_block_size(4096)
+    # A read copies and checks a whole block. Prefix-coding the index makes room for small ones.
+    blocks.set_block_size(2048)
+    blocks.set_index_block_restart_interval(16)
     blocks.disable_cache()  # Hot rows are in our own cache, and warm ones in the system's.
     # Outside raw mode, rocksdict may unpickle a value.
     options = rocksdict.Options(raw_mode=True)
     options.create_if_missing(create)
     options.set_block_based_table_factory(blocks)
     options.set_compression_type(rocksdict.DBCompressionType.none())
-    options.set_write_buffer_size(SSD_WRITE_BUFFER_BYTES)
-    options.set_max_write_buffer_number(SSD_WRITE_BUFFERS)
+    options.set_write_buffer_size(ROCKSDB_BUFFER_BYTES)
+    options.set_max_write_buffer_number(ROCKSDB_BUFFERS)
     # Larger files keep a large table within the usual limit on open files.
     options.set_target_file_size_base(256 * _MB)
-    # Compaction competes with training for cores. These halve its work, for some more disk.
-    options.set_max_bytes_for_level_base(1024 * _MB)
-    options.set_max_bytes_for_level_multiplier(5)
+    # Compaction competes with training for cores. Fewer and larger merges cut its work, for some
+    # more disk.
+    options.set_min_write_buffer_number_to_merge(2)
     options.set_level_zero_file_num_compaction_trigger(12)
     options.set_level_zero_slowdown_writes_trigger(28)
+    options.set_max_bytes_for_level_base(2048 * _MB)
+    options.set_max_bytes_for_level_multiplier(5)
     options.set_memtable_prefix_bloom_ratio(0.02)
     options.set_memtable_whole_key_filtering(True)
     options.set_keep_log_file_num(2)
@@ -104,19 +107,30 @@ def _exhaust(calls: Iterator[object]) -> None:
     collections.deque(calls, maxlen=0)
 
 
-class Database:
+class Database(DiskEngine):
+    """With `shown_as`, `folder` stands in for one that is only read."""
+
+    METADATA: ClassVar[tuple[str, ...]] = ("CURRENT", "MANIFEST-*")
+    DATA_SUFFIX: ClassVar[str] = ".sst"
+    # A multi-get waits for one block after another, so it takes many to keep a disk busy.
+    readers = 8
+
     def __init__(
-        self, folder: Path, create: bool, shown_as: Path | None = None, compacts: bool = True
+        self, folder: Path, widths: Widths, create: bool, shown_as: Path | None = None
     ) -> None:
-        self._folder = shown_as or folder
+        self._folder, self._widths = shown_as or folder, widths
         options = _options(create)
-        options.set_disable_auto_compactions(not compacts)
+        if shown_as is not None:
+            options.set_disable_auto_compactions(True)
+            options.set_max_open_files(64)  # Or opening it would read every file's index.
         with _explained(self._folder):
             # On reopening, the table options count only if they are given for the family too.
             self._db = rocksdict.Rdict(str(folder), options, column_families={"default": options})
         # The live folder is never trusted after a crash, so a log would be wasted.
         self._unlogged = rocksdict.WriteOptions()
         self._unlogged.disable_wal = True  # type: ignore[method-assign, assignment]
+        # A batch's keys ascend, so each is looked for from where the last one went.
+        self._unlogged.memtable_insert_hint_per_batch = True
         _databases.add(self)
 
     @property
@@ -124,7 +138,7 @@ class Database:
         """The number of writes that the database has ever taken."""
         return self._db.latest_sequence_number()
 
-    def get(self, prefixes: np.ndarray, ids: np.ndarray, records: np.ndarray) -> np.ndarray:
+    def get(self, prefixes: np.ndarray, ids: np.ndarray, into: RowBuffer) -> np.ndarray:
         found, order = np.zeros(len(ids), bool), np.lexsort((ids, prefixes))
         for start in range(0, len(ids), _ROWS_A_READ):
             places = order[start : start + _ROWS_A_READ]
@@ -132,7 +146,7 @@ class Database:
                 values: Any = self._db.get(_keys(prefixes[places], ids[places]))
             places = places[np.fromiter(map(bool, values), bool, len(places))]
             found[places] = True
-            records[places] = self._records(filter(None, values), len(places), records.shape[1])
+            into.fill(places, self._records(filter(None, values), len(places), into.width))
         return found
 
     def put(self, prefixes: np.ndarray, ids: np.ndarray, records: np.ndarray) -> None:
@@ -157,7 +171,7 @@ class Database:
         self._write(batch)
 
     def scan(
-        self, prefix: int, width: int, rows_at_once: int
+        self, prefix: int, rows_at_once: int, ascending: bool = False
     ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
         # `items()` would end early and silently at a damaged block; a cursor has a status.
         with _explained(self._folder):
@@ -179,28 +193,58 @@ class Database:
                     return
                 stored = self._records(keys, len(keys), _KEY.itemsize).view(_KEY)[:, 0]
                 ids = (stored["id"] ^ _SIGN).view(np.int64)
-                yield ids, self._records(values, len(keys), width)
+                yield ids, self._records(values, len(keys), self._widths[prefix])
         finally:
             del cursor  # It would keep the database open for as long as a traceback lives.
+
+    def bytes_in_memory(self, prefix: int) -> int:
+        return 0
 
     def flush(self) -> None:
         with _explained(self._folder):
             self._db.flush()
 
-    def snapshot(self, folder: Path) -> None:
-        """Makes `folder` a copy of the database, of hard links where the file system allows."""
+    @contextlib.contextmanager
+    def snapshot(self, staging: Path) -> Iterator[list[Path]]:
+        """The links in `staging` keep the files that compaction deletes meanwhile."""
         self.flush()
         checkpoint = rocksdict.Checkpoint(self._db)
         try:
-            with _explained(folder):
-                checkpoint.create_checkpoint(str(folder))
+            with _explained(self._folder):
+                checkpoint.create_checkpoint(str(staging))
+            with _opened_unchanged(staging, {}, shown_as=self._folder) as copy:
+                if copy.sequence != self.sequence:
+                    raise StorageError(
+                        f"The MANIFEST file in {self._folder} is damaged. Go on from a checkpoint, "
+                        "with SSD(..., fresh=True)."
+                    )
+            yield list(staging.iterdir())
         finally:
             del checkpoint  # It would hold the database's lock after `close`.
+            shutil.rmtree(staging, ignore_errors=True)
 
     def close(self) -> None:
         """Whatever had to be kept was flushed before, so a failure here would add nothing."""
-        with contextlib.suppress(StorageError), _explained(self._folder):
-            self._db.close()
+        if self in _databases:
+            _databases.discard(self)
+            with contextlib.suppress(StorageError), _explained(self._folder):
+                self._db.close()
+
+    @staticmethod
+    def is_damaged(data_file: Path) -> bool:
+        """rocksdict cannot verify a file. But a repair reads every block, and sets aside a file
+        that fails, so a scratch folder with a link to this one is repaired."""
+        with _links_to([data_file]) as scratch, _explained(data_file.parent):
+            rocksdict.Rdict.repair(str(scratch), _options(create=False))
+            return not (scratch / data_file.name).exists()
+
+    @staticmethod
+    def scan_snapshot(folder: Path, prefix: int, width: int, rows_at_once: int) -> Pieces:
+        with (
+            _opened_unchanged(folder, {prefix: width}, shown_as=folder) as database,
+            contextlib.closing(database.scan(prefix, rows_at_once)) as pieces,
+        ):
+            yield from pieces
 
     def _write(self, batch: Any) -> None:
         with _explained(self._folder):
@@ -216,49 +260,19 @@ class Database:
         return np.frombuffer(joined, np.uint8).reshape(count, width)
 
 
-class RocksShelf:
-    """Implements `Shelf`. `prefixes` and `widths` have an entry for each table."""
-
-    def __init__(
-        self, database: Database, prefixes: Mapping[int, int], widths: Mapping[int, int]
-    ) -> None:
-        self._database, self._widths = database, widths
-        self._prefixes = np.array([prefixes.get(table, 0) for table in range(max(prefixes) + 1)])
-
-    def get(self, tables: np.ndarray, ids: np.ndarray, records: np.ndarray) -> np.ndarray:
-        return self._database.get(self._prefixes[tables], ids, records)
-
-    def put(self, tables: np.ndarray, ids: np.ndarray, records: np.ndarray) -> None:
-        self._database.put(self._prefixes[tables], ids, records)
-
-    def remove(self, table: int, ids: np.ndarray) -> None:
-        self._database.remove(int(self._prefixes[table]), ids)
-
-    def clear(self, table: int) -> None:
-        self._database.clear(int(self._prefixes[table]))
-
-    def scan(self, table: int, rows_at_once: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return self._database.scan(int(self._prefixes[table]), self._widths[table], rows_at_once)
-
-
-def scan_snapshot(
-    folder: Path, prefix: int, layout: RowLayout, rows_at_once: int
-) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-    """Yields a table's ids and rows from a snapshot, which stays exactly as it is.
-
-    Opening a database writes to its folder, so a scratch folder of links is opened instead.
-    """
+@contextlib.contextmanager
+def _links_to(files: Sequence[Path]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="longtail-") as scratch:
-        for file in Path(folder).iterdir():
-            if file.suffix == ".sst":
-                Path(scratch, file.name).symlink_to(file.resolve())
-            elif file.name == "CURRENT" or file.name.startswith("MANIFEST-"):
-                shutil.copyfile(file, Path(scratch, file.name))
-        database = Database(Path(scratch), create=False, shown_as=folder, compacts=False)
-        try:
-            chunks = database.scan(prefix, layout.record_offsets[-1], rows_at_once)
-            with contextlib.closing(chunks):
-                for ids, records in chunks:
-                    yield torch.from_numpy(ids), from_records(layout, records)
-        finally:
-            database.close()
+        for file in files:
+            Path(scratch, file.name).symlink_to(file.resolve())
+        yield Path(scratch)
+
+
+@contextlib.contextmanager
+def _opened_unchanged(folder: Path, widths: Widths, shown_as: Path) -> Iterator[Database]:
+    """Opening a database writes to its folder, so a scratch folder of links is opened."""
+    with _links_to(list(folder.glob("*.sst"))) as scratch:
+        for file in (file for pattern in Database.METADATA for file in folder.glob(pattern)):
+            shutil.copyfile(file, scratch / file.name)
+        with contextlib.closing(Database(scratch, widths, False, shown_as)) as database:
+            yield database

@@ -1,15 +1,18 @@
-"""Cached tables whose rows are in a RocksDB folder."""
+"""Cached tables whose rows are in a folder, under either engine."""
 
 import contextlib
+import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from longtail.core.storage import SSD
+from longtail.core.storage import SSD, SsdEngine
+from longtail.stores.backing import engine_named
 from longtail.stores.cached import CachedStore
-from longtail.stores.folder import ROWS, Folder, Progress, describe
-from longtail.stores.rocks import Database, RocksShelf
-from longtail.stores.shelf import MemoryShelf, Shelf
+from longtail.stores.folder import ROWS, STAGING, Folder, Progress, describe
+from longtail.stores.host import HostBacking
+from longtail.stores.mover import Share
 
 # State that lives in memory is parked under its table's prefix plus this while the folder is shut.
 STATE_PREFIX = 0x8000
@@ -17,35 +20,70 @@ _ROWS_AT_ONCE = 1 << 14
 
 
 class SsdStore(CachedStore):
-    def snapshot(self, folder: Path) -> None:
-        """Makes `folder` a RocksDB checkpoint of all that these tables keep on disk."""
+    @property
+    def engine(self) -> SsdEngine:
+        return self._folder.engine
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def stored_rows(self) -> dict[int, int]:
+        """By prefix."""
+        return {prefix: int(self._tallies.learnt[at]) for at, prefix in self.prefixes.items()}
+
+    def snapshot(self) -> contextlib.AbstractContextManager[list[Path]]:
+        """Lends the files of a copy of all that these tables keep on disk."""
         for cache in self._caches:
             cache.flush()
-        self._database.snapshot(folder)
+        return self._disk.snapshot(self.path / STAGING)
+
+    def replace_rows(self, fill: Callable[[Path], None], stored_rows: Mapping[int, int]) -> None:
+        """Takes the files that `fill` puts in a folder, a snapshot of these tables, as its own."""
+        self._before_change()
+        staging = self.path / STAGING
+        try:
+            staging.mkdir()
+            fill(staging)
+            with self._threads.all_or_nothing():
+                for cache in self._caches:
+                    cache.empty()
+                self._disk.close()
+                self._folder.delete_rows()
+                staging.rename(self.path / ROWS)
+                self._attach(create=False)
+                for table, prefix in self.prefixes.items():
+                    self._tallies.learnt[table] = stored_rows[prefix]
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
     def _close(self) -> None:
         """Leaves the folder whole, unless rows were lost or a load was cut short."""
         with self._resources:
             self._resources.callback(super()._close)
-            is_spoilt = self._traffic.failure_is_known or self.is_half_loaded
+            is_spoilt = self._threads.failure_is_known or self.is_half_loaded
             if self._folder.is_in_use and not is_spoilt:
                 self._write_everything()
 
     def _write_everything(self) -> None:
         for cache in self._caches:
             cache.flush()
-        if self._in_memory is not None:
-            for table in self.tables if self._folder.progress is not None else ():
-                self._parked_state.clear(table)
-            self._copy_state(self._in_memory, self._parked_state)
-        self._database.flush()
+        if self._state is not None:
+            for prefix in self.prefixes.values():
+                if self._folder.progress is not None:
+                    self._disk.clear(STATE_PREFIX + prefix)
+                for ids, records in self._state.scan(prefix, _ROWS_AT_ONCE):
+                    if records.size:
+                        self._disk.put(np.full(len(ids), STATE_PREFIX + prefix), ids, records)
+        self._disk.flush()
         progress = [self._progress(table) for table in self.prefixes]
-        self._folder.mark_closed(progress, self._database.sequence)
+        self._folder.mark_closed(progress, self._disk.sequence)
 
     def _before_change(self) -> None:
         # Not on opening: a process that only reads may be killed, and the folder stays whole.
         if not self._folder.is_in_use:
-            self._traffic.check()
+            self._threads.check()
             self._folder.mark_in_use()
 
     def _open(self) -> None:
@@ -61,39 +99,40 @@ class SsdStore(CachedStore):
             resources.callback(self._folder.release)
             if is_new := self._folder.progress is None:
                 self._folder.mark_in_use()
-            self._database = Database(ssd.path / ROWS, create=is_new)
-            resources.callback(self._database.close)
-            self._arrange_shelves()
+                self._folder.delete_rows()
+            self._attach(create=is_new)
+            resources.callback(lambda: self._disk.close())  # A load may replace it.
             if not is_new:
                 self._resume()
             self._resources = resources.pop_all()
 
-    def _arrange_shelves(self) -> None:
-        offsets = {table: cache.layout.record_offsets for table, cache in self._cache_of.items()}
-        on_disk = {table: own[-1 if self.holds_whole_rows else 1] for table, own in offsets.items()}
-        disk = RocksShelf(self._database, self.prefixes, on_disk)
+    def _attach(self, create: bool) -> None:
+        """Opens the engine, and puts it behind the caches, with memory for any state it lacks."""
+        prefixes = np.zeros(len(self.catalog.tables), np.int64)
+        widths, state_widths = {}, {}
+        for table, prefix in self.prefixes.items():
+            offsets = self._cache_of[table].layout.record_offsets
+            prefixes[table], widths[prefix] = prefix, offsets[-1 if self.holds_whole_rows else 1]
+            state_widths[prefix] = offsets[-1] - widths[prefix]
+        self._state = None if self.holds_whole_rows else HostBacking(state_widths)
+        if self._state is not None:
+            widths |= {STATE_PREFIX + prefix: own for prefix, own in state_widths.items()}
+        self._disk = engine_named(self.engine)(self.path / ROWS, widths, create)
         for cache in self._caches:
-            self._shelve(cache, disk, 0, on_disk[cache.tables[0]])
-        if not self.holds_whole_rows:
-            widths = {table: own[-1] - on_disk[table] for table, own in offsets.items()}
-            prefixes = {table: STATE_PREFIX + prefix for table, prefix in self.prefixes.items()}
-            self._in_memory = MemoryShelf(widths)
-            self._parked_state = RocksShelf(self._database, prefixes, widths)
-            for cache in self._caches:
-                self._shelve(cache, self._in_memory, on_disk[cache.tables[0]], cache.record_bytes)
+            on_disk = widths[self.prefixes[cache.tables[0]]]
+            cache.mover.shares = [Share(self._disk, prefixes, 0, on_disk)]
+            if self._state is not None and on_disk < cache.record_bytes:
+                cache.mover.shares.append(Share(self._state, prefixes, on_disk, cache.record_bytes))
 
     def _resume(self) -> None:
-        self._folder.check_sequence(self._database.sequence)
+        self._folder.check_sequence(self._disk.sequence)
         for table, progress in zip(self.prefixes, self._folder.progress or [], strict=True):
             self.catalog.set_origin(table, progress.seed, progress.init)
             self.catalog.steps[table], self._tallies.learnt[table] = progress.step, progress.learnt
-        if self._in_memory is not None:
-            self._copy_state(self._parked_state, self._in_memory)
-
-    def _copy_state(self, source: Shelf, target: Shelf) -> None:
-        for table in self.tables:
-            for ids, records in source.scan(table, _ROWS_AT_ONCE):
-                target.put(np.full(len(ids), table), ids, records)
+        if self._state is not None:
+            for prefix in self.prefixes.values():
+                for ids, records in self._disk.scan(STATE_PREFIX + prefix, _ROWS_AT_ONCE):
+                    self._state.put(np.full(len(ids), prefix), ids, records)
 
     def _progress(self, table: int) -> Progress:
         step, learnt = int(self.catalog.steps[table]), int(self._tallies.learnt[table])

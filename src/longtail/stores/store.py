@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,6 +51,8 @@ class Lookup:
     """The same on the host, where ids are looked up. On a CPU it is `batch` itself."""
     epochs: dict["Store", int] = field(default_factory=dict)
     """Slots are hints, which hold while a store's epoch stays as it was."""
+    found: dict[object, Any] = field(default_factory=dict)
+    """What each cache found, which spares it another probe while those rows stay."""
 
 
 class Store(ABC):

@@ -33,9 +33,10 @@ def explained(error: Exception, config: Config, placement: Placement) -> Capacit
             return CapacityError(f"{size} is more than there is. Give a smaller --memory.")
         remedy = "a larger --memory"
         if least := re.search(r"cache=(\d+)", text):
-            kept = 0 if placement.allowance == math.inf else placement.allowance
             # Twice that, since a later batch may have more rows, and one is prefetched.
-            remedy = f"--memory {math.ceil((kept + 2 * int(least[1])) / 2**20)}MB or more"
+            remedy = (
+                f"--memory {math.ceil((placement.reserved + 2 * int(least[1])) / 2**20)}MB or more"
+            )
         return CapacityError(
             f"{size} leaves too small a cache for the rows of one batch. Give {remedy}, or lower "
             "--batch-size."

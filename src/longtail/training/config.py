@@ -14,6 +14,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from longtail.core.errors import InputError
 from longtail.core.sizes import parse_bytes
+from longtail.core.storage import SsdEngine
 from longtail.data.options import Reading, as_path
 from longtail.data.schema import Label, Role
 
@@ -90,6 +91,7 @@ class Config(Reading):
 
     memory: str | None = None
     ssd: str | None = None
+    ssd_engine: SsdEngine | None = None
     nproc: int | None = None
     compress: Literal["powersgd"] | None = None
 

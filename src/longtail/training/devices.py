@@ -1,10 +1,19 @@
-"""The device that a rank trains on."""
+"""The device that a rank trains on, and its share of the cores."""
+
+import os
 
 import torch
 
 from longtail.core.errors import InputError
+from longtail.kernels.cpu.cores import quota
 from longtail.training.config import Config
 from longtail.training.team import launched_ranks, local_rank
+
+
+def share_cores(ranks: int = 1) -> None:
+    """torch counts the cores that it can see, which in a container are more than it may use."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), quota()) // ranks))
 
 
 def find_device(config: Config, ranks: int = 1) -> torch.device:

@@ -94,7 +94,8 @@ def _ascending(holding: Holding) -> Rows:
         for start in range(0, len(ids), size):
             yield ids[start : start + size], read(ids[start : start + size])
         return
-    stored = ((ids.cpu().numpy(), rows[WEIGHT].cpu().numpy()) for ids, rows in holding.scan(size))
+    pieces = holding.scan(size, ascending=table.storage is not None)
+    stored = ((ids.cpu().numpy(), rows[WEIGHT].cpu().numpy()) for ids, rows in pieces)
     if table.rows is None or table.storage is None:
         yield from stored
         return

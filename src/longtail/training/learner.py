@@ -155,11 +155,11 @@ class Learner:
         return self._design.unscaled(outputs.cpu().numpy())
 
     def bytes_in_memory(self) -> int:
-        """Of this rank's tables of ids that are not on SSD."""
+        """Of this rank's tables of ids, with their indexes and their cache."""
         return sum(
             holding.stats().bytes
             for holding in self.embeddings._holdings()
-            if holding.table.storage is None and holding.table.name in self._of_ids
+            if holding.table.name in self._of_ids
         )
 
     def compression(self) -> dict[str, float]:

@@ -15,8 +15,9 @@ from longtail.checkpoint import load
 from longtail.core.errors import CapacityError, InputError
 from longtail.data.options import as_path
 from longtail.training import charts
+from longtail.training.best_epoch import KeptEpoch
 from longtail.training.capacity import check_room, explained
-from longtail.training.config import Config
+from longtail.training.config import DEFAULT_CACHE, Config
 from longtail.training.dataset import open_dataset
 from longtail.training.devices import find_device
 from longtail.training.graph import check_shapes
@@ -42,8 +43,9 @@ def train(
 ) -> dict[str, Any]:
     """Trains as `config` says, writes the run folder, and returns what `--json` prints.
 
-    The folder holds the best model so far from the first epoch on. At Ctrl-C or SIGTERM it saves
-    a checkpoint and raises `KeyboardInterrupt`. Under torchrun, call it on every rank.
+    The folder holds a whole model from the first epoch on, and the best one when this ends. At
+    Ctrl-C or SIGTERM it saves a checkpoint and raises `KeyboardInterrupt`. Under torchrun, call it
+    on every rank.
     """
     ranks = launched_ranks() or config.nproc or 1
     _check(config, ranks, overwrite and resume)
@@ -72,6 +74,8 @@ def _check(config: Config, ranks: int, conflict: bool) -> None:
         raise InputError(
             "--cuda-graph needs every table on one GPU. Leave out --ssd, --memory and --nproc."
         )
+    if config.ssd_engine and not (config.ssd or config.memory):
+        raise InputError("--ssd-engine is for tables on disk. Add --ssd DIR or --memory SIZE.")
     make_rule(config)
     charts.prepare(config)
     if config.ssd is not None:
@@ -96,11 +100,12 @@ def _run(
             writer = stack.enter_context(claim(folder, overwrite, resume))
 
         team.lead(take_folder)
-        position = saved_position(folder, team) if resume else None
+        position, kept = saved_position(folder, team) if resume else None, KeptEpoch(folder, team)
         if position is not None:
             position.check_settings(config, folder)
             if position.best:
-                team.lead(writer.keep_weights, (position.best["best_epoch"], position.epoch))
+                kept.find(epochs := (position.best["best_epoch"], position.epoch))
+                team.lead(writer.keep_weights, range(position.epoch + 1) if kept.epoch else epochs)
         elif resume:
             progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
         in_rounds = position is None or position.is_in_rounds
@@ -114,18 +119,18 @@ def _run(
         if config.cuda_graph:
             check_shapes(estimates.schema, estimates.rows, batch_size)
         run = Run(schema=estimates.schema, design=make_design(config, estimates))
-        job = Job(config, dataset, run, batch_size, writer, team, progress, stop)
+        job = Job(config, dataset, run, batch_size, writer, kept, team, progress, stop)
         try:
-            return _fit(job, resume=position is not None, all_on_ssd=False)
+            return _fit(job, resume=position is not None, has_outgrown=False)
         except Outgrown:
             progress.note(
                 f"Warning: the tables outgrew their estimate. To keep within --memory "
-                f"{config.memory}, they all move to SSD."
+                f"{config.memory or DEFAULT_CACHE}, they are placed again, all on SSD."
             )
-        return _fit(job, resume=True, all_on_ssd=True)
+        return _fit(job, resume=True, has_outgrown=True)
 
 
-def _fit(job: Job, resume: bool, all_on_ssd: bool) -> dict[str, Any]:
+def _fit(job: Job, resume: bool, has_outgrown: bool) -> dict[str, Any]:
     config, team, folder, rows = job.config, job.team, job.writer.folder, job.data.estimates.rows
     tables = make_tables(job.run)
     rule = make_rule(config, len(job.run.schema.features), rows)
@@ -141,7 +146,7 @@ def _fit(job: Job, resume: bool, all_on_ssd: bool) -> dict[str, Any]:
             scratch=scratch,
         )
         try:
-            placement = team.lead(placer.place, all_on_ssd)
+            placement = team.lead(placer.place, has_outgrown)
             learner = Learner(config, job.run, rule, placement, team, rows, job.batch_size)
             with closing(learner):
                 position = Position()
@@ -149,7 +154,8 @@ def _fit(job: Job, resume: bool, all_on_ssd: bool) -> dict[str, Any]:
                 if resume:
                     _restore(job, trainer.objects)
                 position.settings = config.portable()
-                return trainer.fit()
+                engine = {"ssd_engine": placement.ssd.engine} if placement.ssd else {}
+                return trainer.fit() | engine
         except (CapacityError, torch.OutOfMemoryError) as error:
             raise explained(error, config, placement) from error
 
@@ -177,7 +183,7 @@ def _scratch(folder: Path, team: Team) -> Iterator[Path]:
 
 
 def _check_agreement(config: Config, resume: bool, team: Team) -> None:
-    names = (*FIXED_SETTINGS, "epochs", "patience", "memory", "ssd", "compress")
+    names = (*FIXED_SETTINGS, "epochs", "patience", "memory", "ssd", "ssd_engine", "compress")
     settings = {name: getattr(config, name) for name in names} | {"resume": resume}
     first, *others = team.gather(settings)
     for rank, other in enumerate(others, 1):

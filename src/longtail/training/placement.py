@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from longtail.core.errors import CapacityError
+from longtail.core.layout import RowLayout
 from longtail.core.sizes import format_bytes, parse_bytes
-from longtail.core.storage import SSD
+from longtail.core.storage import SSD, SsdEngine
 from longtail.core.table import Table
 from longtail.data.options import as_path
 from longtail.data.schema import Feature
@@ -21,13 +22,14 @@ from longtail.kernels.catalog import signature_of
 from longtail.kernels.memory import device_memory
 from longtail.planner import Constraint, Plan, Topology, Workload, plan
 from longtail.rules.rule import Rule
-from longtail.stores.footprint import fixed_bytes, growing_bytes
+from longtail.stores.footprint import ENGINE_FOOTPRINTS, cache_bytes, fixed_bytes, growing_bytes
 from longtail.training.census import Count, count_ids
 from longtail.training.config import DEFAULT_CACHE, Config
 from longtail.training.dataset import Dataset
 from longtail.training.progress import Progress
 
 _MARGIN = 1.05  # over an estimated count of ids: six of its standard errors
+_BATCHES_IN_A_CACHE = 3  # the one in use, the next, and a margin
 _NO_LIMIT = 1 << 56
 
 
@@ -38,7 +40,9 @@ class Placement:
     on_ssd: frozenset[str] = field(default_factory=frozenset)
     ssd: SSD | None = None
     allowance: float = math.inf
-    """What the tables in memory may grow to."""
+    """What the tables of ids may take, with their indexes and their cache."""
+    reserved: int = 0
+    """The part of the budget that is not for the cache."""
     plan: Plan | None = None
 
     def applied(self, tables: Sequence[Table]) -> list[Table]:
@@ -76,8 +80,11 @@ class Placer:
         # The others are bins, hours and weekdays, of a few dozen rows.
         self._of_ids = [table for table, feature in tables.items() if feature.rows is None]
 
-    def place(self, all_on_ssd: bool) -> Placement:
-        if self._config.ssd or all_on_ssd:
+    def place(self, has_outgrown: bool) -> Placement:
+        if has_outgrown:  # The counts were wrong, so nothing may depend on them any more.
+            engine = self._config.ssd_engine or "rocksdb"
+            placement = replace(self._on_ssd(self._of_ids, engine=engine), allowance=math.inf)
+        elif self._config.ssd:
             placement = self._on_ssd(self._of_ids)
         elif self._config.memory:
             placement = self._within_budget()
@@ -102,13 +109,18 @@ class Placer:
         """The most rows that one of a table's parts is expected to have."""
         if table.rows is not None:
             return -(-table.rows // parts)
+        return self._distinct_ids(table, parts)
+
+    def _distinct_ids(self, table: Table, parts: int) -> int:
         rows = self._census[self._tables[table].name].distinct / parts
         return math.ceil(rows * _MARGIN + 4 * math.sqrt(rows)) + 1
 
+    def _layout(self, table: Table) -> RowLayout:
+        return signature_of(table, table.rule or self._rule).layout  # type: ignore[arg-type]
+
     def _bytes(self, table: Table) -> int:
-        layout = signature_of(table, table.rule or self._rule).layout  # type: ignore[arg-type]
         count = growing_bytes if table.rows is None else fixed_bytes
-        return count(layout, self._rows(table, self._ranks))
+        return count(self._layout(table), self._rows(table, self._ranks))
 
     def _workload(self, batch_size: int, parts: int) -> Workload:
         ids = {t.name: self._census[self._tables[t].name].per_row for t in self._of_ids}
@@ -121,11 +133,35 @@ class Placer:
             dense_memory=0,
         )
 
-    def _on_ssd(self, tables: Sequence[Table], reserved: int = 0) -> Placement:
+    def _on_ssd(
+        self, tables: Sequence[Table], kept: int = 0, engine: SsdEngine | None = None
+    ) -> Placement:
+        """`kept` bytes of the budget are for the tables that stay in memory."""
         if not tables:
             return Placement()
-        ssd = SSD(self._scratch, cache=self._budget - reserved, fresh=True)
-        return Placement(frozenset(table.name for table in tables), ssd, reserved or math.inf)
+        engine, index = engine or self._config.ssd_engine, 0
+        if engine != "rocksdb":
+            index = self._room_for_index(tables, self._budget - kept)
+            if engine == "log" and not index:
+                self._progress.note("Warning: the log's index does not fit, and exceeds --memory.")
+        engine = engine or ("log" if index else "rocksdb")
+        ssd = SSD(self._scratch, cache=self._budget - kept - index, engine=engine, fresh=True)
+        is_weighed = (kept or index) and (index or engine == "rocksdb")
+        allowance = self._budget if is_weighed else math.inf
+        return Placement(frozenset(table.name for table in tables), ssd, allowance, kept + index)
+
+    def _room_for_index(self, tables: Sequence[Table], room: int) -> int:
+        """The bytes to set aside for the log's index, or 0 if that would cramp the cache."""
+        index = least_cache = 0
+        for table in tables:
+            rows = min(self._rows(table, self._ranks), self._distinct_ids(table, self._ranks))
+            ids = self._census[self._tables[table].name].per_row * self._batch_size / self._ranks
+            index += rows * ENGINE_FOOTPRINTS["log"].index_bytes_per_row
+            cached = min(rows, math.ceil(_BATCHES_IN_A_CACHE * ids))
+            least_cache += cache_bytes(self._layout(table), cached)
+        most = min(room // 2, room - least_cache)
+        # The rows may be a guess from the first of the input, so they get room to double.
+        return min(2 * index, most) if index <= most else 0
 
     def _within_budget(self) -> Placement:
         """Plans for one rank's share: under a budget, every table is split by rows."""
@@ -160,8 +196,9 @@ class Placer:
         )
         tables = list(self._tables)
         workload = self._workload(-(-self._batch_size // self._ranks), 1)
+        engine = placement.ssd.engine if placement.ssd else None
         # The tables' own cache overrides the plan's, and says itself if it is too small.
-        roomy = replace(placement, ssd=SSD(self._scratch, cache=_NO_LIMIT >> 20))
+        roomy = replace(placement, ssd=SSD(self._scratch, cache=_NO_LIMIT >> 20, engine=engine))
         return plan(roomy.applied(tables), self._rule, topology, workload, constraints)
 
     def _describe(self, placement: Placement) -> None:
@@ -172,4 +209,7 @@ class Placer:
         moved = (self._tables[table] for table in self._of_ids if table.name in placement.on_ssd)
         columns = ", ".join(dict.fromkeys(repr(feature.column.name) for feature in moved))
         cache = format_bytes(placement.ssd.cache)
-        self._progress.note(f"On SSD in {self._scratch}, behind a cache of {cache}: {columns}")
+        self._progress.note(
+            f"On SSD in {self._scratch}, with the {placement.ssd.engine} engine, behind a cache "
+            f"of {cache}: {columns}"
+        )

@@ -15,6 +15,7 @@ import torch
 
 from longtail.core.errors import LongtailError
 from longtail.training.config import Config
+from longtail.training.devices import share_cores
 from longtail.training.launch import EVENTS, JOB, OUTCOME, SECONDS_BETWEEN_LOOKS, STOP
 from longtail.training.loop import train
 from longtail.training.progress import Progress
@@ -57,8 +58,7 @@ def _share_the_machine(ranks: int) -> None:
     for _, interface in socket.if_nameindex():
         if interface in ("lo", "lo0"):
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    share_cores(ranks)
 
 
 def main(folder: Path) -> None:

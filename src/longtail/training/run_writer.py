@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -32,7 +32,7 @@ from longtail.training.run import (
 from longtail.training.weights import WeightFile
 
 _WEIGHT_FILE = re.compile(r"(dense|f\d+)\.safetensors|\.tmp\w+")
-_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|generation-\d+-[0-9a-f]+|\.DS_Store")
+_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|generation-\d+-[0-9a-f]+|\.DS_Store")
 
 
 class RunWriter:
@@ -42,7 +42,11 @@ class RunWriter:
         self.folder = folder
         self._weights: str | None = None
 
-    def keep_weights(self, epochs: tuple[int, ...]) -> None:
+    @property
+    def has_weights(self) -> bool:
+        return self._weights is not None
+
+    def keep_weights(self, epochs: Container[int]) -> None:
         """Takes the folder's weights as the last commit's. They must be from one of `epochs`."""
         if is_run(self.folder):
             run, weights = open_run(self.folder)
@@ -75,15 +79,18 @@ class RunWriter:
             file.write(json.dumps(stored, indent=2, allow_nan=False).encode() + b"\n")
         sync(self.folder)
         self._weights = name
+        self.write_extras(extras)
+        for old in self.folder.iterdir():
+            if old.name != name and _is_weights(old):
+                shutil.rmtree(old, ignore_errors=True)
+
+    def write_extras(self, extras: Mapping[str, bytes]) -> None:
         for extra in EXTRAS:
             if extra in extras:
                 with replacing(self.folder / extra) as file:
                     file.write(extras[extra])
             else:
                 (self.folder / extra).unlink(missing_ok=True)
-        for old in self.folder.iterdir():
-            if old.name != name and _is_weights(old):
-                shutil.rmtree(old, ignore_errors=True)
 
     def _write_weights(self, weights: Iterable[WeightFile]) -> str:
         taken = (WEIGHTS.fullmatch(path.name) for path in self.folder.iterdir())

@@ -17,6 +17,7 @@ from longtail.core.errors import InputError, NonFiniteGradientError
 from longtail.data.batches import Batch, Batcher
 from longtail.data.spool import count_rows
 from longtail.training import charts
+from longtail.training.best_epoch import KeptEpoch, is_large
 from longtail.training.config import Config
 from longtail.training.dataset import Dataset
 from longtail.training.feeding import Feeder
@@ -37,7 +38,7 @@ _STEPS_BETWEEN_WEIGHINGS = 8
 
 
 class Outgrown(Exception):
-    """The tables in memory passed their allowance. A checkpoint holds them."""
+    """The tables' memory passed its allowance. A checkpoint holds them."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Job:
     run: Run
     batch_size: int  # over all ranks
     writer: RunWriter
+    kept: KeptEpoch
     team: Team
     progress: Progress
     stop: Stop
@@ -74,9 +76,19 @@ class Trainer:
             self._step = lambda batch, _: graphed(batch)
 
     def fit(self) -> dict[str, Any]:
-        config, at = self._config, self._at
         self._traffic.start()
         self._job.stop.waits, self._saved = True, time.perf_counter()
+        try:
+            self._run_epochs()
+        except Interrupted as interrupted:
+            if interrupted.saved:
+                self._write_kept_epoch()
+            raise
+        self._write_kept_epoch()
+        return self._report() | self._traffic.total() | self._learner.compression()
+
+    def _run_epochs(self) -> None:
+        config, at = self._config, self._at
         while True:
             self._started = time.perf_counter() - at.seconds
             try:
@@ -88,13 +100,12 @@ class Trainer:
                     raise InputError(problem) from error
                 self._progress.note(f"Warning: {problem} Epoch {at.best['best_epoch']} is kept.")
                 break
-            self._record(train_loss, measured)
             validates = bool(self._job.data.valid_chunks)
             epochs = config.epochs or (_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION)
+            self._save_epoch(self._record(train_loss, measured), is_last=at.epoch >= epochs)
             if at.epoch >= epochs or at.epoch - at.best["best_epoch"] >= config.patience:
                 break
             at.begin_next_epoch()
-        return self._report() | self._traffic.total() | self._learner.compression()
 
     def _train_epoch(self) -> float:
         """Returns the mean loss: the log-loss, or the root of the mean squared error."""
@@ -158,7 +169,8 @@ class Trainer:
                 metrics.add(joined, np.concatenate(labels))
         return metrics
 
-    def _record(self, train_loss: float, measured: BinaryMetrics | RegressionMetrics) -> None:
+    def _record(self, train_loss: float, measured: BinaryMetrics | RegressionMetrics) -> bool:
+        """Returns whether this epoch is the best so far."""
         at, metrics, seconds = self._at, measured.result(), time.perf_counter() - self._started
         traffic = self._traffic.latest()
         entry = {"epoch": at.epoch, "train_loss": train_loss, **metrics, **traffic}
@@ -170,18 +182,40 @@ class Trainer:
         if improved:
             at.best = {"best_epoch": at.epoch, **metrics}
             at.calibration = measured.curve() if isinstance(measured, BinaryMetrics) else None
+        return improved
+
+    def _save_epoch(self, is_best: bool, is_last: bool) -> None:
+        job, team = self._job, self._team
+        self._progress.start("Saving")
+        may_wait = is_large(self._learner.embeddings, team) and team.tell(job.writer.has_weights)
+        if is_best and may_wait and not is_last:
+            job.kept.keep(self._at.epoch)
+        elif is_best or job.kept.epoch is None:
+            self._commit(with_weights=is_best)
+        if job.kept.epoch is not None:  # run.json stays true to the weights that it names.
+            team.lead(lambda: job.writer.write_extras(self._extras()))
+        if self._config.tensorboard:
+            team.lead(charts.write_events, self._config.tensorboard, self._at.log[-1])
+
+    def _write_kept_epoch(self) -> None:
+        """The learner goes back to that epoch, so nothing may be trained or saved afterwards."""
+        kept, objects = self._job.kept, self._learner.objects
+        if kept.epoch is not None and kept.epoch == self._at.best["best_epoch"]:
+            self._progress.start(f"Saving the model of epoch {kept.epoch}")
+            kept.load({name: own for name, own in objects.items() if name != "powersgd"})
+            self._commit(with_weights=True)
+
+    def _commit(self, with_weights: bool) -> None:
         gatherer = Gatherer(self._learner.embeddings, self._team)
 
         def commit() -> None:
-            weights = self._learner.weights(gatherer) if improved else None
+            weights = self._learner.weights(gatherer) if with_weights else None
             run = replace(self._job.run, schema=self._job.data.schema, training=self._report())
-            self._job.writer.commit(run, weights, self._extras(measured.loss))
-            if self._config.tensorboard:
-                charts.write_events(self._config.tensorboard, at.log[-1])
+            self._job.writer.commit(run, weights, self._extras())
 
-        self._progress.start("Saving")
         with self._learner.evaluating():
             gatherer.serve(commit)
+        self._job.kept.drop()
 
     def _report(self) -> dict[str, Any]:
         data = self._job.data
@@ -193,12 +227,13 @@ class Trainer:
             "epochs": len(self._at.log),
         }
 
-    def _extras(self, loss: str) -> dict[str, bytes]:
+    def _extras(self) -> dict[str, bytes]:
         extras = {
             CONFIG: self._config.to_toml().encode(errors="replace"),
             METRICS: "".join(json.dumps(entry) + "\n" for entry in self._at.log).encode(),
         }
         if self._config.plot:
+            loss = metrics_for(self._config.task).loss
             extras[PLOT] = charts.picture(self._at.log, loss, self._at.calibration)
         return extras
 

@@ -12,18 +12,20 @@ from typing import Any
 
 from longtail.kernels.cpu.compiling import helper
 from longtail.kernels.cpu.index import home_cell, prefetch_probe, segment_at
+from longtail.kernels.cpu.moving import copy_bytes, move_at
 from longtail.kernels.cpu.pointers import int32s, int64_record, int64s, prefetch, record_reader
 
 BOOKS = int64_record(
     *("cells", "bits", "salt", "ids", "notes", "capacity", "used", "now"),
     *("hand", "threshold", "spared_ticks", "since_ageing", "histogram"),
-    *("limits", "learnt", "lookups"),  # an int64 for each table
+    *("limits", "trains", "learnt", "lookups"),  # an int64 for each table
     *("segments", "segment_count", "counts_use", "is_early", "only_wanted"),
-    *("hits", "absent", "bad_segment", "bad_id"),  # results of `probe`
-    *("arrivals", "arrival_count", "departures", "departure_count"),  # results of `allocate`
+    *("distinct", "distinct_count"),  # the slot of each row of the batch in hand, once
+    *("absent", "bad_segment", "bad_id"),  # results of `probe`
+    # Results of `allocate`. `least_age` is that of the most recent row that it ousted, in ticks.
+    *("arrivals", "arrival_count", "departures", "departure_count", "least_age"),
 )
-MOVE = int64_record("slot", "table", "id")
-books_at, move_at = record_reader(BOOKS), record_reader(MOVE)
+books_at = record_reader(BOOKS)
 
 # A slot's note: the tick of its last use, its table, its flags, and its count of uses.
 TICK_SHIFT, TABLE_SHIFT, TICKS = 32, 16, 0x7FFFFFFF
@@ -85,22 +87,21 @@ def _may_leave(books: Any, note: int) -> Any:
 
 
 def probe(address: int) -> None:
-    """Finds the rows that are here, and pins them by giving them the present tick."""
+    """Finds the rows that are here, lists them, and pins them by giving them the present tick."""
     books = books_at(address, 0)
-    cells, notes, now = int64s(books.cells), int64s(books.notes), books.now
-    books.hits, books.absent, books.bad_segment = 0, 0, -1
-    counts_use, second_uses = books.counts_use, 0
-    kept, stamp = 0xFFFFFFFF ^ AWAITED * counts_use, now << TICK_SHIFT | AWAITED * books.is_early
+    cells, notes, distinct = int64s(books.cells), int64s(books.notes), int32s(books.distinct)
+    now, listed = books.now, 0
+    books.absent, books.bad_segment = 0, -1
     for which in range(books.segment_count):
         segment = segment_at(books.segments, which)
         table, count, last = segment.table, segment.count, segment.count - 1
         ids, slots = int64s(segment.ids), int32s(segment.slots)
-        limit, only_wanted, hits, absent = int64s(books.limits)[table], books.only_wanted, 0, 0
+        limit, only_wanted, absent = int64s(books.limits)[table], books.only_wanted, 0
         for at in range(count):
             if limit and not 0 <= ids[at] < limit:
                 books.bad_segment, books.bad_id = which, ids[at]
                 return
-            if slots[at] == WANTED or not only_wanted:
+            if not only_wanted or slots[at] == WANTED:
                 prefetch_probe(books.cells, _home(books, table, ids[min(at + _AHEAD, last)]))
                 slot = (cells[2 * _cell_of(books, table, ids[at]) + 1] & 0xFFFFFFFF) - 1
                 slots[at] = slot if slot >= 0 else _MISSING
@@ -108,14 +109,27 @@ def probe(address: int) -> None:
         for at in range(count):
             prefetch(books.notes + 8 * slots[min(at + _AHEAD, last)])
             if slots[at] >= 0:
-                note = notes[slots[at]]
-                is_first = note >> TICK_SHIFT != now
-                use = is_first & (note & MOST_USES < MOST_USES) & counts_use
-                notes[slots[at]] = stamp | (note & kept) + use
-                second_uses += use & (note & MOST_USES == 1)
-                hits += is_first
-        books.hits, books.absent = books.hits + hits, books.absent + absent
-        int64s(books.lookups)[table] += hits * counts_use
+                note, distinct[listed] = notes[slots[at]], slots[at]
+                listed += note >> TICK_SHIFT != now
+                notes[slots[at]] = now << TICK_SHIFT | note & 0xFFFFFFFF
+        books.absent += absent
+    books.distinct_count = listed
+
+
+def touch(address: int) -> None:
+    """Pins the rows that are listed, and counts a use of each or notes that one is awaited."""
+    books = books_at(address, 0)
+    notes, distinct, last = int64s(books.notes), int32s(books.distinct), books.distinct_count - 1
+    counts_use, second_uses = books.counts_use, 0
+    kept = 0xFFFFFFFF ^ AWAITED * counts_use
+    stamp = books.now << TICK_SHIFT | AWAITED * books.is_early
+    for at in range(last + 1):
+        prefetch(books.notes + 8 * distinct[min(at + _AHEAD, last)])
+        note = notes[distinct[at]]
+        use = (note & MOST_USES < MOST_USES) & counts_use
+        notes[distinct[at]] = stamp | (note & kept) + use
+        second_uses += use & (note & MOST_USES == 1)
+        int64s(books.lookups)[note >> TABLE_SHIFT & MAX_TABLES] += counts_use
     books.since_ageing += _WORTH_OF_A_SECOND_USE * second_uses
 
 
@@ -156,6 +170,7 @@ def _take_slot(books: Any) -> Any:
         if note & MOST_USES <= books.threshold and _may_leave(books, note):
             table, id_ = note >> TABLE_SHIFT & MAX_TABLES, int64s(books.ids)[slot]
             _unlist(books, table, id_)
+            books.least_age = min(books.least_age, books.now - (note >> TICK_SHIFT) & TICKS)
             if note & DIRTY:
                 move = move_at(books.departures, books.departure_count)
                 move.slot, move.table, move.id = slot, table, id_
@@ -168,6 +183,7 @@ def allocate(address: int) -> None:
     books = books_at(address, 0)
     cells = int64s(books.cells)
     books.arrival_count, books.departure_count, books.spared_ticks = 0, 0, RECENT_TICKS
+    books.least_age = TICKS
     for which in range(books.segment_count):
         segment = segment_at(books.segments, which)
         table, ids, slots = segment.table, int64s(segment.ids), int32s(segment.slots)
@@ -189,29 +205,43 @@ def allocate(address: int) -> None:
                 move = move_at(books.arrivals, books.arrival_count)
                 move.slot, move.table, move.id = slot, table, ids[at]
                 books.arrival_count += 1
+                int32s(books.distinct)[books.distinct_count] = slot
+                books.distinct_count += 1
                 books.since_ageing += 1
             slots[at] = slot
 
 
-def hide_unlearnt(address: int) -> None:
-    """A row that is here only because it was asked for is absent, as far as a lookup knows."""
+def compare_ids(these: int, those: int, segment_count: int, difference: int) -> None:
+    """Sets `difference` to 0 only if two lists of segments, of equal counts, have the same ids."""
+    bits = 0
+    for which in range(segment_count):
+        first, second = int64s(segment_at(these, which).ids), int64s(segment_at(those, which).ids)
+        for at in range(segment_at(these, which).count if bits == 0 else 0):
+            bits |= first[at] ^ second[at]
+    int64s(difference)[0] = bits
+
+
+def copy_slots(address: int, sources: int, targets: int, segment_count: int, hides: int) -> None:
+    """With `hides`, a row that is here only because it was asked for becomes absent."""
     books = books_at(address, 0)
-    notes = int64s(books.notes)
-    for which in range(books.segment_count):
-        segment = segment_at(books.segments, which)
-        slots = int32s(segment.slots)
-        for at in range(segment.count):
+    notes, distinct, flags = int64s(books.notes), int32s(books.distinct), 0
+    for at in range(books.distinct_count if hides else 0):
+        flags |= notes[distinct[at]]
+    for which in range(segment_count):
+        source, target = segment_at(sources, which), segment_at(targets, which)
+        copy_bytes(target.slots, source.slots, 4 * source.count)
+        slots = int32s(target.slots)
+        for at in range(source.count if flags & UNLEARNT else 0):
             slots[at] = -1 if notes[slots[at]] & UNLEARNT else slots[at]
 
 
-def mark_changed(address: int) -> None:
+def mark_changed(address: int, only_trained: int) -> None:
     books = books_at(address, 0)
-    notes = int64s(books.notes)
-    for which in range(books.segment_count):
-        segment = segment_at(books.segments, which)
-        slots, learnt = int32s(segment.slots), 0
-        for at in range(segment.count):
-            if slots[at] >= 0:
-                learnt += notes[slots[at]] & UNLEARNT != 0
-                notes[slots[at]] = notes[slots[at]] & ~UNLEARNT | DIRTY
-        int64s(books.learnt)[segment.table] += learnt
+    notes, distinct = int64s(books.notes), int32s(books.distinct)
+    for at in range(books.distinct_count):
+        note = notes[distinct[at]]
+        table = note >> TABLE_SHIFT & MAX_TABLES
+        if int64s(books.trains)[table] or not only_trained:
+            notes[distinct[at]] = note & ~UNLEARNT | DIRTY
+            if note & UNLEARNT:
+                int64s(books.learnt)[table] += 1

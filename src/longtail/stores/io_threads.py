@@ -1,11 +1,11 @@
-"""Moves records between a cache and what lies behind it, while training goes on."""
+"""The threads that move records between caches and their backings, while training goes on."""
 
 import contextlib
 import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -21,11 +21,11 @@ Result = TypeVar("Result")
 _MOST_WRITES_WAITING = 4
 
 
-class Job(Generic[Result]):
+class Request(Generic[Result]):
     """Not a `Future`, whose lock stays taken if Ctrl-C comes at the wrong moment."""
 
     result: Result
-    """There is none if the traffic has failed."""
+    """There is none if anything has failed."""
 
     def __init__(self, work: Callable[[], Result]) -> None:
         self.work, self.unfinished = work, threading.Lock()
@@ -35,23 +35,31 @@ class Job(Generic[Result]):
         with self.unfinished:
             pass
 
+    @property
+    def is_done(self) -> bool:
+        return not self.unfinished.locked()
 
-class Traffic:
-    """One background thread, which works in order: a read never overtakes an earlier write."""
+
+_Queue = queue.SimpleQueue[Request[Any] | None]
+
+
+class IoThreads:
+    """One thread that writes, in order, and others that read. A read may overtake a write."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._process = os.getpid()
-        self._writes: deque[Job[None]] = deque()
+        self._unawaited: deque[Request[None]] = deque()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self.failure: BaseException | None = None
         """Once set, rows have been lost, and nothing more is read or written."""
         self.failure_is_known = False
         # An executor would not do: a module is also closed by the garbage collector, which may
         # run inside the executor's lock, and at exit, when executors have already stopped.
-        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="longtail-cache", daemon=True)
-        self._thread.start()
+        self._reads, self._writes = _Queue(), _Queue()
+        self._threads: dict[threading.Thread, _Queue] = {}
+        self._start(self._writes)
+        self._start(self._reads)
 
     @property
     def is_forked(self) -> bool:
@@ -59,21 +67,29 @@ class Traffic:
 
     @property
     def is_current_thread(self) -> bool:
-        return threading.current_thread() is self._thread
+        return threading.current_thread() in self._threads
 
-    def read(self, work: Callable[[], Result]) -> Job[Result]:
-        self._jobs.put(job := Job(work))
-        return job
+    def read(self, works: Sequence[Callable[[], Result]]) -> list[Request[Result]]:
+        """Runs them side by side."""
+        with contextlib.suppress(RuntimeError):  # Those that there are will do.
+            while len(self._threads) <= len(works):
+                self._start(self._reads)
+        requests = list(map(Request, works))
+        for request in requests:
+            self._reads.put(request)
+        return requests
 
-    def write(self, work: Callable[[], None]) -> None:
-        self._writes.append(self.read(work))
+    def write(self, work: Callable[[], None]) -> Request[None]:
+        self._writes.put(request := Request(work))
+        self._unawaited.append(request)
+        return request
 
     def wait(self, writes_left: int = _MOST_WRITES_WAITING) -> None:
         """Waits for earlier writes, and raises if anything has failed."""
         self.check()
-        while len(self._writes) > writes_left:
-            self._writes[0].wait()
-            self._writes.popleft()
+        while len(self._unawaited) > writes_left:
+            self._unawaited[0].wait()
+            self._unawaited.popleft()
         self.check()
 
     def check(self) -> None:
@@ -100,11 +116,13 @@ class Traffic:
                 raise
 
     def stop(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
+        for requests in self._threads.values():
+            requests.put(None)
+        for thread in self._threads:
+            thread.join()
 
     def to_host(self, records: Tensor) -> Callable[[], Tensor]:
-        """Starts a copy. The result waits for it, and is meant for the background thread."""
+        """Starts a copy. The result waits for it, and is meant for a background thread."""
         if self._stream is None:
             return lambda: records
         pinned = torch.empty_like(records, device=CPU, pin_memory=True)
@@ -116,7 +134,7 @@ class Traffic:
         return lambda: (copied.synchronize(), pinned)[1]
 
     def to_device(self, records: Tensor) -> Callable[[], Tensor]:
-        """Starts a copy, from the background thread. The result makes the current stream wait."""
+        """Starts a copy, from a background thread. The result makes the current stream wait."""
         if self._stream is None:
             return lambda: records
         with torch.cuda.stream(self._stream):
@@ -131,12 +149,19 @@ class Traffic:
 
         return arrived
 
-    def _serve(self) -> None:
-        while (job := self._jobs.get()) is not None:
+    def _start(self, requests: _Queue) -> None:
+        thread = threading.Thread(
+            target=self._serve, args=[requests], name="longtail-cache", daemon=True
+        )
+        thread.start()
+        self._threads[thread] = requests
+
+    def _serve(self, requests: _Queue) -> None:
+        while (request := requests.get()) is not None:
             try:
                 if self.failure is None:
-                    job.result = job.work()
+                    request.result = request.work()
             except BaseException as error:
                 self.failure = self.failure or error
-            del job.work  # It holds the rows that it moved.
-            job.unfinished.release()
+            del request.work  # It holds the rows that it moved.
+            request.unfinished.release()

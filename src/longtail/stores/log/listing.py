@@ -1,0 +1,60 @@
+"""The file that lists a log's segments, and says which of their rows are live. See docs/ssd.md."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from longtail.stores.disk import sync
+from longtail.stores.log.segment import Damaged, Segment
+
+NAME, SUFFIX = "SEGMENTS", ".seg"
+
+
+class Listing(NamedTuple):
+    sequence: int
+    segments: list[Segment]
+    """Their bitmaps are as they were written."""
+
+
+def path_of(folder: Path, number: int) -> Path:
+    return folder / f"{number:08}{SUFFIX}"
+
+
+def write(folder: Path, sequence: int, segments: Iterable[Segment]) -> None:
+    """The segments are sealed."""
+    ordered = sorted(segments, key=lambda segment: segment.number)
+    header = {
+        "sequence": sequence,
+        "segments": [
+            {"number": segment.number, "rows": segment.rows, "crc32": segment.keys_crc32}
+            for segment in ordered
+        ],
+    }
+    bitmaps = (segment.bitmap[: -(-segment.rows // 8)].data for segment in ordered)
+    content = b"".join([json.dumps(header).encode(), b"\n", *bitmaps])
+    draft = folder / f"{NAME}.draft"
+    draft.write_bytes(content + zlib.crc32(content).to_bytes(4, "little"))
+    sync(draft)
+    draft.replace(folder / NAME)
+    sync(folder)
+
+
+def read(folder: Path) -> Listing:
+    content = (folder / NAME).read_bytes()
+    text, newline, _ = content.partition(b"\n")
+    if not newline or zlib.crc32(content[:-4]).to_bytes(4, "little") != content[-4:]:
+        raise Damaged(folder / NAME)
+    header, offset, segments = json.loads(text), len(text) + 1, []
+    for entry in header["segments"]:
+        segment = Segment.open_sealed(path_of(folder, int(entry["number"])))
+        if (segment.rows, segment.keys_crc32) != (entry["rows"], entry["crc32"]):
+            raise Damaged(segment.path, f"is not the segment that {NAME} was written for")
+        size = -(-segment.rows // 8)
+        segment.bitmap[:size] = np.frombuffer(content, np.uint8, size, offset)
+        offset += size
+        segments.append(segment)
+    return Listing(header["sequence"], segments)

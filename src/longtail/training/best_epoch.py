@@ -1,0 +1,56 @@
+"""The best epoch of a model that is too large to write out each time that it improves.
+
+That epoch's checkpoint is kept instead, as hard links, and the model is written from it at the end.
+"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from longtail.checkpoint import load
+from longtail.checkpoint.folder import duplicate
+from longtail.checkpoint.manifest import NAME
+from longtail.embeddings.base import TableModule
+from longtail.training.resuming import POSITION, Position
+from longtail.training.run import CHECKPOINT
+from longtail.training.team import Team
+
+_LARGE_BYTES = 1 << 30
+
+
+def is_large(module: TableModule, team: Team) -> bool:
+    """Whether any table is on SSD, or they are large in memory. Collective."""
+    stats = [holding.stats() for holding in module._holdings()]
+    own = sum(_LARGE_BYTES if each.cache else each.bytes for each in stats)
+    return sum(team.gather(own)) >= _LARGE_BYTES
+
+
+class KeptEpoch:
+    """Its methods are collective."""
+
+    def __init__(self, run: Path, team: Team) -> None:
+        self._latest, self._folder, self._team = run / CHECKPOINT, run / CHECKPOINT / "best", team
+        self.epoch: int | None = None
+        """Set while it is better than the model that the run holds."""
+
+    def find(self, epochs: tuple[int, ...]) -> None:
+        """Takes over what an earlier attempt kept, if it is of one of `epochs`."""
+        if self._team.lead((self._folder / NAME).is_file):
+            self.load({POSITION: (position := Position())})
+            self.epoch = position.epoch if position.epoch in epochs else None
+
+    def keep(self, epoch: int) -> None:
+        """The run's checkpoint must be from the end of `epoch`."""
+        self._team.lead(duplicate, self._latest, self._folder)
+        self.epoch = epoch
+
+    def load(self, objects: dict[str, Any]) -> None:
+        load(self._folder, objects, process_group=self._team.group)
+
+    def drop(self) -> None:
+        self._team.lead(self._remove)
+        self.epoch = None
+
+    def _remove(self) -> None:
+        (self._folder / NAME).unlink(missing_ok=True)  # First, so that a kill leaves no checkpoint.
+        shutil.rmtree(self._folder, ignore_errors=True)
