@@ -42,8 +42,8 @@ def plain_write(path, size):
         os.fsync(file.fileno())
 
 
-def run(folder, rows, on_ssd):
-    storage = lt.SSD(folder / "live", cache="64MB") if on_ssd else None
+def run(folder, rows, engine):
+    storage = None if engine == "ram" else lt.SSD(folder / "live", cache="64MB", engine=engine)
     table = lt.Table("item", DIM, rows=rows, storage=storage)
     with lt.Embeddings([table], lt.rules.Adam(lr=0.01)) as embeddings:
         weights, objects = torch.randn(CHANGED, DIM), {"tables": embeddings}
@@ -64,10 +64,10 @@ def main():
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     report = []
-    for storage in ("ram", "ssd"):
+    for storage in ("ram", "rocksdb", "log"):
         for position, rows in enumerate([100, *args.rows]):
             with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-                results = run(Path(folder), rows, storage == "ssd")
+                results = run(Path(folder), rows, storage)
             if position == 0:
                 continue  # It paid for imports and kernels.
             report.append({"storage": storage, "mb": rows * ROW_BYTES >> 20, **results})

@@ -1,15 +1,16 @@
 """Kill training runs at random moments, and check that each resumes to the unbroken run's bits.
 
-    python benchmarks/kills.py [--runs 50] [--first 0] [--kills 2] [--json]
+    python benchmarks/kills.py [--storage ram rocksdb log] [--runs 50] [--kills 2] [--json]
 
-Even runs keep their tables in RAM, and odd runs on SSD behind a cache smaller than the tables. Each
-gets SIGKILL `--kills` times, while it trains, saves or loads, and is then left to finish. The
-unbroken run is in RAM and never saves. The exit status is 1 if any run ends with other bits.
+Each storage has `--runs` runs, on SSD behind a cache smaller than the tables. Each run gets SIGKILL
+`--kills` times, while it trains, cleans, saves or loads, and is then left to finish. The unbroken
+run is in RAM and never saves. The exit status is 1 if any run ends with other bits.
 """
 
 import argparse
 import contextlib
 import hashlib
+import itertools
 import json
 import multiprocessing
 import random
@@ -17,6 +18,7 @@ import signal
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -25,10 +27,13 @@ import torch
 from torch import nn
 
 import longtail as lt
+from longtail.stores import rocks
+from longtail.stores.log import Log
 
-ROWS, DIM, BATCH = 20_000, 10, 512
-STEPS, SAVE_EVERY = 24, 4
-CACHE = "1MB"
+ROWS, DIM, BATCH = 4000, 10, 512
+STEPS, SAVE_EVERY = 32, 4
+CACHE = "400KB"
+STORAGES = ("ram", "rocksdb", "log")
 PATIENCE_SECONDS = 300
 
 
@@ -56,13 +61,44 @@ def batch(step):
     return lt.Ids.from_dict({"item": items, "user": user_ids(users)}), labels
 
 
-def train(pipe, folder, on_ssd):
+def watch_cleaning(engine, flag):
+    """Keeps `flag` set while the engine cleans a segment or compacts."""
+    if engine == "log":
+        clean, plan = Log._clean, Log._plan_cleaning
+
+        def planned(log):
+            flag.value = plan(log)
+            return flag.value
+
+        def cleaned(log, effort):
+            flag.value = bool(log._steps)
+            clean(log, effort)
+            flag.value = False
+
+        Log._plan_cleaning, Log._clean = planned, cleaned
+        return
+
+    def poll():
+        while True:
+            time.sleep(0.0003)
+            with contextlib.suppress(Exception):  # A load is replacing the database.
+                running = "rocksdb.num-running-compactions"
+                flag.value = any(own._db.property_int_value(running) for own in rocks._databases)
+
+    rocks.ROCKSDB_BUFFER_BYTES = 64 << 10  # Tables so small would never be compacted.
+    threading.Thread(target=poll, daemon=True).start()
+
+
+def train(pipe, folder, engine, is_cleaning):
     """Trains to the end, from the checkpoint if there is one, and announces each phase."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     tempfile.tempdir = folder and str(folder)  # A killed load leaves its scratch folder behind.
     # A kill leaves the live folder in no known state, so the rows come from the checkpoint.
-    storage = lt.SSD(folder / "live", cache=CACHE, fresh=True) if on_ssd else None
+    storage = None
+    if engine != "ram":
+        watch_cleaning(engine, is_cleaning)
+        storage = lt.SSD(folder / "live", cache=CACHE, engine=engine, fresh=True)
     tables = [
         lt.Table("item", DIM, rows=ROWS, storage=storage),
         lt.Table("user", DIM, storage=storage),
@@ -116,10 +152,12 @@ def digest(embeddings, top, dense):
 class Trainer:
     """A process that runs `train`."""
 
-    def __init__(self, folder, on_ssd):
+    def __init__(self, folder, storage):
         context = multiprocessing.get_context("forkserver")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=train, args=(theirs, folder, on_ssd), daemon=True)
+        self.is_cleaning = context.RawValue("b", False)
+        arguments = theirs, folder, storage, self.is_cleaning
+        self.process = context.Process(target=train, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
 
@@ -148,22 +186,32 @@ class Trainer:
         sys.exit("A trainer hung, or was killed by something else.")
 
     def kill(self, passed, rng, seconds):
-        """Kills it soon after `passed` phases. Returns the phase hit, and a step known as saved."""
+        """Kills it soon after `passed` phases, or with `None` when it first cleans.
+
+        Returns the phase hit, and a step known as saved.
+        """
         killed, last, saved = False, None, 0
         for count, (phase, value) in enumerate(self.events()):
             if phase in ("train", "end"):
                 saved = value
             last = phase
+            while passed is None and not killed and phase != "end" and not self.pipe.poll(0.0002):
+                if killed := self.is_cleaning.value:
+                    time.sleep(rng.uniform(0, 0.0005))
+                    self.process.kill()
             if not killed and (count == passed or phase == "end"):
                 time.sleep(rng.uniform(0, statistics.median(seconds.get(phase) or [0.01])))
                 self.process.kill()
                 killed = True
+        if self.is_cleaning.value:
+            return "clean", saved
         return "end" if last == "result" else last, saved
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", type=int, default=50)
+    parser.add_argument("--storage", nargs="+", choices=STORAGES, default=STORAGES)
+    parser.add_argument("--runs", type=int, default=50, help="for each storage")
     parser.add_argument("--first", type=int, default=0, help="the first run's number, its seed")
     parser.add_argument("--kills", type=int, default=2, help="kills in each run")
     parser.add_argument("--json", action="store_true")
@@ -171,30 +219,35 @@ def main():
     # Each trainer is forked from a process that has paid for the imports and run no kernel.
     multiprocessing.set_forkserver_preload(["longtail.checkpoint", "torch._dynamo"])
 
-    seconds = [{"load": [], "train": [], "save": []} for _ in ("ram", "ssd")]
-    expected, _ = Trainer(None, on_ssd=False).finish(seconds[0])
-    kills, failed = {"ram": Counter(), "ssd": Counter()}, []
-    for run in range(args.first, args.first + args.runs):
-        rng, on_ssd = random.Random(run), run % 2 == 1
+    seconds = {storage: {"load": [], "train": [], "save": []} for storage in STORAGES}
+    expected, _ = Trainer(None, "ram").finish(seconds["ram"])
+    kills, failed = {storage: Counter() for storage in args.storage}, []
+    runs = list(itertools.product(args.storage, range(args.first, args.first + args.runs)))
+    for storage, run in runs:
+        rng = random.Random(run)
         with tempfile.TemporaryDirectory(prefix="longtail-kills-") as name:
             folder, phases, saved = Path(name), [], 0
             for kill in range(args.kills):
-                passed = rng.randrange(3 if kill else 9)  # Later kills often hit the load.
-                phase, step = Trainer(folder, on_ssd).kill(passed, rng, seconds[on_ssd])
+                passed = rng.randrange(3 if kill else 12)  # Later kills often hit the load.
+                if storage != "ram" and rng.random() < 0.25:
+                    passed = None
+                phase, step = Trainer(folder, storage).kill(passed, rng, seconds[storage])
                 phases.append(phase)
                 saved = max(saved, step)
-            result, resumed = Trainer(folder, on_ssd).finish(seconds[on_ssd])
+            result, resumed = Trainer(folder, storage).finish(seconds[storage])
         # Starting again from nothing would give the right bits too.
         same = result == expected and resumed >= saved
-        failed += [] if same else [run]
-        kills["ssd" if on_ssd else "ram"].update(phases)
+        failed += [] if same else [f"{storage} {run}"]
+        kills[storage].update(phases)
         verdict = "same bits" if same else "FAILED"
-        print(f"run {run}: killed in {phases}, resumed at {resumed}: {verdict}", file=sys.stderr)
+        print(
+            f"{storage} {run}: killed in {phases}, resumed at {resumed}: {verdict}", file=sys.stderr
+        )
 
     if args.json:
-        print(json.dumps({"runs": args.runs, "failed": failed, "kills": kills}))
+        print(json.dumps({"runs": len(runs), "failed": failed, "kills": kills}))
     else:
-        print(f"{args.runs - len(failed)} of {args.runs} runs resumed to the unbroken run's bits")
+        print(f"{len(runs) - len(failed)} of {len(runs)} runs resumed to the unbroken run's bits")
         for storage, counts in kills.items():
             print(f"kills in {storage}: {dict(counts)}")
     sys.exit(1 if failed else 0)
