@@ -5,6 +5,10 @@ import warnings
 
 import pytest
 import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.checkpoint import checkpoint
 
 import longtail as lt
@@ -229,6 +233,30 @@ def test_schedulers(same, combined):
             schedule.step()
 
     same(loop)
+
+
+def test_hooks_and_the_profiler_see_each_step_once():
+    model, seen = Ours("cpu"), []
+    optimizer = model.embeddings.optimizer
+
+    def step():
+        before = model.rows()
+        assert optimizer.step(lambda: model(batch(0, "cpu")).backward() or 7) == 7
+        assert not torch.equal(model.rows(), before)
+
+    registers = [
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ]
+    for register in registers:
+        with register(lambda own, *_: seen.append(own)):
+            step()
+    assert seen == [optimizer] * 4
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    assert sum(event.name.startswith("Optimizer.step#") for event in profile.events()) == 1
 
 
 @pytest.mark.parametrize("action", ["raise", "skip"])

@@ -134,6 +134,11 @@ def pairwise(choices):
 
 
 def pytest_generate_tests(metafunc):
+    if "row" in metafunc.fixturenames:
+        rows = [(3, F16), (23, BF16)]  # In each, the last block overlaps the one before it.
+        if metafunc.config.getoption("--full"):
+            rows = itertools.product([*range(1, 35), 47, 50, 63, 100, 255, 279], [F32, BF16, F16])
+        metafunc.parametrize("row", list(rows), ids=str)
     if "case" in metafunc.fixturenames:
         choices = [list(lt.rules.BY_NAME), *PRECISIONS.values()]
         full = metafunc.config.getoption("--full")
@@ -147,10 +152,22 @@ def pytest_generate_tests(metafunc):
 
 
 def test_narrow_fields_are_a_neighbour_of_the_exact_value(device, case):
+    assert_neighbours_of_exact_values(device, 10, *case)
+
+
+def test_no_column_of_a_row_is_left_out_or_updated_twice(row):
+    dim, dtype = row
+    assert_neighbours_of_exact_values(
+        "cpu", dim, "partial-rowwise-lamb", dtype, BF16, F32, F32, True
+    )
+
+
+def assert_neighbours_of_exact_values(
+    device, dim, name, dtype, momentum1, momentum2, output_dtype, stochastic
+):
     """Rounding errors add up, so each step is checked from the rows as they were stored."""
-    name, dtype, momentum1, momentum2, output_dtype, stochastic = case
     rule = make_rule(name, (momentum1, momentum2), weight_decay=0.1, stochastic_rounding=stochastic)
-    table = lt.Table("a", 10, dtype=dtype, features={"a": "mean"}, init=WIDE)
+    table = lt.Table("a", dim, dtype=dtype, features={"a": "mean"}, init=WIDE)
     embeddings = lt.Embeddings([table], rule, device=device, output_dtype=output_dtype)
     reference, rng, ids = Reference([table], rule), np.random.default_rng(4), id_pool(table)
     for _ in range(2):

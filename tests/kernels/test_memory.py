@@ -3,7 +3,7 @@ import torch
 
 import longtail as lt
 
-BATCH, DIM = 70_000, 128  # over 16 MB of output in any dtype
+BATCH, DIM = 70_000, 128  # an output that is recycled, in any dtype
 
 
 def looking_up(dtype=torch.float32, pooling="sum"):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import longtail as lt
+from longtail.kernels.cpu import grouping
 from longtail.kernels.cpu import threads as cpu_threads
 from tests.reference import all_rows, assert_same_bits, backward, random_bags, random_grads, train
 
@@ -154,6 +155,22 @@ def test_any_number_of_threads_gives_the_same_bits(threads, monkeypatch, table_c
     assert_same_bits(trained(7), expected)
     monkeypatch.setattr(cpu_threads, "_openmp_parallel", lambda: None)
     assert_same_bits(trained(3), expected)
+
+
+def test_rows_that_are_sorted_get_the_same_bits_as_rows_that_are_hashed(threads):
+    """One thread sorts so many ids. Several have few enough each to hash them."""
+    count = 3 * grouping._MOST_HASHED_ROWS // 2
+    ids = torch.from_numpy(np.random.default_rng(0).zipf(1.1, (count // 3, 3)) % 100_000)
+    weights, rows = torch.rand(ids.shape), []
+    for thread_count in (1, 2):
+        threads(thread_count)
+        embeddings = lt.Embeddings([lt.Table("t", 10, rows=100_000)], NARROW_ADAM)
+        embeddings(lt.Ids.from_dict({"t": ids}, {"t": weights})).pooled.backward(
+            torch.arange(len(ids) * 10.0).view(-1, 10).remainder(7.1)
+        )
+        embeddings.optimizer.step()
+        rows.append(embeddings.state_dict())
+    assert_same_bits(*rows)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

@@ -1,4 +1,4 @@
-"""DLRM's own kernels stay out of the way of what people do with any other module."""
+"""DLRM's and DeepFM's own kernels stay out of the way of what people do with any other module."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from longtail.models import DLRM, linear
+from longtail.models import DLRM, DeepFM, linear
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5, "check_dtype": False}
 
@@ -23,13 +23,13 @@ def library(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture
-def model():
-    return DLRM(3, 16, numbers=2)
+@pytest.fixture(params=["dlrm", "deepfm"])
+def model(request):
+    return DLRM(3, 16, numbers=2) if request.param == "dlrm" else DeepFM(3, 15, numbers=2)
 
 
 def batch(size=5):
-    return torch.randn(size, 48), torch.randn(size, 2)
+    return 0.5 * torch.randn(size, 48), torch.randn(size, 2)
 
 
 def beside_float64(work, model, size=5):
@@ -51,10 +51,11 @@ def test_gradients_equal_those_in_float64(model, size, frozen):
     def gradients(model, pooled, numbers):
         trained = [own for name, own in model.named_parameters() if name != frozen]
         model.requires_grad_(False)
-        for own in (pooled, *trained):
+        for own in (pooled, numbers, *trained):
             own.requires_grad_()
         logits = model(pooled, numbers)
-        return logits, torch.autograd.grad(logits.sin().sum() / max(size, 1), [pooled, *trained])
+        loss = logits.sin().sum() / max(size, 1)
+        return logits, torch.autograd.grad(loss, [pooled, numbers, *trained])
 
     beside_float64(gradients, model, size)
 
