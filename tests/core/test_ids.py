@@ -99,3 +99,34 @@ def collate(samples):
 def test_ids_pass_through_data_loader_workers():
     loader = DataLoader([[1, 2], [], [3]], batch_size=2, collate_fn=collate, num_workers=1)
     assert list(map(plain, loader)) == [([1, 2], [0, 2, 2], [1, 2]), ([3], [0, 1], [3])]
+
+
+def test_padding_by_feature_keeps_the_same_id_elsewhere():
+    ids = lt.Ids.from_dict(
+        {"history": [[4, 0], [0, 0]], "country": [0, 3], "tags": [[-1], [0]]},
+        weights={"history": [[0.5, 9], [9, 9]]},
+        padding_id={"history": 0, "tags": -1},
+    )
+    assert (ids.values.tolist(), ids.offsets.tolist()) == ([4, 0, 3, 0], [0, 1, 1, 2, 3, 3, 4])
+    assert ids.weights.tolist() == [0.5, 1, 1, 1]
+    with pytest.raises(lt.InputError, match=r"padding for \['histroy'\]"):
+        lt.Ids.from_dict({"history": [1]}, padding_id={"histroy": 0})
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda bags: torch.nested.nested_tensor(bags, layout=torch.jagged),
+        lambda bags: torch.nested.nested_tensor(bags),
+        lambda bags: torch.nested.narrow(
+            torch.tensor([[9, *bag, 9, 9][:4] for bag in bags]),
+            *(1, 1, torch.tensor([2, 1])),
+            layout=torch.jagged,
+        ),
+    ],
+)
+def test_nested_tensors_are_bags(nest):
+    ids = lt.Ids.from_dict({"a": nest([[1, 2], [3]])}, weights={"a": nest([[4.0, 5.0], [6.0]])})
+    assert (ids.values.tolist(), ids.offsets.tolist()) == ([1, 2, 3], [0, 2, 3])
+    assert ids.weights.tolist() == [4, 5, 6]

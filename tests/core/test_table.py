@@ -18,7 +18,7 @@ from longtail.core.sizes import format_bytes, parse_bytes
         ({"rows": 2**63}, "rows"),
         ({"features": {}}, "features"),
         ({"features": ["a"]}, "features"),
-        ({"features": {"a": "max"}}, "the pooling of 'a'"),
+        ({"features": {"a": "min"}}, "the pooling of 'a'"),
         ({"dtype": torch.float64}, "dtype"),
         ({"storage": "rows.db"}, "storage"),
         ({"rule": lt.rules.SGD}, "rule"),

@@ -25,6 +25,7 @@ from tests.distributed.helpers import (
     plan_of,
     tables_like,
 )
+from tests.embeddings import calls
 from tests.reference import all_rows, assert_same_bits
 
 
@@ -278,3 +279,44 @@ def test_it_says_when_there_is_no_process_group():
 def test_the_part_of_a_growing_tables_id_is_pinned():
     ids = torch.tensor([0, 1, 2, -1, 2**63 - 1, -(2**63), 12345678901])
     assert part_of(ids, 1000, grows=True).tolist() == [0, 320, 516, 449, 711, 738, 231]
+
+
+def making_every_call(shardings, rows):
+    tables = calls.tables_of(rows)
+    plan = plan_of(tables, shardings, expected_ids={} if rows else {"item": 30, "user": 30})
+    place = dist.get_rank(), dist.get_world_size()
+    with lt.ShardedEmbeddings(tables, calls.RULE, plan=plan) as sharded:
+        calls.assert_trains_like_plain(sharded, *place)
+        learnt = (sharded.read_rows("user", range(30))["momentum2"][:, 0] > 0).nonzero()[:, 0]
+        expected = list(range(30)) if rows else learnt.tolist()
+        assert torch.cat(list(sharded.learnt_ids("user"))).tolist() == expected
+    if rows:
+        tables[0] = dataclasses.replace(tables[0], trainable=False)
+        calls.assert_freezes_like_plain(lt.ShardedEmbeddings(tables, calls.RULE, plan=plan), *place)
+
+
+@pytest.mark.parametrize("rows", [30, None])
+@pytest.mark.parametrize(
+    "shardings",
+    [("row_wise", "replicated"), ("replicated", "table_wise"), ("table_wise", "column_wise")],
+)
+def test_every_call_trains_like_plain_pytorch(shardings, rows):
+    ranks.run(2, making_every_call, shardings, rows)
+
+
+def summing_rows_of_some_tables():
+    """A rule with sums over the row, where a step finds nothing to do on one rank."""
+    tables = [lt.Table(name, 20, rows=9, init=WIDE) for name in ("whole", "split")]
+    plan = plan_of(tables, ["table_wise", "column_wise"])
+    sharded, single = lt.ShardedEmbeddings(tables, RULE, plan=plan), lt.Embeddings(tables, RULE)
+    for names in (["whole"], ["split", "whole", "split"], ["split"]):
+        for own in (sharded, single):
+            sum(own.lookup(name, [at, 5]).sin().sum() for at, name in enumerate(names)).backward()
+            own.optimizer.step()
+    torch.testing.assert_close(all_rows(sharded, 9), all_rows(single, 9))
+    with pytest.raises(lt.PeerError, match="other lookups"):
+        sharded.lookup(tables[dist.get_rank()].name, [1])
+
+
+def test_a_step_may_leave_some_shards_out():
+    ranks.run(2, summing_rows_of_some_tables)

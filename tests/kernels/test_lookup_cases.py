@@ -123,9 +123,11 @@ def test_a_missing_feature_is_named(device):
 
 
 def test_a_bad_id_writes_nothing_outside_the_batchs_slots(device):
-    operator = build(device, a="sum", b="sum")._engine.operator
+    embeddings = build(device, a="sum", b="sum")
+    operator = embeddings._engine.operator
     ids = lt.Ids.from_dict({"b": [1], "a": [2]}).to(device)
-    batch = operator.resolve(operator.router.route(ids), ids.values, ids.offsets, None).batch
+    routing = operator.router.route(embeddings._select(None), ids)
+    batch = operator.resolve(routing, ids.values, ids.offsets, None).batch
     guarded = torch.full((10,), 777, dtype=torch.int32, device=device)
     batch.slots = guarded[4:6]
 

@@ -1,5 +1,6 @@
 """Reads the lists, arrays and tensors in which users hold a feature's ids."""
 
+from collections.abc import Callable
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -15,6 +16,12 @@ def flatten_bags(bags: Any, what: str) -> tuple[Any, Tensor]:
     """Returns the items of all bags, end to end, and the length of each bag."""
     if isinstance(bags, np.ndarray) and bags.dtype == object:
         bags = bags.tolist()
+    if isinstance(bags, Tensor) and bags.is_nested:
+        if bags.ndim != 2:
+            raise InputError(f"{what} are nested too deeply; give at most a list of lists.")
+        if bags.layout != torch.jagged:
+            return _flatten_list(list(bags.unbind()), what)
+        return _jagged_values(bags)
     if isinstance(bags, Tensor | np.ndarray):
         if bags.ndim not in (1, 2):
             raise InputError(
@@ -29,6 +36,24 @@ def flatten_bags(bags: Any, what: str) -> tuple[Any, Tensor]:
             "give a list, a list of lists, an array or a tensor."
         )
     return _flatten_list(list(bags), what)
+
+
+def _jagged_values(bags: Any) -> tuple[Tensor, Tensor]:
+    """A narrowed jagged tensor has values between its bags, or around them, that are in none."""
+    starts, lengths = bags.offsets()[:-1].long(), bags.lengths()
+    lengths = (bags.offsets().diff() if lengths is None else lengths).long()
+    gaps = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
+    return bags.values()[gaps + torch.arange(gaps.shape[0], device=gaps.device)], lengths
+
+
+def per_value(function: Callable[[Tensor], Tensor], nested: Any) -> Tensor:
+    """Applies a function of flat values to a jagged tensor, and keeps its raggedness."""
+    if nested.layout != torch.jagged or nested.lengths() is not None:
+        raise InputError(
+            "These nested ids cannot be looked up; give a contiguous nested tensor with "
+            "layout=torch.jagged."
+        )
+    return torch.nested.nested_tensor_from_jagged(function(nested.values()), nested.offsets())
 
 
 def _flatten_list(bags: list[Any], what: str) -> tuple[Any, Tensor]:

@@ -1,6 +1,7 @@
 """A batch of ids for many features."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -52,18 +53,20 @@ class Ids:
         cls,
         ids: Mapping[str, Any],
         weights: Mapping[str, Any] | None = None,
-        padding_id: int | None = None,
+        padding_id: int | Mapping[str, int | None] | None = None,
     ) -> "Ids":
-        """Builds a batch from a list, a list of lists, or a 1-D or 2-D tensor for each feature.
+        """Builds a batch from a list, a list of lists, or a 1-D, 2-D or jagged tensor a feature.
 
         `weights` has the same shapes, for any of the features; the others weigh 1. Ids equal to
-        `padding_id` are left out.
+        `padding_id` are left out: in every feature, or with a dict in those that it names.
         """
         weights = weights or {}
         if not ids:
             raise InputError("Ids.from_dict got no features; give a dict from feature to ids.")
         if strays := [feature for feature in weights if feature not in ids]:
             raise InputError(f"There are weights for {strays}, but no ids; check the names.")
+        if isinstance(padding_id, Mapping) and (strays := [f for f in padding_id if f not in ids]):
+            raise InputError(f"There is padding for {strays}, but no ids; check the names.")
         values, lengths = {}, {}
         for feature, bags in ids.items():
             what = f"The ids of feature {feature!r}"
@@ -92,7 +95,12 @@ class Ids:
             ]
             all_weights = torch.cat([part.to(all_values.device) for part in parts])
         if padding_id is not None:
-            kept = all_values != padding_id
+            by_feature = (
+                padding_id if isinstance(padding_id, Mapping) else dict.fromkeys(ids, padding_id)
+            )
+            kept = torch.cat(
+                [_is_kept(own.to(device), by_feature.get(name)) for name, own in values.items()]
+            )
             offsets = _running_total(kept)[offsets]
             all_values = all_values[kept]
             all_weights = None if all_weights is None else all_weights[kept]
@@ -137,6 +145,44 @@ def as_ids(batch: Any) -> Ids:
             "This KeyedJaggedTensor has a batch size for each key; give every key the same one."
         )
     return Ids(batch.keys(), batch.values(), batch.offsets(), batch.weights_or_none())
+
+
+def checked_padding_id(padding_id: Any) -> int | None:
+    if padding_id is None:
+        return None
+    is_number = isinstance(padding_id, Real | Tensor) and padding_id % 1 == 0
+    if not (is_number and -(2**63) <= int(padding_id) < 2**63):
+        raise InputError(f"The padding id is {padding_id!r}; give an integer that fits int64.")
+    return int(padding_id)
+
+
+def with_padding_aside(ids: Ids, padding_id: int) -> Ids:
+    """Moves the padding of a batch's one feature into a second, which lookups pass over.
+
+    Dropping it would give shapes that depend on the data, for which a GPU's host has to wait.
+    """
+    values, count = ids.values.long(), ids.values.shape[0]
+    kept = values != padding_id
+    before = _running_total(kept)
+    # Padding fills the end, from the back.
+    spare = torch.arange(count - 1, -1, -1, device=values.device) + before[:-1]
+    places = torch.where(kept, before[:-1], spare)
+    # Offsets out of range stay so, for the lookup to refuse.
+    starts = ids.offsets.to(values.device, torch.int64)
+    inside = starts.clamp(0, count)
+    offsets = torch.cat([before[inside] + (starts - inside), starts[-1:].expand(ids.batch_size)])
+    weights = ids.weights
+    return Ids(
+        (*ids.features, "padding"),
+        torch.empty_like(values).scatter_(0, places, values),
+        offsets,
+        None if weights is None else torch.empty_like(weights).scatter(0, places, weights),
+    )
+
+
+def _is_kept(ids: Tensor, padding_id: object) -> Tensor:
+    checked = checked_padding_id(padding_id)
+    return torch.ones_like(ids, dtype=torch.bool) if checked is None else ids != checked
 
 
 def _feature_weights(feature: str, bags: Any, id_lengths: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES, Field
 from longtail.core.storage import Storage
 
-Pooling = Literal["sum", "mean"] | None
+Pooling = Literal["sum", "mean", "max"] | None
 
 # Kernels keep one row's sum on a thread's stack.
 MAX_DIM = 65_536
@@ -48,8 +48,8 @@ class Table:
     Args:
         rows: The table takes ids from 0 to `rows - 1`. Without it, the table takes any int64 id
             and grows as it learns.
-        features: Maps each feature that reads this table to `"sum"`, `"mean"`, or `None` for a
-            sequence, which gives one row an id. The default is `{name: "sum"}`.
+        features: Maps each feature that reads this table to `"sum"`, `"mean"`, `"max"`, or `None`
+            for a sequence, which gives one row an id. The default is `{name: "sum"}`.
         dtype: How weights are stored: float32, bfloat16 or float16.
         storage: `SSD` or `HostMemory`. `None` keeps all rows in the module's device's memory.
         rule: Overrides the module's update rule.
@@ -88,9 +88,9 @@ class Table:
                 raise InputError(f"Table {name!r}: {setting} is {value!r}; give {wanted}.")
 
         require(isinstance(name, str) and name != "", "name", name, "some text")
-        require(_is_count(dim) and dim <= MAX_DIM, "dim", dim, f"an integer from 1 to {MAX_DIM:,}")
+        require(is_count(dim) and dim <= MAX_DIM, "dim", dim, f"an integer from 1 to {MAX_DIM:,}")
         require(
-            rows is None or (_is_count(rows) and rows < 2**63),
+            rows is None or (is_count(rows) and rows < 2**63),
             "rows",
             rows,
             "a positive int64, or leave it out for a table that grows",
@@ -102,14 +102,14 @@ class Table:
             and all(isinstance(feature, str) for feature in features),
             "features",
             features,
-            "a dict from each feature's name to 'sum', 'mean' or None",
+            "a dict from each feature's name to 'sum', 'mean', 'max' or None",
         )
         for feature, pooling in features.items():
             require(
-                pooling in ("sum", "mean", None),
+                pooling in ("sum", "mean", "max", None),
                 f"the pooling of {feature!r}",
                 pooling,
-                "'sum', 'mean', or None for a sequence",
+                "'sum', 'mean', 'max', or None for a sequence",
             )
         require(dtype in WEIGHT_DTYPES, "dtype", dtype, "torch.float32, bfloat16 or float16")
         require(
@@ -155,5 +155,5 @@ class Table:
         return hash((self.name, self.dim, self.rows))
 
 
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
+def is_count(value: object, least: int = 1) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from longtail.distributed.dispatch import Dispatch
-from longtail.distributed.links import Links
 from longtail.kernels.routing import Outputs
 
 
@@ -17,12 +16,13 @@ class Assembly:
     This rank's pooled answers to itself, `own`, lie apart, because they do not travel.
     """
 
-    def __init__(self, links: Links, dispatch: Dispatch, device: torch.device) -> None:
+    def __init__(self, dispatch: Dispatch, device: torch.device) -> None:
+        links = dispatch.links
         self._links, self._dispatch, self._device = links, dispatch, device
         self._spans = {
             at: dispatch.span_of(at)
             for at, feature in enumerate(links.features)
-            if feature.pooling is None
+            if not feature.is_pooled
         }
         self.sequence_lengths = [span.stop - span.start for span in self._spans.values()]
         self.pooled_sizes = [dispatch.padded_size * width for width in links.widths[:-1]]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,11 +13,13 @@ from longtail.core.ids import Ids, as_ids
 from longtail.distributed.links import Links
 from longtail.distributed.wire import Call, Wire
 from longtail.embeddings.router import positions_of
+from longtail.embeddings.selection import Selection
 from longtail.kernels import faults
 from longtail.kernels.cpu import buckets, threads
 from longtail.kernels.cpu.backend import checked_offsets
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.memory import CPU, address_of
+from longtail.kernels.routing import Reading
 
 _COST_OF_AN_ID = 8
 _MOST_PREFETCHES = 4
@@ -28,9 +31,9 @@ class Dispatch:
     The host has to know the sizes of an all-to-all in any case, so it does the sorting too.
     """
 
-    def __init__(self, links: Links, ids: Ids) -> None:
-        self._links, self.features, self.batch_size = links, ids.features, ids.batch_size
-        self.positions = positions_of([feature.name for feature in links.features], ids.features)
+    def __init__(self, links: Links, names: Sequence[str], ids: Ids) -> None:
+        self.links, self.features, self.batch_size = links, ids.features, ids.batch_size
+        self.positions = positions_of(names, ids.features)
         self.ids = ids.values.to(CPU, torch.int64, copy=True).contiguous()
         self.offsets = checked_offsets(ids.offsets, len(self.ids))
         self._records = links.records.copy()
@@ -43,16 +46,17 @@ class Dispatch:
         if (bad := self._run(buckets.count_ids)) >= 0:
             feature, own = links.features[bad], self.ids[self.span_of(bad)]
             stray = own[(own < 0) | (own >= int(self._records["rows"][bad]))][0]
-            raise faults.id_out_of_range(feature.table, feature.name, int(stray))
+            raise faults.bad_id(feature.table, feature.reading.feature, int(stray))
         self.starts = self.counts.cumsum() - self.counts
         self._sent = torch.empty(int(self.counts.sum()), dtype=torch.int64, device=CPU)
         if links.has_sequences or ids.weights is not None:
             self.origins = torch.empty_like(self._sent)
         self._run(buckets.deal_ids, self._sent)
 
-    def is_for(self, ids: Ids) -> bool:
+    def is_for(self, links: Links, ids: Ids) -> bool:
         return (
-            ids.features == self.features
+            links is self.links
+            and ids.features == self.features
             and (ids.weights is None or self.origins is not None)
             and torch.equal(ids.offsets.to(CPU, torch.int64), self.offsets)
             and torch.equal(ids.values.to(CPU, torch.int64), self.ids)
@@ -68,7 +72,7 @@ class Dispatch:
 
     def send(self, wire: Wire, padded_size: int) -> None:
         """Collective. Batches are padded with empty bags to the largest of any rank."""
-        links, lengths = self._links, self._lengths
+        links, lengths = self.links, self._lengths
         own_count = len(links.to[wire.rank])
         if padded_size > self.batch_size:
             lengths = torch.nn.functional.pad(lengths, (0, padded_size - self.batch_size))
@@ -88,16 +92,16 @@ class Dispatch:
         self.arrival = wire.send(self._sent, self.ids_out, self.ids_in)
 
     def _by_rank(self, counts: np.ndarray) -> list[int]:
-        return np.diff(np.append(0, counts.cumsum())[self._links.bounds]).tolist()  # type: ignore[no-any-return]
+        return np.diff(np.append(0, counts.cumsum())[self.links.bounds]).tolist()  # type: ignore[no-any-return]
 
     def _run(self, worker: object, sent: Tensor | None = None) -> int:
         """Returns a feature with an id out of range, or -1."""
-        cursors = self.starts[self._links.by_feature]
+        cursors = self.starts[self.links.by_feature]
         job = threads.Job(
             buckets.JOB,
             feature_count=len(self._records),
             features=self._records.ctypes.data,
-            links=self._links.by_feature.ctypes.data,
+            links=self.links.by_feature.ctypes.data,
             batch_size=self.batch_size,
             ids=self.ids.data_ptr(),
             offsets=self.offsets.data_ptr(),
@@ -116,34 +120,39 @@ class Dispatch:
 class Dispatcher:
     """Keeps the ranks in step, and remembers the batches that are already on their way."""
 
-    def __init__(self, links: Links, wire: Wire) -> None:
-        self._links, self._wire = links, wire
+    def __init__(self, links_for: Callable[[tuple[Reading, ...]], Links], wire: Wire) -> None:
+        self._links_for, self._wire = links_for, wire
         self._prefetched: list[Dispatch] = []
         self.held_errors: list[Exception] = []
         """The next batch raises them, on every rank."""
 
-    def prefetch(self, batch: object) -> Dispatch:
-        dispatch, _, _ = self._send(batch, "prefetch", 0, [])
+    def prefetch(self, selection: Selection, batch: object) -> Dispatch:
+        dispatch, _, _ = self._send(selection, batch, "prefetch", 0, [])
         self._prefetched.append(dispatch)
         if len(self._prefetched) > _MOST_PREFETCHES:
             self._prefetched.pop(0).arrival.wait()
         return dispatch
 
-    def send(self, batch: object, training: bool) -> tuple[Dispatch, bool, bool]:
+    def send(
+        self, selection: Selection, batch: object, training: bool
+    ) -> tuple[Dispatch, bool, bool]:
         """Also returns whether any rank has weights, and whether any needs their gradient."""
         mode = 2 * training + torch.is_grad_enabled()
-        return self._send(batch, "forward", mode, self._prefetched)
+        return self._send(selection, batch, "forward", mode, self._prefetched)
 
     def _send(
-        self, batch: object, call: Call, mode: int, earlier: list[Dispatch]
+        self, selection: Selection, batch: object, call: Call, mode: int, earlier: list[Dispatch]
     ) -> tuple[Dispatch, bool, bool]:
-        with self._wire.together(call, mode) as meeting:
+        links = self._links_for(selection.readings)
+        with self._wire.together(call, 4 * links.digest + mode) as meeting:
             if self.held_errors:
                 raise self.held_errors.pop()
             ids = as_ids(batch)
             # All that match: a rank's batches may be alike, as empty ones are.
-            matches = [at for at, own in enumerate(earlier) if own.is_for(ids)]
-            dispatch = copy.copy(earlier[matches[0]]) if matches else Dispatch(self._links, ids)
+            matches = [at for at, own in enumerate(earlier) if own.is_for(links, ids)]
+            dispatch = (
+                copy.copy(earlier[matches[0]]) if matches else Dispatch(links, selection.names, ids)
+            )
             weights = ids.weights
             learns = weights is not None and weights.requires_grad and torch.is_grad_enabled()
             mask = sum(1 << at for at in matches)

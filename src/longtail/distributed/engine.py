@@ -1,5 +1,6 @@
 """Runs a lookup, its backward pass and a step over all ranks. Every method is collective."""
 
+import functools
 import itertools
 import math
 import os
@@ -18,19 +19,23 @@ from longtail.core.table import Table
 from longtail.distributed.assembly import Assembly
 from longtail.distributed.dispatch import Dispatch, Dispatcher
 from longtail.distributed.host import ShardHost
-from longtail.distributed.links import Links
+from longtail.distributed.links import Links, Shards
 from longtail.distributed.placement import Storages, local_table
 from longtail.distributed.replicas import Replicas
 from longtail.distributed.row_sums import RowSums
 from longtail.distributed.wire import Scratch, Wire
+from longtail.embeddings.engine import refuse_state_behind_a_cache
 from longtail.embeddings.holdings import Holding
 from longtail.embeddings.operator import Operator
 from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients, Waiting
+from longtail.embeddings.selection import Selection
 from longtail.kernels.routing import Outputs
 from longtail.planner import Plan
 from longtail.rules.program import trace
 from longtail.rules.rule import Rule
 from longtail.stores.store import Lookup
+
+_SELECTIONS_REMEMBERED = 1024
 
 
 @dataclass(slots=True)
@@ -71,8 +76,8 @@ class ShardedEngine:
         ssd: str | os.PathLike[str] | None,
     ) -> None:
         self.tables, self.rules, self.wire = tuple(tables), tuple(rules), wire
-        self._dtype, self._links = exchange_dtype, Links(tables, plan, wire.rank)
-        links, named = self._links, {table.name: table for table in tables}
+        self._dtype, self._shards = exchange_dtype, Shards.of(tables, plan, wire.rank)
+        named = {table.name: table for table in tables}
         rule_of = dict(zip(named, rules, strict=True))
         ssd_engine = plan.topology.ssd_engine
         self._host: ShardHost | None = None
@@ -82,37 +87,28 @@ class ShardedEngine:
         with torch.inference_mode(False):
             self.pending = PendingGradients(wire.device, any(rules))
         try:
-            if shards := links.shards[wire.rank]:
+            if shards := self._shards.by_rank[wire.rank]:
                 storages = Storages(shards, named, rule_of, ssd, f"rank-{wire.rank}", ssd_engine)
-                self._host = ShardHost(links, rule_of, storages, seed, wire)
+                self._host = ShardHost(shards, named, rule_of, storages, seed, wire)
                 self._hold(self._host.operator, named, is_primary=True)
-            if links.replicas:
-                storages = Storages(
-                    links.replicas, named, rule_of, ssd, f"replica-{wire.rank}", ssd_engine
-                )
-                own = [(named[shard.table], shard) for shard in links.replicas]
-                self._replicas = Replicas(
-                    [local_table(t, s, dict(t.features), storages.of(t, s))[0] for t, s in own],
-                    [rule_of[table.name] for table, _ in own],
-                    [link.feature for link in links.to[-1]],
-                    seed,
-                    wire,
-                )
+            if shards := self._shards.replicas:
+                storages = Storages(shards, named, rule_of, ssd, f"replica-{wire.rank}", ssd_engine)
+                own = [local_table(named[shard.table], shard, storages)[0] for shard in shards]
+                self._replicas = Replicas(own, [rule_of[table.name] for table in own], seed, wire)
                 self._hold(self._replicas.operator, named, is_primary=wire.rank == 0)
         except BaseException:
             self.close()
             raise
-        programs = {name: trace(rule) for name, rule in rule_of.items() if rule is not None}
-        self._row_sums = RowSums(links.shards, programs, wire)
-        self._replicas_train = any(shard.table in programs for shard in links.replicas)
-        self._dispatcher = Dispatcher(links, wire)
+        self._row_sums = self._new_row_sums()
+        links_for = functools.partial(Links, self.tables, self._shards, wire.rank)
+        self._dispatcher = Dispatcher(functools.lru_cache(_SELECTIONS_REMEMBERED)(links_for), wire)
         self._answered, self._asked = (Scratch(exchange_dtype, wire.device) for _ in range(2))
         self._trips, self._is_closed = itertools.count(), False
 
-    def prefetch(self, batch: object) -> None:
+    def prefetch(self, selection: Selection, batch: object) -> None:
         self.check()
-        dispatch = self._dispatcher.prefetch(batch)
-        if self._host is not None:
+        dispatch = self._dispatcher.prefetch(selection, batch)
+        if self._host is not None and dispatch.links.to[self.wire.rank]:
             try:
                 self._host.prefetch(dispatch)
             except PeerError:
@@ -121,10 +117,12 @@ class ShardedEngine:
                 # A hint is not worth another wait for all ranks.
                 self._dispatcher.held_errors.append(error)
 
-    def start(self, batch: object, training: bool) -> tuple[Trip, Tensor | None]:
+    def start(
+        self, selection: Selection, batch: object, training: bool
+    ) -> tuple[Trip, Tensor | None]:
         """Sends the ids and their weights. Returns the trip, and the weights that arrived here."""
         self.check()
-        dispatch, weighted, weights_learn = self._dispatcher.send(batch, training)
+        dispatch, weighted, weights_learn = self._dispatcher.send(selection, batch, training)
         arrived = None
         if weighted:
             if (weights := as_ids(batch).weights) is not None:
@@ -132,7 +130,7 @@ class ShardedEngine:
             else:
                 sent = self.pending.probe.new_ones(sum(dispatch.ids_out))
             arrived = self.wire.send(sent, dispatch.ids_out, dispatch.ids_in).wait()
-        assembly = Assembly(self._links, dispatch, self.wire.device)
+        assembly = Assembly(dispatch, self.wire.device)
         return Trip(next(self._trips), dispatch, assembly, training, weights_learn), arrived
 
     def finish(self, trip: Trip, weights: Tensor | None, arrived: Tensor | None) -> Outputs:
@@ -142,10 +140,10 @@ class ShardedEngine:
         answers, replicas = Outputs(nothing, nothing), Outputs(nothing.float(), nothing.float())
         dispatch.arrival.wait()
         with self.wire.together("forward"):
-            if self._host is not None:
+            if self._host is not None and dispatch.links.to[self.wire.rank]:
                 trip.hosted = self._host.resolve(dispatch, arrived)
                 answers = self._host.pool(trip.hosted, self._answered, trip.training)
-            if self._replicas is not None:
+            if self._replicas is not None and dispatch.links.to[-1]:
                 trip.replicated = self._replicas.resolve(dispatch, weights)
                 replicas = self._replicas.operator.pool(
                     trip.replicated, torch.float32, trip.training
@@ -164,7 +162,8 @@ class ShardedEngine:
         """
         self.check()
         wire, host, dispatch = self.wire, self._host, trip.dispatch
-        replicas = self._replicas if tables_learn and self._replicas_train else None
+        replicas_train = trip.replicated is not None and trip.replicated.batch.routing.trains.any()
+        replicas = self._replicas if tables_learn and replicas_train else None
         with wire.together("backward", 2 * trip.number + tables_learn) as meeting:
             meeting.own = [grads is not None]
             grads = grads or trip.assembly.with_zeros()
@@ -177,7 +176,7 @@ class ShardedEngine:
         if not any(meeting.numbers[0]):
             return torch.zeros_like(self.pending.probe) if tables_learn else None, None
         arrived = Outputs(answered, self._carry(trip, sent, others, to_askers=False).sequences)
-        summed = None if replicas is None else replicas.share(*rows)
+        summed = None if replicas is None else replicas.share(rows)
 
         health, weight_grad = self.pending.new_health(), None
         gradients = [(_Source(None), health.new_empty(0))]
@@ -208,6 +207,17 @@ class ShardedEngine:
         for operator, index in self._copies[self.tables[table].name]:
             operator.catalog.set_setting(index, position, value)
 
+    def give_rule(self, table: int, rule: Rule) -> None:
+        copies = self._copies[self.tables[table].name]
+        with self.wire.together("set_trainable", table):
+            for operator, index in copies:
+                refuse_state_behind_a_cache(operator.tables[index])
+        with self.wire.together("set_trainable", table):
+            for operator, index in copies:
+                operator.give_rule(index, rule)
+        self.rules = (*self.rules[:table], rule, *self.rules[table + 1 :])
+        self._row_sums = self._new_row_sums()
+
     def squared_norm(self, waiting: Waiting) -> Tensor:
         def own(owner: ShardHost | Replicas | None) -> float:
             if owner is not None and (gradients := _waiting_for(owner.operator, waiting)):
@@ -231,15 +241,15 @@ class ShardedEngine:
         self.check()
         wire, host, stages = self.wire, self._host, self._row_sums.stages
         scale = scale / wire.size
-        bounds = [source.bounds for source, _ in waiting if source.bounds is not None]
-        spans = host.spans(bounds) if host is not None and stages else []
+        hosted = [(own.lookup, own.bounds) for own, _ in waiting if own.bounds is not None]
+        spans = host.spans(hosted) if host is not None and stages else []
 
         def add_sums(sums: Tensor, stage: int) -> None:
             wire.agree("step", len(waiting))
             self._row_sums.add(sums, stage, spans)
 
         with wire.together("step", len(waiting)):
-            if host is None:
+            if host is None or not hosted:
                 for stage in range(1, stages + 1):
                     add_sums(scale.new_empty(0, 0), stage)
             else:
@@ -271,6 +281,11 @@ class ShardedEngine:
     def __getstate__(self) -> None:
         raise InputError("Sharded tables cannot be copied or pickled; use longtail.save.")
 
+    def _new_row_sums(self) -> RowSums:
+        rules = zip(self.tables, self.rules, strict=True)
+        programs = {table.name: trace(rule) for table, rule in rules if rule is not None}
+        return RowSums(self._shards.by_rank, programs, self.wire)
+
     def _hold(self, operator: Operator, named: dict[str, Table], is_primary: bool) -> None:
         for index, table in enumerate(operator.tables):
             self.holdings.append(Holding(operator, index, named[table.name], is_primary))
@@ -290,7 +305,7 @@ class ShardedEngine:
         direction = 1 if to_askers else -1
         sizes_out, sizes_in = pooled[::direction]
         arrival = wire.send(outputs.pooled, sizes_out, sizes_in, into)
-        if self._links.has_sequences:
+        if dispatch.links.has_sequences:
             sizes_out, sizes_in = sequences[::direction]
             arrived = wire.send(outputs.sequences, sizes_out, sizes_in).wait()
             outputs = outputs._replace(sequences=arrived)

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.core.table import Pooling, Table
+from longtail.core.table import Table
 from longtail.distributed.dispatch import Dispatch
 from longtail.distributed.links import Links
 from longtail.distributed.placement import Storages, local_table
 from longtail.distributed.wire import Scratch, Wire
 from longtail.embeddings.operator import Operator
-from longtail.kernels.routing import SEQUENCE, Outputs, Routing
+from longtail.kernels.routing import SEQUENCE, SUM, Outputs, Routing
+from longtail.planner import Shard
 from longtail.rules import Rule
 from longtail.stores.store import Lookup
 
@@ -21,40 +22,23 @@ _SHAPES_REMEMBERED = 16
 
 
 class ShardHost:
-    """A local table has a feature for each link and sender, so ids are used as they arrive."""
+    """A lookup has a route for each link and sender, so ids are used as they arrive."""
 
     def __init__(
         self,
-        links: Links,
+        shards: Sequence[Shard],
+        tables: Mapping[str, Table],
         rules: Mapping[str, Rule | None],
         storages: Storages,
         seed: int,
         wire: Wire,
     ) -> None:
-        own_links, shards = links.to[wire.rank], links.shards[wire.rank]
-        positions, tables, blocks = [], [], []
-        for shard in shards:
-            features: dict[str, Pooling] = {}
-            for link, (at, _) in (
-                (n, own) for n, own in enumerate(own_links) if own.shard is shard
-            ):
-                name, pooling, table, _ = links.features[at]
-                for sender in range(wire.size):
-                    features[f"{name} from rank {sender}"] = (
-                        "sum" if at in links.split_means else pooling
-                    )
-                    positions.append(sender * len(own_links) + link)
-            local, block = local_table(table, shard, features, storages.of(table, shard))
-            tables.append(local)
-            blocks.append(block)
-        self.operator = Operator(
-            tables, [rules[s.table] for s in shards], seed, wire.device, blocks
+        own, blocks = zip(
+            *(local_table(tables[shard.table], shard, storages) for shard in shards), strict=True
         )
-        catalog, self._positions = self.operator.catalog, np.array(positions)
-        is_sequence = [how is None for table in tables for how in table.features.values()]
-        self._sequence_positions = self._positions[is_sequence]
-        self._routing = functools.lru_cache(_SHAPES_REMEMBERED)(
-            functools.partial(_routing, tables, catalog.entries["trains"], self._positions, wire)
+        self.operator = Operator(own, [rules[s.table] for s in shards], seed, wire.device, blocks)
+        self._routing = functools.lru_cache(_SHAPES_REMEMBERED + len(tables))(
+            functools.partial(_routing, own, shards, wire)
         )
 
     def resolve(self, dispatch: Dispatch, weights: Tensor | None) -> Lookup:
@@ -74,29 +58,38 @@ class ShardHost:
             ids = dispatch.arrival.wait()
             self.operator.prefetch_routed(self._route(dispatch), ids, dispatch.offsets_in)
 
-    def spans(self, all_bounds: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The starts and stops of each shard's ids, when batches with these bounds are joined."""
-        before = np.cumsum([0, *(bounds[-1] for bounds in all_bounds[:-1])])
-        joined = np.stack(all_bounds, axis=1) + before
-        routes = np.split(self._positions, self.operator.catalog.entries["first_route"][1:])
-        return [np.stack([joined[own].ravel(), joined[own + 1].ravel()]) for own in routes]
+    def spans(self, lookups: Sequence[tuple[Lookup, np.ndarray]]) -> list[np.ndarray]:
+        """The starts and stops of each shard's ids, when lookups with these bounds are joined."""
+        spans, tables, before = [np.empty((2, 0), np.int64)], [np.empty(0, np.int64)], 0
+        for lookup, bounds in lookups:
+            routes = lookup.batch.routing.routes
+            spans.append(before + bounds[[routes["position"], routes["position"] + 1]])
+            tables.append(routes["table"])
+            before += bounds[-1]
+        joined, owners = np.hstack(spans), np.hstack(tables)
+        return [joined[:, owners == table] for table in range(len(self.operator.tables))]
 
     def _route(self, dispatch: Dispatch) -> Routing:
-        lengths = np.diff(dispatch.bounds_in)[self._sequence_positions]
-        return self._routing(dispatch.padded_size, tuple(lengths.tolist()))
+        routing = self._routing(dispatch.links, dispatch.padded_size)
+        if not len(positions := routing.routes["position"][routing.sequence_routes]):
+            return routing
+        return routing.with_lengths(np.diff(dispatch.bounds_in)[positions].tolist())
 
 
 def _routing(
-    tables: Sequence[Table],
-    trains: np.ndarray,
-    positions: np.ndarray,
-    wire: Wire,
-    batch_size: int,
-    sequence_lengths: Sequence[int],
+    tables: Sequence[Table], shards: Sequence[Shard], wire: Wire, links: Links, batch_size: int
 ) -> Routing:
     """This rank's own pooled answers come last, so that the others' can travel without them."""
+    numbers = {id(shard): number for number, shard in enumerate(shards)}
+    readings = []
+    for at, shard in links.to[wire.rank]:
+        reading = links.features[at].reading._replace(table=numbers[id(shard)])
+        readings += [
+            reading._replace(pooling=SUM) if at in links.split_means else reading
+        ] * wire.size
+    positions = np.arange(len(readings)).reshape(wire.size, -1).T.ravel()
     routing = Routing(
-        tables, trains, positions.tolist(), batch_size, sequence_lengths, wire.device, wire.size
+        tables, tuple(readings), positions.tolist(), batch_size, wire.device, wire.size
     )
     routes, senders = routing.routes, positions // (len(positions) // wire.size)
     places = np.where(senders == wire.rank, wire.size - 1, senders - (senders > wire.rank))

@@ -5,18 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.core.table import Pooling, Table
+from longtail.core.table import Table
 from longtail.distributed.strips import Strip, Strips
+from longtail.distributed.wire import digest
 from longtail.kernels.cpu.buckets import FEATURE
+from longtail.kernels.routing import MEAN, SEQUENCE, Reading
 from longtail.planner import Plan, Shard
 
 
 class Feature(NamedTuple):
-    name: str
-    pooling: Pooling
+    reading: Reading
     table: Table
     column: int
     """Where a pooled feature starts in the module's output."""
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.reading.pooling != SEQUENCE
 
 
 class Link(NamedTuple):
@@ -26,34 +31,50 @@ class Link(NamedTuple):
     shard: Shard
 
 
-class Links:
-    """Replicas are not linked: each rank asks its own. They answer after all the ranks."""
+class Shards(NamedTuple):
+    """A plan's shards, in the order of their tables."""
 
-    def __init__(self, tables: Sequence[Table], plan: Plan, rank: int) -> None:
-        self.features: list[Feature] = []
-        self.rank, self.pooled_width = rank, 0
-        numbers: dict[str, list[int]] = {table.name: [] for table in tables}
-        for table in tables:
-            for name, pooling in table.features.items():
-                numbers[table.name].append(len(self.features))
-                self.features.append(Feature(name, pooling, table, self.pooled_width))
-                self.pooled_width += 0 if pooling is None else table.dim
+    by_rank: list[list[Shard]]
+    replicas: list[Shard]
+    """This rank's."""
 
-        ordered = sorted(plan.shards, key=lambda s: (numbers[s.table][0], s.part, s.first_column))
-        self.shards: list[list[Shard]] = [[] for _ in range(plan.world_size)]
-        self.replicas: list[Shard] = []
-        for shard in ordered:
+    @classmethod
+    def of(cls, tables: Sequence[Table], plan: Plan, rank: int) -> "Shards":
+        numbers = {table.name: number for number, table in enumerate(tables)}
+        shards = cls([[] for _ in range(plan.world_size)], [])
+        for shard in sorted(plan.shards, key=lambda s: (numbers[s.table], s.part, s.first_column)):
             if shard.sharding != "replicated":
-                self.shards[shard.rank].append(shard)
+                shards.by_rank[shard.rank].append(shard)
             elif shard.rank == rank:
-                self.replicas.append(shard)
+                shards.replicas.append(shard)
+        return shards
+
+
+class Links:
+    """The ways of one lookup's features.
+
+    Replicas are not linked: each rank asks its own. They answer after all the ranks.
+    """
+
+    def __init__(
+        self, tables: Sequence[Table], shards: Shards, rank: int, readings: tuple[Reading, ...]
+    ) -> None:
+        self.features: list[Feature] = []
+        self.rank, self.pooled_width, self.digest = rank, 0, digest(readings)
+        numbers: dict[str, list[int]] = {table.name: [] for table in tables}
+        for reading in readings:
+            feature = Feature(reading, tables[reading.table], self.pooled_width)
+            numbers[feature.table.name].append(len(self.features))
+            self.features.append(feature)
+            self.pooled_width += feature.table.dim * feature.is_pooled
+
         self.to = [
             [Link(feature, shard) for shard in own for feature in numbers[shard.table]]
-            for own in (*self.shards, self.replicas)
+            for own in (*shards.by_rank, shards.replicas)
         ]
         """The links to each rank, in the order in which their ids travel, and then to replicas."""
         self.widths = [
-            sum(shard.columns for feature, shard in own if self.features[feature].pooling)
+            sum(shard.columns for feature, shard in own if self.features[feature].is_pooled)
             for own in self.to
         ]
         self.strips = Strips(self._strips())
@@ -61,14 +82,15 @@ class Links:
         self.bounds = np.cumsum([0, *map(len, self.to[:-1])])
         """Where each rank's links start in `all`."""
         self.sequence_widths = np.array(
-            [0 if self.features[at].pooling else shard.columns for at, shard in self.all], np.int64
+            [0 if self.features[at].is_pooled else shard.columns for at, shard in self.all],
+            np.int64,
         )
         self.has_sequences = bool(self.sequence_widths.any())
         self.records, self.by_feature = self._for_buckets()
         self.split_means = [
             at
             for at, feature in enumerate(self.features)
-            if feature.pooling == "mean" and self.records[at]["parts"] > 1
+            if feature.reading.pooling == MEAN and self.records[at]["parts"] > 1
         ]
         """Their shards give sums, because none of them knows a whole bag's length."""
 
@@ -78,7 +100,7 @@ class Links:
         for block, (own, width) in enumerate(zip(self.to, self.widths, strict=True)):
             start = 0
             for at, shard in own:
-                if self.features[at].pooling is None:
+                if not self.features[at].is_pooled:
                     continue
                 column = self.features[at].column + shard.first_column
                 strip = Strip(block, width, start, column, shard.columns, column in written)

@@ -11,7 +11,7 @@ from pathlib import Path
 from longtail.core.block import Block
 from longtail.core.errors import CapacityError, InputError, StorageError
 from longtail.core.storage import SSD, HostMemory, SsdEngine, Storage
-from longtail.core.table import Pooling, Table
+from longtail.core.table import Table
 from longtail.distributed.wire import Wire
 from longtail.kernels.catalog import signature_of
 from longtail.kernels.memory import device_memory
@@ -131,11 +131,7 @@ def explaining_folders(ssd: str | os.PathLike[str] | None) -> Iterator[None]:
         ) from error
 
 
-def local_table(
-    table: Table, shard: Shard, features: dict[str, Pooling], storage: Storage | None
-) -> tuple[Table, Block]:
-    rows = table.rows and max(1, shard.rows)
-    local = dataclasses.replace(
-        table, dim=shard.columns, rows=rows, features=features, storage=storage
-    )
+def local_table(table: Table, shard: Shard, storages: Storages) -> tuple[Table, Block]:
+    rows, storage = table.rows and max(1, shard.rows), storages.of(table, shard)
+    local = dataclasses.replace(table, dim=shard.columns, rows=rows, storage=storage)
     return local, Block(table.dim, shard.first_column, shard.part, shard.parts)

@@ -1,6 +1,7 @@
 """Reads, writes and counts whole rows of sharded tables. Each function is collective."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from longtail.core.errors import PeerError
 from longtail.core.table import Table
 from longtail.distributed.engine import ShardedEngine
+from longtail.embeddings.holdings import in_sorted_pieces, joined
 from longtail.kernels.catalog import signature_of
 from longtail.stores.store import CacheStats, TableStats
 
@@ -56,12 +58,20 @@ def write(engine: ShardedEngine, table: Table, ids: Tensor, weight: Tensor) -> N
             holding.write_weights(ids[own], columns[own])
 
 
+def learnt_ids(engine: ShardedEngine, table: Table) -> Iterator[Tensor]:
+    """All travel at once, so that ranks need not take the pieces in step."""
+    with engine.wire.together("learnt_ids"):
+        own = [holding for holding in engine.holdings if holding.table is table]
+        ids = joined(ids for holding in own if holding.lists_ids for ids in holding.learnt_ids())
+    return in_sorted_pieces(_from_all(engine, table, ids))
+
+
 def stats(engine: ShardedEngine) -> dict[str, TableStats]:
     own = []
     with engine.wire.together("stats"):
         for holding in engine.holdings:
             figures = holding.stats()
-            rows = figures.rows if holding.is_primary and holding.first_column == 0 else 0
+            rows = figures.rows if holding.lists_ids else 0
             cache = figures.cache and dataclasses.astuple(figures.cache)
             own.append((holding.table.name, rows, figures.bytes, cache))
     shards = [shard for rank in engine.wire.share(own) for shard in rank]

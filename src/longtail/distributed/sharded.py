@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +17,12 @@ from longtail.core.table import Table
 from longtail.distributed import ddp, row_access
 from longtail.distributed.engine import ShardedEngine, Trip
 from longtail.distributed.placement import explaining_folders, plan_for, topology_of
-from longtail.distributed.wire import Wire, wire_for
+from longtail.distributed.wire import Wire, digest, wire_for
 from longtail.embeddings import declaration
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.holdings import Holding
-from longtail.embeddings.output import Embedded
+from longtail.embeddings.output import Bags, Embedded
+from longtail.embeddings.selection import DIRECT, Selection
 from longtail.planner import Plan
 from longtail.rules.rule import Rule
 from longtail.stores.store import TableStats
@@ -97,26 +97,19 @@ class ShardedEmbeddings(TableModule):
                     engine = ShardedEngine(checked, rules, plan, seed, wire, exchange_dtype, ssd)
                 on_failure.callback(engine.close)
             on_failure.pop_all()
-        super().__init__(checked, engine, output_dtype)
+        super().__init__(checked, rule, engine, output_dtype)
         self.plan = plan
         self.optimizer.register_step_pre_hook(_before_step)
         ddp.keep_gradient(self._marker)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, ids: Ids) -> Embedded:
-        trip, arrived = self._engine.start(ids, self.training)
-        weights = as_ids(ids).weights
-        # Where only other ranks' weights learn, this makes backward come here all the same.
-        anchor = torch.empty(0, requires_grad=trip.weights_learn)
-        *outputs, tie = _Lookup.apply(self._marker, weights, anchor, self._engine, trip, arrived)  # type: ignore[no-untyped-call]
-        ddp.tie_to_outputs(tie)
-        pooled, sequences = (output.to(self.output_dtype) for output in outputs)
-        return Embedded(self._shape, pooled, sequences, trip.assembly.sequence_lengths)
+    def forward(self, ids: Ids, *, only: Sequence[str] | None = None) -> Embedded:
+        return self._look_up(self._select(only), ids, self.output_dtype)  # type: ignore[no-any-return]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def prefetch(self, ids: Ids) -> None:
+    def prefetch(self, ids: Ids, *, only: Sequence[str] | None = None) -> None:
         """Starts a later batch's ids on their way, and their rows loading. It is only a hint."""
-        self._engine.prefetch(ids)
+        self._engine.prefetch(self._select(only), ids)
 
     def read_rows(self, table: str, ids: Any) -> dict[str, Tensor]:
         """As `Embeddings.read_rows`. Each rank asks for ids of its own, or for none."""
@@ -137,7 +130,7 @@ class ShardedEmbeddings(TableModule):
         """As `Embeddings.prune`. Every rank gets all the ids that were removed."""
         wire = self._engine.wire
         # Before any row goes: blocks of the same rows have to lose the same ones.
-        wire.agree("prune", _digest((table, min_uses, max_age)))
+        wire.agree("prune", digest((table, min_uses, max_age)))
         with wire.together("prune"):
             removed = self._prune_holdings(table, min_uses, max_age)
         return torch.cat(wire.share(removed)).unique()  # type: ignore[no-any-return, no-untyped-call]
@@ -146,6 +139,32 @@ class ShardedEmbeddings(TableModule):
         """Each table's figures, summed over the ranks."""
         self.check()
         return row_access.stats(self._engine)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _look_up(self, selection: Selection, ids: Ids, dtype: torch.dtype) -> Embedded:
+        trip, arrived = self._engine.start(selection, ids, self._is_learning)
+        weights = as_ids(ids).weights
+        # Where only other ranks' weights learn, this makes backward come here all the same.
+        anchor = torch.empty(0, requires_grad=trip.weights_learn)
+        *outputs, tie = _Lookup.apply(self._marker, weights, anchor, self._engine, trip, arrived)  # type: ignore[no-untyped-call]
+        ddp.tie_to_outputs(tie)
+        pooled, sequences = (output.to(dtype) for output in outputs)
+        bags = Bags(trip.dispatch.features, trip.dispatch.offsets)
+        return Embedded(selection, pooled, sequences, trip.assembly.sequence_lengths, bags)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _flat_rows(
+        self, index: int, ids: Tensor, padding_id: int | None, dtype: torch.dtype
+    ) -> Tensor:
+        """As one sequence, for which a shard sends only its own rows, not a sum for each id."""
+        kept = torch.ones_like(ids, dtype=torch.bool) if padding_id is None else ids != padding_id
+        values = ids[kept]
+        sequence = Ids([DIRECT], values, torch.tensor([0, len(values)], device="cpu"))
+        rows: Tensor = self._look_up(self._select_table(index, None), sequence, dtype)[DIRECT]
+        return rows.new_zeros(len(ids), rows.shape[1]).index_put_((kept.to(rows.device),), rows)
+
+    def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
+        return row_access.learnt_ids(self._engine, table)
 
     def _holdings(self) -> list[Holding]:
         self.check()
@@ -204,12 +223,8 @@ def _before_step(optimizer: Any, *_: object) -> None:
     optimizer._engine.before_step()
 
 
-def _digest(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
-
-
 def _require_agreement(wire: Wire, **settings: object) -> None:
-    digests = [_digest(value) for value in settings.values()]
+    digests = [digest(value) for value in settings.values()]
     first, *others = wire.gather(digests)
     for rank, own in enumerate(others, start=1):
         for name, expected, found in zip(settings, first, own, strict=True):

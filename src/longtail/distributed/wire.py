@@ -1,6 +1,7 @@
 """The collectives that sharded tables use, and how one rank's error reaches the others."""
 
 import contextlib
+import hashlib
 import io
 import itertools
 import weakref
@@ -26,6 +27,8 @@ Call = Literal[
     "step with no gradient",
     "read_rows",
     "write_rows",
+    "learnt_ids",
+    "set_trainable",
     "prune",
     "stats",
 ]
@@ -176,6 +179,11 @@ class Wire:
                 raise
             self.agree(call, mode, error)
         meeting.numbers = self.agree(call, mode, None, meeting.own)
+
+
+def digest(value: object) -> int:
+    """A number by which ranks can tell whether they were given the same."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
 
 
 def _out_of_step(doings: Sequence[tuple[int, int, int]]) -> PeerError:

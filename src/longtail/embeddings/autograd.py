@@ -3,6 +3,7 @@
 Eager mode avoids the operators because calling one costs more than a small batch's whole lookup.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,27 +12,68 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from longtail.core.errors import InputError
 from longtail.core.ids import Ids
 from longtail.embeddings.engine import BY_HANDLE, LocalEngine
-from longtail.embeddings.output import Embedded, OutputShape
+from longtail.embeddings.output import Bags, Embedded
+from longtail.embeddings.router import positions_of
+from longtail.embeddings.selection import Selection
 from longtail.kernels.memory import with_memory
-from longtail.kernels.routing import Outputs
+from longtail.kernels.routing import Outputs, Reading
 from longtail.stores.store import Lookup
 
 
 def look_up(
-    engine: LocalEngine, shape: OutputShape, ids: Ids, dtype: torch.dtype, training: bool
+    engine: LocalEngine, shape: Selection, ids: Ids, dtype: torch.dtype, training: bool
 ) -> Embedded:
-    operator, marker = engine.operator, engine.pending.marker
-    routing = operator.router.route(ids)
+    operator, marker = engine.operator, _marker_for(engine, shape)
     with operator.lock:
+        routing = operator.router.route(shape, ids)
         lookup = operator.resolve(routing, ids.values, ids.offsets, ids.weights)
         weights_learn = ids.weights is not None and ids.weights.requires_grad
         if torch.is_grad_enabled() and (marker.requires_grad or weights_learn):
             inputs = marker, ids.weights, engine, shape, lookup, dtype, training
-            pooled, *parts = _Pool.apply(*inputs)  # type: ignore[no-untyped-call]
-            return Embedded(shape, pooled, parts, routing.sequence_lengths)
-        return Embedded(shape, *operator.pool(lookup, dtype, training), routing.sequence_lengths)
+            pooled, *sequences = _Pool.apply(*inputs)  # type: ignore[no-untyped-call]
+        else:
+            pooled, flat = operator.pool(lookup, dtype, training)
+            sequences = shape.split(flat, routing.sequence_lengths)
+    bags = Bags(ids.features, lookup.batch.offsets)
+    return Embedded(shape, pooled, sequences, routing.sequence_lengths, bags)
+
+
+def traced_look_up(
+    engine: LocalEngine, shape: Selection, ids: Ids, dtype: torch.dtype, training: bool
+) -> Embedded:
+    if torch.compiler.is_exporting():
+        raise InputError(
+            "torch.export cannot hold tables, whose rows are not parameters. Export the dense "
+            "model alone, and take the rows from state_dict()."
+        )
+    size, positions = ids.batch_size, positions_of(shape.names, ids.features)
+    routes = [
+        number
+        for (table, feature, pooling, trains), position in zip(
+            shape.readings, positions, strict=True
+        )
+        for number in (table, feature, pooling, int(trains), position)
+    ]
+    lengths, elements = [], 0
+    for name, dim in shape.sequences.items():
+        first_bag = ids.features.index(name) * size
+        length: Any = (ids.offsets[first_bag + size] - ids.offsets[first_bag]).item()
+        torch._check(length >= 0)  # type: ignore[no-untyped-call]
+        lengths.append(length)
+        elements += length * dim
+    pooled, sequences = _compiled_pool(
+        *(_marker_for(engine, shape), ids.weights, ids.values, ids.offsets, engine.handle),
+        *(routes, size, training, shape.pooled_width, elements, dtype),
+    )
+    return Embedded(shape, pooled, sequences, lengths, Bags(ids.features, ids.offsets))
+
+
+def _marker_for(engine: LocalEngine, shape: Selection) -> Tensor:
+    """Frozen rows ask for no gradient."""
+    return engine.pending.marker if shape.trains else engine.pending.marker.detach()
 
 
 class _Pool(torch.autograd.Function):
@@ -43,7 +85,7 @@ class _Pool(torch.autograd.Function):
         marker: Tensor,
         weights: Tensor | None,
         engine: LocalEngine,
-        shape: OutputShape,
+        shape: Selection,
         lookup: Lookup,
         dtype: torch.dtype,
         training: bool,
@@ -68,9 +110,16 @@ class _Pool(torch.autograd.Function):
         return marker_grad, weight_grad, *[None] * 5
 
 
+@functools.lru_cache(1024)
+def _unflattened(routes: tuple[int, ...]) -> tuple[tuple[Reading, ...], tuple[int, ...]]:
+    """An operator takes only numbers: for each feature a `Reading`, and its place in the batch."""
+    *fields, trains, positions = (routes[at::5] for at in range(5))
+    return tuple(map(Reading, *fields, map(bool, trains))), positions
+
+
 def _resolve(
     handle: int,
-    positions: Sequence[int],
+    routes: Sequence[int],
     batch_size: int,
     values: Tensor,
     offsets: Tensor,
@@ -78,18 +127,19 @@ def _resolve(
 ) -> tuple[LocalEngine, Lookup]:
     engine = BY_HANDLE[handle]
     router = engine.operator.router
-    routing = router.route_by_position(tuple(positions), batch_size, offsets, values.numel())
+    shape = *_unflattened(tuple(routes)), batch_size
+    routing = router.route_by_position(*shape, offsets, values.numel())
     return engine, engine.operator.resolve(routing, values, offsets, weights)
 
 
 @torch.library.custom_op("longtail::pool", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def compiled_pool(
+def _compiled_pool(
     marker: Tensor,
     weights: Tensor | None,
     values: Tensor,
     offsets: Tensor,
     handle: int,
-    positions: Sequence[int],
+    routes: Sequence[int],
     batch_size: int,
     training: bool,
     pooled_width: int,
@@ -97,12 +147,12 @@ def compiled_pool(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     with BY_HANDLE[handle].operator.lock:
-        engine, lookup = _resolve(handle, positions, batch_size, values, offsets, weights)
+        engine, lookup = _resolve(handle, routes, batch_size, values, offsets, weights)
         pooled, sequences = engine.operator.pool(lookup, dtype, training)
     return pooled, sequences
 
 
-@compiled_pool.register_fake
+@_compiled_pool.register_fake
 def _(marker: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     *_, batch_size, _, pooled_width, sequence_elements, dtype = arguments
     return (
@@ -121,7 +171,7 @@ def _take_gradient(
     values: Tensor,
     offsets: Tensor,
     handle: int,
-    positions: Sequence[int],
+    routes: Sequence[int],
     batch_size: int,
     training: bool,
     tables_learn: bool,
@@ -130,7 +180,7 @@ def _take_gradient(
 ) -> tuple[Tensor, Tensor]:
     """`call_site` keeps the compiler from merging two calls that have the same arguments."""
     with BY_HANDLE[handle].operator.lock:
-        engine, lookup = _resolve(handle, positions, batch_size, values, offsets, weights)
+        engine, lookup = _resolve(handle, routes, batch_size, values, offsets, weights)
     grads = Outputs(with_memory(pooled), with_memory(sequences))
     marker_grad = pooled.new_zeros(1, dtype=torch.float32)
     weight_grad = pooled.new_zeros(0, dtype=torch.float32)
@@ -170,4 +220,4 @@ def _compiled_backward(ctx: Any, pooled: Tensor, sequences: Tensor) -> tuple[Any
     )
 
 
-compiled_pool.register_autograd(_compiled_backward, setup_context=_keep_batch)
+_compiled_pool.register_autograd(_compiled_backward, setup_context=_keep_batch)

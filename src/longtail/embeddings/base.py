@@ -3,38 +3,81 @@
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from longtail.core.bags import as_id_tensor, as_weight_tensor
+from longtail.core.bags import as_id_tensor, as_weight_tensor, per_value
 from longtail.core.errors import IdError, InputError
-from longtail.core.table import Table
+from longtail.core.ids import Ids, checked_padding_id, with_padding_aside
+from longtail.core.table import Pooling, Table
 from longtail.embeddings import declaration
 from longtail.embeddings.engine import Engine
-from longtail.embeddings.holdings import Holding
+from longtail.embeddings.holdings import ROWS_AT_ONCE, Holding
 from longtail.embeddings.optimizer import EmbeddingOptimizer
-from longtail.embeddings.output import OutputShape
-from longtail.rules.rule import is_number
+from longtail.embeddings.output import Embedded
+from longtail.embeddings.selection import DIRECT, Selection, select_features, select_table
+from longtail.rules.rule import Rule, is_number, settings_of
+
+_SELECTIONS_REMEMBERED = 1024
 
 
 class TableModule(nn.Module, ABC):
     def __init__(
-        self, tables: tuple[Table, ...], engine: Engine, output_dtype: torch.dtype
+        self,
+        tables: tuple[Table, ...],
+        rule: Rule | None,
+        engine: Engine,
+        output_dtype: torch.dtype,
     ) -> None:
         super().__init__()
         self.tables, self.output_dtype = tables, output_dtype
-        self._engine, self._shape = engine, OutputShape(tables)
+        self._engine = engine
+        self._features = [feature for table in tables for feature in table.features]
+        self._declared_rules = [declaration.declared_rule(table, rule) for table in tables]
+        self._trainable = tuple(rule is not None for rule in engine.rules)
+        self._selections: dict[object, Selection] = {}
         self._indexes = {table.name: index for index, table in enumerate(tables)}
         self._marker = engine.pending.marker
         self._is_streamed = False
-        self.optimizer = EmbeddingOptimizer(engine)
+        self.optimizer = EmbeddingOptimizer(engine, self._declared_rules)
 
     @property
     def device(self) -> torch.device:
         return self._marker.device
+
+    def lookup(self, table: str, ids: Any, *, padding_id: int | None = None) -> Tensor:
+        """As `nn.Embedding`: ids of any shape give `[..., dim]`. It needs no declared feature.
+
+        Ids equal to `padding_id` give zeros, and reach no row.
+        """
+        return self._rows_of(table, ids, padding_id, self.output_dtype)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def learnt_ids(self, table: str) -> Iterator[Tensor]:
+        """The ids that have rows, ascending, in pieces on the host. A fixed table has all."""
+        own = self._table_named(table)
+        self.check()
+        if (rows := own.rows) is None:
+            return self._learnt_ids(own)
+        starts = range(0, rows, ROWS_AT_ONCE)
+        return (torch.arange(at, min(at + ROWS_AT_ONCE, rows), device="cpu") for at in starts)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def set_trainable(self, table: str, flag: bool) -> None:
+        """Freezes or thaws a table, for later lookups. Its state and step count wait meanwhile."""
+        index = self._index_of(table)
+        if not isinstance(flag, bool):
+            raise InputError(f"set_trainable got {flag!r}; give True or False.")
+        if flag and self._engine.rules[index] is None:
+            self._give_rule(index)
+        if flag and not self._marker.requires_grad:
+            # The whole module was frozen, and the other tables stay so.
+            self._trainable = (False,) * len(self.tables)
+            self._marker.requires_grad_(True)
+        self._trainable = (*self._trainable[:index], flag, *self._trainable[index + 1 :])
 
     def check(self) -> None:
         """Waits for the GPU, and raises if it met a bad id, bad offsets or a bad gradient."""
@@ -59,6 +102,73 @@ class TableModule(nn.Module, ABC):
     @abstractmethod
     def _holdings(self) -> list[Holding]:
         """The blocks that this process holds."""
+
+    @abstractmethod
+    def _look_up(self, selection: Selection, ids: Ids, dtype: torch.dtype) -> Embedded: ...
+
+    @abstractmethod
+    def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
+        """Of a growing table."""
+
+    def _give_rule(self, index: int) -> None:
+        if (rule := self._declared_rules[index]) is None:
+            raise InputError(
+                f"Table {self.tables[index].name!r} has no rule to learn by; build the module "
+                "with one, such as longtail.rules.SGD(lr=0.1)."
+            )
+        self._engine.give_rule(index, rule)
+        group = self.optimizer.param_groups[index]
+        group.update({key: group[key] for key in settings_of(rule)})  # As schedulers left them.
+
+    @property
+    def _is_learning(self) -> bool:
+        """Whether ids that a growing table lacks are about to get their first values."""
+        return self.training and self._marker.requires_grad
+
+    def _select(self, only: Sequence[str] | None) -> Selection:
+        if not (only is None or (isinstance(only, Collection) and not isinstance(only, str))):
+            raise InputError(f"only is {only!r}; give a list of features' names.")
+        names = None if only is None else tuple(only)
+        return self._remembered(
+            (names, trains := self._trainable),
+            lambda: select_features(self.tables, trains, self._features, names),
+        )
+
+    def _select_table(self, index: int, pooling: Pooling) -> Selection:
+        choice = index, pooling, self._trainable[index]
+        return self._remembered(choice, lambda: select_table(self.tables, *choice))
+
+    def _remembered(self, key: object, select: Callable[[], Selection]) -> Selection:
+        if torch.compiler.is_compiling():
+            return select()
+        if (selection := self._selections.get(key)) is None:
+            if len(self._selections) >= _SELECTIONS_REMEMBERED:
+                self._selections.clear()
+            selection = self._selections[key] = select()
+        return selection
+
+    def _rows_of(self, table: str, ids: Any, padding_id: int | None, dtype: torch.dtype) -> Tensor:
+        if not (isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)):
+            ids = as_id_tensor(ids, f"The ids for table {table!r}")
+        if ids.is_nested:
+            return per_value(lambda values: self._rows_of(table, values, padding_id, dtype), ids)
+        padding_id = checked_padding_id(padding_id)
+        rows = self._flat_rows(self._index_of(table), ids.reshape(-1), padding_id, dtype)
+        return rows if ids.ndim == 1 else rows.view(*ids.shape, rows.shape[1])
+
+    def _flat_rows(
+        self, index: int, ids: Tensor, padding_id: int | None, dtype: torch.dtype
+    ) -> Tensor:
+        """Each id is a bag, which padding leaves empty. No shape then depends on the data."""
+        offsets = torch.arange(ids.shape[0] + 1, device=ids.device)
+        return self._pool_bags(index, "sum", Ids([DIRECT], ids, offsets), padding_id, dtype)
+
+    def _pool_bags(
+        self, index: int, pooling: Pooling, bags: Ids, padding_id: int | None, dtype: torch.dtype
+    ) -> Tensor:
+        """`bags` has the one feature `DIRECT`."""
+        bags = bags if padding_id is None else with_padding_aside(bags, padding_id)
+        return self._look_up(self._select_table(index, pooling), bags, dtype).pooled
 
     def _has_pending(self) -> bool:
         return bool(self._engine.pending.waiting())

@@ -37,16 +37,19 @@ def checked_tables(tables: Iterable[Table]) -> tuple[Table, ...]:
 
 def rules_of(tables: Iterable[Table], default: Rule | None) -> list[Rule | None]:
     """Each table's rule, or `None` if it is frozen."""
-    rules = []
-    for table in tables:
-        rule = default if table.rule is None else table.rule
-        if not (rule is None or isinstance(rule, Rule)):
-            raise InputError(
-                f"The rule for table {table.name!r} is {rule!r}; give one such as "
-                "longtail.rules.SGD(lr=0.1), or None to freeze the tables."
-            )
-        rules.append(rule if table.trainable else None)
-    return rules
+    declared = [(table, declared_rule(table, default)) for table in tables]
+    return [rule if table.trainable else None for table, rule in declared]
+
+
+def declared_rule(table: Table, default: Rule | None) -> Rule | None:
+    """The rule by which the table learns whenever it is not frozen."""
+    rule = default if table.rule is None else table.rule
+    if not (rule is None or isinstance(rule, Rule)):
+        raise InputError(
+            f"The rule for table {table.name!r} is {rule!r}; give one such as "
+            "longtail.rules.SGD(lr=0.1), or None to freeze the tables."
+        )
+    return rule
 
 
 def checked_seed(seed: int) -> int:

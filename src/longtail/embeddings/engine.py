@@ -33,6 +33,9 @@ class Engine(Protocol):
 
     def set_setting(self, table: int, position: int, value: float | Tensor) -> None: ...
 
+    def give_rule(self, table: int, rule: Rule) -> None:
+        """Lets a table that was built frozen learn."""
+
     def squared_norm(self, waiting: Waiting) -> Tensor: ...
 
     def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None: ...
@@ -42,6 +45,15 @@ class Engine(Protocol):
     def move(self, device: torch.device) -> None: ...
 
     def close(self) -> None: ...
+
+
+def refuse_state_behind_a_cache(table: Table) -> None:
+    if table.storage is not None:
+        raise InputError(
+            f"Table {table.name!r} was built frozen behind a cache, so its stored rows have no "
+            f"room for a rule's state. Build it trainable, and call set_trainable({table.name!r}, "
+            "False) until it should learn."
+        )
 
 
 # Compiled graphs can hold only numbers, so they name an engine by its handle.
@@ -80,6 +92,11 @@ class LocalEngine:
 
     def set_setting(self, table: int, position: int, value: float | Tensor) -> None:
         self.operator.catalog.set_setting(table, position, value)
+
+    def give_rule(self, table: int, rule: Rule) -> None:
+        refuse_state_behind_a_cache(self.tables[table])
+        self.operator.give_rule(table, rule)
+        self.rules = self.operator.rules
 
     def squared_norm(self, waiting: Waiting) -> Tensor:
         with self.operator.lock:

@@ -1,6 +1,6 @@
 """One block of a table, as those who read and write whole rows see it: by the table's own ids."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -9,16 +9,28 @@ import torch
 from torch import Tensor
 
 from longtail.core.block import part_of
-from longtail.core.layout import LAST_STEP, USES, WEIGHT
+from longtail.core.layout import LAST_STEP, USES, WEIGHT, RowLayout
 from longtail.core.storage import SsdEngine
 from longtail.core.table import Table, Uniform
 from longtail.embeddings.operator import Operator
 from longtail.kernels.memory import CPU
+from longtail.rules.rule import Rule
 from longtail.stores.cached import CachedStore
 from longtail.stores.slab import Rows
 from longtail.stores.store import TableStats
 
-_ROWS_AT_ONCE = 1 << 16
+ROWS_AT_ONCE = 1 << 16
+
+
+def joined(pieces: Iterable[Tensor]) -> Tensor:
+    """Of int64 on the host. There may be none."""
+    return torch.cat([torch.empty(0, dtype=torch.int64, device=CPU), *pieces])
+
+
+def in_sorted_pieces(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+    ids = joined(pieces)
+    ids.numpy().sort()
+    return (ids[start : start + ROWS_AT_ONCE] for start in range(0, len(ids), ROWS_AT_ONCE))
 
 
 @runtime_checkable
@@ -52,12 +64,24 @@ class Holding:
     ) -> None:
         self._operator, self._index = operator, index  # Its stores close when it is dropped.
         self._store, self._catalog = operator.store_of[index], operator.catalog
-        self.table, self.rule = table, operator.rules[index]
-        self.layout = self._catalog.signatures[index].layout
+        self.table = table
         _, self.first_column, self.part, self.parts = self._catalog.blocks[index]
         self.lock = operator.lock
         self.is_primary = is_primary
         """False for all but one of a table's replicas."""
+
+    @property
+    def rule(self) -> Rule | None:
+        return self._operator.rules[self._index]
+
+    @property
+    def layout(self) -> RowLayout:
+        return self._catalog.signatures[self._index].layout
+
+    @property
+    def lists_ids(self) -> bool:
+        """True for just one of the blocks that hold the same ids."""
+        return self.is_primary and self.first_column == 0
 
     @property
     def origin(self) -> tuple[int, Uniform]:
@@ -98,6 +122,12 @@ class Holding:
         for ids, rows in pieces:
             yield ids if self.table.rows is None else ids * self.parts + self.part, rows
 
+    def learnt_ids(self) -> Iterator[Tensor]:
+        """A growing block's ids, ascending, in pieces on the host that are never empty."""
+        if isinstance(self._store, CachedStore):
+            return (ids.clone() for ids, _ in self.scan(ROWS_AT_ONCE, ascending=True) if len(ids))
+        return in_sorted_pieces(ids.to(CPU) for ids, _ in self.scan(ROWS_AT_ONCE))
+
     def read(self, ids: Tensor) -> dict[str, Tensor]:
         with self.lock:
             return self._store.read(self._index, self._local(ids))
@@ -130,7 +160,7 @@ class Holding:
     def prune(self, min_uses: int, max_age: float) -> Tensor:
         """Removes the rows with too few uses or none lately, and returns their ids."""
         oldest, parts = self.step - max_age + 1, [torch.empty(0, dtype=torch.int64, device=CPU)]
-        for ids, rows in self.scan(_ROWS_AT_ONCE):
+        for ids, rows in self.scan(ROWS_AT_ONCE):
             stale = (rows[USES.name] < min_uses) | (rows[LAST_STEP.name] < oldest)
             parts.append(ids[stale].to(CPU))
         if len(removed := torch.cat(parts)):

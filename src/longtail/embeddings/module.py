@@ -1,6 +1,6 @@
 """`Embeddings`: many tables as one `nn.Module`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,12 +13,12 @@ from longtail.core.layout import WEIGHT
 from longtail.core.table import Pooling, Table
 from longtail.embeddings import declaration, state
 from longtail.embeddings.adoption import table_like
-from longtail.embeddings.autograd import compiled_pool, look_up
+from longtail.embeddings.autograd import look_up, traced_look_up
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.engine import LocalEngine
 from longtail.embeddings.holdings import Holding
 from longtail.embeddings.output import Embedded
-from longtail.embeddings.router import positions_of
+from longtail.embeddings.selection import Selection
 from longtail.rules.rule import Rule
 from longtail.stores.store import TableStats
 
@@ -47,7 +47,7 @@ class Embeddings(TableModule):
         output_dtype = declaration.checked_output_dtype(output_dtype)
         rules = declaration.rules_of(checked, rule)
         seed, device = declaration.checked_seed(seed), declaration.checked_device(device)
-        super().__init__(checked, LocalEngine(checked, rules, seed, device), output_dtype)
+        super().__init__(checked, rule, LocalEngine(checked, rules, seed, device), output_dtype)
 
     @classmethod
     def from_modules(
@@ -75,19 +75,14 @@ class Embeddings(TableModule):
             embeddings.write_rows(name, torch.arange(len(weight)), weight)
         return embeddings
 
-    def forward(self, ids: Ids) -> Embedded:
-        """`ids` may also be TorchRec's `KeyedJaggedTensor`."""
-        ids = as_ids(ids)
-        if DistributedDataParallel._active_ddp_module is not None:
-            self._refuse_to_drift()
-        if torch.compiler.is_compiling():
-            return self._traced_forward(ids)
-        return look_up(self._engine, self._shape, ids, self.output_dtype, self.training)
+    def forward(self, ids: Ids, *, only: Sequence[str] | None = None) -> Embedded:
+        """`ids` may also be TorchRec's `KeyedJaggedTensor`. With `only`, it needs no others."""
+        return self._look_up(self._select(only), as_ids(ids), self.output_dtype)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def prefetch(self, ids: Ids) -> None:
+    def prefetch(self, ids: Ids, *, only: Sequence[str] | None = None) -> None:
         """Starts loading a later batch's rows into the caches. It is only a hint."""
-        self._engine.operator.prefetch(as_ids(ids))
+        self._engine.operator.prefetch(self._select(only), as_ids(ids))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def read_rows(self, table: str, ids: Any) -> dict[str, Tensor]:
@@ -115,6 +110,12 @@ class Embeddings(TableModule):
     def stats(self) -> dict[str, TableStats]:
         return {holding.table.name: holding.stats() for holding in self._holdings()}
 
+    def _look_up(self, selection: Selection, ids: Ids, dtype: torch.dtype) -> Embedded:
+        if DistributedDataParallel._active_ddp_module is not None:
+            self._refuse_to_drift()
+        run = traced_look_up if torch.compiler.is_compiling() else look_up
+        return run(self._engine, selection, ids, dtype, self._is_learning)
+
     def _refuse_to_drift(self) -> None:
         wrapper: Any = DistributedDataParallel._active_ddp_module
         if self._marker.requires_grad and wrapper.process_group.size() > 1:
@@ -123,6 +124,19 @@ class Embeddings(TableModule):
                 "batches alone and drift from the others. Use longtail.ShardedEmbeddings."
             )
 
+    def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
+        def count() -> int:
+            return self._holding(table.name).stats().rows
+
+        rows = count()
+        for ids in self._holding(table.name).learnt_ids():
+            yield ids
+            if count() != rows:
+                raise InputError(
+                    f"Table {table.name!r} gained or lost rows while its ids were being listed; "
+                    "take list(learnt_ids(...)) first."
+                )
+
     def _holdings(self) -> list[Holding]:
         operator = self._engine.operator
         return [Holding(operator, index, table) for index, table in enumerate(self.tables)]
@@ -130,27 +144,6 @@ class Embeddings(TableModule):
     def _holding(self, name: str) -> Holding:
         index = self._index_of(name)
         return Holding(self._engine.operator, index, self.tables[index])
-
-    def _traced_forward(self, ids: Ids) -> Embedded:
-        if torch.compiler.is_exporting():
-            raise InputError(
-                "torch.export cannot hold tables, whose rows are not parameters. Export the dense "
-                "model alone, and take the rows from state_dict()."
-            )
-        shape, size = self._shape, ids.batch_size
-        positions = positions_of(shape.features, ids.features)
-        lengths, elements = [], 0
-        for feature, dim in shape.sequences.items():
-            first_bag = ids.features.index(feature) * size
-            length: Any = (ids.offsets[first_bag + size] - ids.offsets[first_bag]).item()
-            torch._check(length >= 0)  # type: ignore[no-untyped-call]
-            lengths.append(length)
-            elements += length * dim
-        pooled, sequences = compiled_pool(
-            *(self._marker, ids.weights, ids.values, ids.offsets, self._engine.handle),
-            *(positions, size, self.training, shape.pooled_width, elements, self.output_dtype),
-        )
-        return Embedded(shape, pooled, sequences, lengths)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not self._is_streamed:

@@ -17,8 +17,9 @@ from longtail.core.storage import SSD
 from longtail.core.table import Table
 from longtail.embeddings.pending import Waiting
 from longtail.embeddings.router import Router
+from longtail.embeddings.selection import Selection
 from longtail.kernels import kernels_for
-from longtail.kernels.catalog import MAX_SLOTS, Catalog
+from longtail.kernels.catalog import MAX_SLOTS, Catalog, signature_of
 from longtail.kernels.cpu.backend import checked_offsets
 from longtail.kernels.interface import ABSENT, Batch, Gradient, capturing
 from longtail.kernels.memory import CPU, Recycler, copy_to, with_memory
@@ -93,6 +94,8 @@ class Operator:
         self._device_stores = [store for store in stores if not store.resolves_on_host]
         self._pooled, self._sequences = Recycler(device), Recycler(device)
         self.has_cache = any(table.storage is not None for table in tables)
+        self._retired: list[object] = []
+        """Memory whose addresses a CUDA graph may still hold."""
 
     @property
     def never_waits(self) -> bool:
@@ -141,10 +144,10 @@ class Operator:
                 self._send_slots(lookup)
             return self.kernels.weight_gradient(lookup.batch, grads, training)
 
-    def prefetch(self, ids: Ids) -> None:
+    def prefetch(self, selection: Selection, ids: Ids) -> None:
         if self.has_cache:
             with self.lock:
-                self.prefetch_routed(self.router.route(ids), ids.values, ids.offsets)
+                self.prefetch_routed(self.router.route(selection, ids), ids.values, ids.offsets)
 
     def prefetch_routed(self, routing: Routing, ids: Tensor, offsets: Tensor) -> None:
         host = self._host_twin(routing, ids, offsets)
@@ -170,7 +173,7 @@ class Operator:
         self.kernels.check(wait=not self.never_waits)
         # Making room for new rows can fail, so it comes before the step is counted.
         passes, sums = self._passes(waiting, keep=True), None
-        self.kernels.count_step(scale, raises)
+        self.kernels.count_step([lookup.batch.routing for lookup, _ in waiting], scale, raises)
         for stage in range(1, stages + 1):
             assert add_sums is not None
             sums = self._new_sums(waiting) if sums is None else sums
@@ -180,6 +183,21 @@ class Operator:
             passes = self._passes(waiting, keep=True)
         for gradients in passes:
             self.kernels.update(gradients, scale, sums)
+
+    def give_rule(self, table: int, rule: Rule) -> None:
+        """Adds the rule's state to a frozen table that lies in the device's memory."""
+        catalog = self.catalog
+        self.kernels.check(wait=True)
+        signature = signature_of(self.tables[table], rule, catalog.blocks[table].full_dim)
+        with self.lock, torch.inference_mode(False), torch.device(CPU):
+            self._retired.append((self.kernels, catalog.settings))
+            self.store_of[table].add_fields(table, signature.layout)
+            catalog.give_rule(table, signature, rule)
+            catalog.publish()
+            self.rules = (*self.rules[:table], rule, *self.rules[table + 1 :])
+            self.kernels = kernels_for(catalog)
+            for store in self.store_of.values():
+                store.kernels = self.kernels
 
     def _new_sums(self, waiting: Waiting) -> Tensor:
         programs = [own.program for own in self.catalog.signatures if own.program is not None]

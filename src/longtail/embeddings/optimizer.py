@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -27,7 +27,10 @@ class _Group(dict[str, Any]):
     def __init__(self, engine: Engine, table: int, items: Mapping[str, Any]) -> None:
         super().__init__(items)
         self._engine, self._table = engine, table
-        self._rule = engine.rules[table]
+
+    @property
+    def _rule(self) -> Rule | None:
+        return self._engine.rules[self._table]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if self._rule is not None and key == "lr" and _is_rate(value):
@@ -87,12 +90,13 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     # `GradScaler` then always calls `step()`, with `grad_scale` and `found_inf` as attributes.
     _step_supports_amp_scaling = True
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, rules: Sequence[Rule | None]) -> None:
+        """`rules` are the declared ones, so a frozen table has its numbers for when it thaws."""
         self._engine = engine
         self._on_nonfinite: Literal["raise", "skip"] = "raise"
-        tables, rules = engine.tables, engine.rules
         # Schedulers expect these keys in every group, even where its rule has no use for them.
-        defaults = next((settings_of(rule) for rule in rules if rule is not None), {"lr": 0.0})
+        first = next((rule for rule in (*engine.rules, *rules) if rule is not None), None)
+        defaults = {"lr": 0.0} if first is None else settings_of(first)
         super().__init__([engine.pending.probe], defaults)
         self.param_groups = [
             _Group(
@@ -107,7 +111,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
                     **({} if rule is None else settings_of(rule)),
                 },
             )
-            for index, (table, rule) in enumerate(zip(tables, rules, strict=True))
+            for index, (table, rule) in enumerate(zip(engine.tables, rules, strict=True))
         ]
 
     @property

@@ -1,30 +1,22 @@
 """What a lookup returns."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from longtail.core.table import Table
+from longtail.core.errors import InputError
+from longtail.core.table import is_count
+from longtail.embeddings.selection import Selection
 
 
-class OutputShape:
-    """The features of some tables, in the order of declaration, and their widths."""
+class Bags(NamedTuple):
+    """Where a batch's bags lie, as in `Ids`."""
 
-    def __init__(self, tables: Sequence[Table]) -> None:
-        features = [
-            (name, how, table.dim) for table in tables for name, how in table.features.items()
-        ]
-        self.features = [name for name, _, _ in features]
-        self.pooled = {name: dim for name, how, dim in features if how is not None}
-        self.sequences = {name: dim for name, how, dim in features if how is None}
-        self.pooled_width = sum(self.pooled.values())
-
-    def split(self, sequences: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-        """Each sequence feature's `[ids, dim]`, out of all of them laid end to end."""
-        shapes = list(zip(lengths, self.sequences.values(), strict=True))
-        parts = sequences.split_with_sizes([ids * dim for ids, dim in shapes]) if shapes else []
-        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    features: Sequence[str]
+    offsets: Tensor
 
 
 class Embedded(Mapping[str, Tensor]):
@@ -35,15 +27,21 @@ class Embedded(Mapping[str, Tensor]):
 
     def __init__(
         self,
-        shape: OutputShape,
+        shape: Selection,
         pooled: Tensor,
         sequences: Tensor | Sequence[Tensor],
         lengths: Sequence[int],
+        bags: Bags | None = None,
     ) -> None:
         self.pooled = pooled
-        self._shape = shape
+        self._shape, self._bags = shape, bags
         parts = shape.split(sequences, lengths) if isinstance(sequences, Tensor) else sequences
         self._parts = dict(zip(shape.sequences, parts, strict=True))
+        if not shape.is_as_given:
+            for name in shape.columns:
+                if name in shape.sequences:
+                    self._parts[name] = _maxima(self._parts[name], self._offsets(name))
+            self.pooled = torch.cat([self[name] for name in shape.columns], dim=1)
 
     def __getitem__(self, feature: str) -> Tensor:
         if feature not in self._parts and feature in self._shape.pooled:
@@ -54,11 +52,51 @@ class Embedded(Mapping[str, Tensor]):
             self._parts.update(zip(self._shape.pooled, parts, strict=True))
         return self._parts[feature]
 
+    def padded(self, feature: str, length: int | None = None) -> tuple[Tensor, Tensor]:
+        """A sequence feature as `[batch, length, dim]`, and how many rows each sequence has there.
+
+        Zeros follow a sequence's rows, and a longer sequence keeps its last ones. The default
+        length is that of the longest.
+        """
+        sequences = [name for name, how in self._shape.poolings.items() if how is None]
+        if feature not in sequences:
+            raise InputError(f"{feature!r} is not a sequence feature; give one of {sequences}.")
+        if not (length is None or isinstance(length, torch.SymInt) or is_count(length, least=0)):
+            raise InputError(f"length is {length!r}; give a number of ids, or None.")
+        rows, offsets = self._parts[feature], self._offsets(feature)
+        lengths = offsets.diff()
+        if length is None:
+            length = functional.pad(lengths, (0, 1)).max().item()  # type: ignore[assignment]
+            assert length is not None
+            torch._check(length >= 0)  # type: ignore[no-untyped-call]
+        lengths, places = lengths.clamp(max=length), torch.arange(length, device=rows.device)
+        # Row 0 is the padding.
+        sources = ((offsets[1:] - lengths + 1)[:, None] + places) * (places < lengths[:, None])
+        padded = functional.pad(rows, (0, 0, 1, 0)).index_select(0, sources.flatten())
+        return padded.view(len(lengths), length, rows.shape[1]), lengths
+
     def __iter__(self) -> Iterator[str]:
-        return iter(self._shape.features)
+        return iter(self._shape.order)
 
     def __len__(self) -> int:
-        return len(self._shape.features)
+        return len(self._shape.order)
 
     def __repr__(self) -> str:
         return f"Embedded({ {name: tuple(part.shape) for name, part in self.items()} })"
+
+    def _offsets(self, feature: str) -> Tensor:
+        """Where each bag starts among the feature's rows, and where the last one stops."""
+        assert self._bags is not None
+        size, rows = self.pooled.shape[0], self._parts[feature]
+        first = self._bags.features.index(feature) * size
+        own = self._bags.offsets[first : first + size + 1].to(rows.device, torch.int64)
+        # A GPU reports bad offsets later, and until then they must lead nowhere outside the rows.
+        return (own - own[0]).clamp(0, rows.shape[0]).cummax(0).values
+
+
+def _maxima(rows: Tensor, offsets: Tensor) -> Tensor:
+    """By torch's own kernel, so that a tie's gradient goes where `nn.EmbeddingBag` sends it."""
+    # One more row, in a bag of its own, since that kernel cannot take an empty table.
+    rows = functional.pad(rows, (0, 0, 0, 1))
+    every = torch.arange(rows.shape[0], device=rows.device)
+    return functional.embedding_bag(every, rows, offsets, mode="max")[:-1]

@@ -151,12 +151,12 @@ class PendingGradients:
             self.probe.grad, self._probe_version = health, health._version
         if self.marker.grad is not None:
             self._marker_as_left = self.marker.grad, self.marker.grad._version
-        self._unstepped += len(arrived)
+        self._unstepped += bool(arrived)
         if self._unstepped > PILE_UP and not self._warned_of_pile_up:
             self._warned_of_pile_up = True
             warnings.warn(
-                f"The tables have had over {PILE_UP} gradients and no step. They learn only in "
-                "embeddings.optimizer.step(); call that, or freeze them with trainable=False.",
+                f"The tables have had over {PILE_UP} backward passes and no step. They learn only "
+                "in embeddings.optimizer.step(); call that, or freeze them with trainable=False.",
                 stacklevel=1,
             )
 

@@ -23,9 +23,6 @@ ENTRY = np.dtype(
         ("dim", "i8"),
         ("rows", "i8"),  # where ids are slots, how many there are; otherwise 0
         ("grows", "i8"),
-        ("trains", "i8"),
-        ("first_route", "i8"),
-        ("route_count", "i8"),
         ("key", "i8"),  # a row's key is mixed from key + id * id_factor
         ("id_factor", "i8"),
         ("first_column", "i8"),
@@ -96,10 +93,6 @@ class Catalog:
         self.entries["dim"] = [table.dim for table in tables]
         self.entries["first_column"] = [block.first_column for block in blocks]
         self.entries["grows"] = [table.rows is None for table in tables]
-        self.entries["trains"] = [rule is not None for rule in rules]
-        route_counts = np.array([len(table.features) for table in tables])
-        self.entries["route_count"] = route_counts
-        self.entries["first_route"] = route_counts.cumsum() - route_counts
         self._host_entries = torch.from_numpy(self.entries.view(np.int64).reshape(len(tables), -1))
         self.device_entries = self._host_entries.to(device)
 
@@ -114,10 +107,15 @@ class Catalog:
     def trains(self, table: int) -> bool:
         return self.signatures[table].program is not None
 
-    def routes_of(self, tables: Sequence[int]) -> np.ndarray:
-        """The numbers of these tables' features, counted in the order of declaration."""
-        owners = np.repeat(np.arange(len(self.tables)), self.entries["route_count"])
-        return np.flatnonzero(np.isin(owners, tables))
+    def give_rule(self, table: int, signature: Signature, rule: Rule) -> None:
+        """Lets a frozen table learn, from step 0. Only here may `settings` move."""
+        numbers = flat_settings(rule)
+        if (lacking := len(numbers) - self.settings.shape[1]) > 0:
+            self._settings = np.pad(self.settings.cpu().numpy(), ((0, 0), (0, lacking)))
+            self.settings = torch.from_numpy(self._settings).to(self.device)
+        for position, number in enumerate(numbers):
+            self.set_setting(table, position, number)
+        self.signatures[table], self.steps[table] = signature, 0
 
     def set_origin(self, table: int, seed: int, init: Uniform) -> None:
         """Sets the seed and the range from which the table's first values come."""

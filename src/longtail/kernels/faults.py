@@ -2,7 +2,7 @@
 
 from longtail.core.errors import IdError, InputError, NonFiniteGradientError
 from longtail.core.table import Table
-from longtail.kernels.catalog import Catalog
+from longtail.kernels.routing import UNDECLARED
 
 
 def bad_offsets() -> InputError:
@@ -12,15 +12,12 @@ def bad_offsets() -> InputError:
     )
 
 
-def bad_id(catalog: Catalog, route: int, id_: int) -> IdError:
-    routes = [(table, feature) for table in catalog.tables for feature in table.features]
-    return id_out_of_range(*routes[route], id_)
-
-
-def id_out_of_range(table: Table, feature: str, id_: int) -> IdError:
+def bad_id(table: Table, feature: int, id_: int) -> IdError:
+    """`feature` is as in a `Reading`."""
     assert table.rows is not None
+    asker = "A lookup" if feature == UNDECLARED else f"Feature {list(table.features)[feature]!r}"
     return IdError(
-        f"Feature {feature!r} has the id {id_}, but table {table.name!r} takes ids from 0 to "
+        f"{asker} has the id {id_}, but table {table.name!r} takes ids from 0 to "
         f"{table.rows - 1}. Map the ids into that range, or leave out `rows` so that the table "
         "takes any id."
     )

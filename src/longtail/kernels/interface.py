@@ -59,7 +59,8 @@ class Kernels(Protocol):
     def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
         """Fills `outputs`.
 
-        An absent row gives its first value, or zeros in a growing table when not `training`.
+        An absent row gives its first value. In a growing table it gives zeros instead, unless
+        both `training` and its route trains.
         """
 
     def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
@@ -76,8 +77,8 @@ class Kernels(Protocol):
     def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:
         """The sum of the squares of every row's summed gradient, in float64."""
 
-    def count_step(self, scale: Tensor, raises: bool) -> None:
-        """Adds one to each trainable table's steps.
+    def count_step(self, routings: Sequence[Routing], scale: Tensor, raises: bool) -> None:
+        """Adds one to the steps of each table that one of the routings trains.
 
         A `scale` that is not finite skips the step, and with `raises` that is a fault.
         """

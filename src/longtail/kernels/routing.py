@@ -11,13 +11,26 @@ from torch import Tensor
 from longtail.core.table import Table
 
 SUM, MEAN, SEQUENCE = 0, 1, 2
-_POOLINGS = {"sum": SUM, "mean": MEAN, None: SEQUENCE}
+UNDECLARED = -1
 
-# One record for each feature, in the order in which the tables declare them.
+
+class Reading(NamedTuple):
+    """How one feature reads its table. A lookup has some of them, in the order of the tables."""
+
+    table: int
+    feature: int
+    """Among those that the table declares, or `UNDECLARED`."""
+    pooling: int
+    trains: bool
+
+
+# One record for each reading.
 ROUTE = np.dtype(
     [
         ("table", "i8"),
+        ("feature", "i8"),
         ("pooling", "i8"),
+        ("trains", "i8"),
         ("position", "i8"),  # among the batch's features
         ("length", "i8"),  # rows of output: one a sample, or for a sequence one an id
         ("output", "i8"),  # first element, in a row of `pooled` or in `sequences`
@@ -43,7 +56,7 @@ class Outputs(NamedTuple):
 
 
 class Routing:
-    """The routes for batches of one shape.
+    """The routes for batches of one shape. Its sequences are empty; see `with_lengths`.
 
     With `senders`, the batch is that many batches of the same features, one after another. The
     outputs then follow the batch's order and not the tables', so each sender's lie together.
@@ -52,23 +65,28 @@ class Routing:
     def __init__(
         self,
         tables: Sequence[Table],
-        trains: np.ndarray,
+        readings: tuple[Reading, ...],
         positions: Sequence[int],
         batch_size: int,
-        sequence_lengths: Sequence[int],
         device: torch.device,
         senders: int | None = None,
     ) -> None:
-        self.batch_size, self._device = batch_size, device
-        self.routes = routes = np.zeros(len(positions), ROUTE)
-        routes["table"] = np.repeat(range(len(tables)), [len(table.features) for table in tables])
-        routes["pooling"] = [_POOLINGS[how] for table in tables for how in table.features.values()]
+        self.readings, self.batch_size, self._device = readings, batch_size, device
+        self.routes = routes = np.zeros(len(readings), ROUTE)
+        for name, values in zip(Reading._fields, zip(*readings, strict=True), strict=True):
+            routes[name] = values
         routes["position"], routes["length"] = positions, batch_size
+        self.first_routes = routes["table"].searchsorted(np.arange(len(tables) + 1))
+        """Table `t` has the routes from `first_routes[t]` up to `first_routes[t + 1]`."""
+        self.first_routes_address = self.first_routes.ctypes.data
+        self.trains = np.zeros(len(tables), np.int64)
+        """For each table, whether the batch's gradient reaches it."""
+        self.trains[routes["table"]] = routes["trains"]
+        self.device_trains = self._on_device(self.trains)
         is_sequence = routes["pooling"] == SEQUENCE
         self.sequence_routes = np.flatnonzero(is_sequence)
 
-        self._dims = np.array([table.dim for table in tables])[routes["table"]]
-        self._trains = trains[routes["table"]]
+        self._dims = np.array([tables[reading.table].dim for reading in readings])
         order = np.arange(len(routes)) if senders is None else routes["position"].argsort()
         pooled, self._sequences = order[~is_sequence[order]], order[is_sequence[order]]
         columns, all_columns = _lay_out(self._dims[pooled])
@@ -76,7 +94,7 @@ class Routing:
         self.pooled_width = width = all_columns // (senders or 1)
         sender, column = np.divmod(columns, max(width, 1))
         routes["output"][pooled] = sender * batch_size * width + column
-        self._fit(sequence_lengths)
+        self._fit((0,) * len(self.sequence_routes))
 
     def with_lengths(self, sequence_lengths: Sequence[int]) -> "Routing":
         """The sequences' lengths change with every batch, and little else depends on them."""
@@ -91,12 +109,16 @@ class Routing:
         elements = routes["length"] * self._dims
         routes["output"][sequences], self.sequence_elements = _lay_out(elements[sequences])
         padded = elements + -elements % _FLOATS_A_CACHE_LINE
-        routes["packed"], self.packed_elements = _lay_out(padded * self._trains)
+        routes["packed"], self.packed_elements = _lay_out(padded * routes["trains"])
 
-        self.device_routes = torch.from_numpy(routes.view(np.int64).reshape(len(routes), -1))
-        self.address = self.device_routes.data_ptr()
-        if self._device.type != "cpu":
-            self.device_routes = self.device_routes.pin_memory().to(self._device, non_blocking=True)
+        self.address = routes.ctypes.data
+        self.device_routes = self._on_device(routes.view(np.int64).reshape(len(routes), -1))
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(values)
+        if self._device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self._device, non_blocking=True)
 
 
 def _lay_out(sizes: np.ndarray) -> tuple[np.ndarray, int]:

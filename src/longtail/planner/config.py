@@ -19,7 +19,7 @@ from longtail.rules import BY_NAME, Rule
 
 _FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _INTEGERS = {"int64": torch.int64, "int32": torch.int32}
-_POOLINGS = {"sum": "sum", "mean": "mean", "sequence": None}
+_POOLINGS = {"sum": "sum", "mean": "mean", "max": "max", "sequence": None}
 _CONSTRAINT_KEYS = ("sharding", "shard_dim", "ranks", "tier")
 _TABLE_KEYS = (
     *("dim", "rows", "expected_ids", "dtype", "trainable", "rule"),

@@ -110,8 +110,9 @@ class TableModel:
         batch = workload.batch_size
         self._bags = batch * len(means)
         self._ids = batch * sum(mean for mean, _ in means)
-        self._pooled_rows = batch * sum(pooling is not None for _, pooling in means)
-        self._sequence_rows = batch * sum(mean for mean, pooling in means if pooling is None)
+        self._pooled_rows = batch * sum(pooling in ("sum", "mean") for _, pooling in means)
+        # A maximum is taken where the batch is, so its rows travel one by one.
+        self._sequence_rows = batch * sum(mean for mean, how in means if how in ("max", None))
         self._id_bytes = workload.id_dtype.itemsize
         self._output_bytes = (workload.output_dtype or table.dtype).itemsize
 

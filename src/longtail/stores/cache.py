@@ -35,7 +35,6 @@ class Tallies:
             (5, len(catalog.tables)), np.int64
         )
         self.limits = np.array([table.rows or 0 for table in catalog.tables], np.int64)
-        self.trains = np.array(list(map(catalog.trains, range(len(catalog.tables)))), np.int64)
 
 
 class OutOfRange(Exception):
@@ -89,7 +88,7 @@ class Cache:
             "notes": self._notes,
             "histogram": self._histogram,
         }
-        for name in ("limits", "trains", "learnt", "lookups"):
+        for name in ("limits", "learnt", "lookups"):
             arrays[name] = getattr(tallies, name)
         self._set(**{name: array.ctypes.data for name, array in arrays.items()})
         self._set(
@@ -154,18 +153,22 @@ class Cache:
     def still_holds(self, found: Found) -> bool:
         return found.time > self._latest_ousted
 
-    def admit(self, lookups: Sequence[tuple[Found, np.ndarray]], keep: bool) -> None:
-        """Gives the segments of lookups that still hold all their slots, for a step."""
+    def admit(self, lookups: Sequence[tuple[Found, np.ndarray, np.ndarray]], keep: bool) -> None:
+        """Gives the segments of lookups that still hold all their slots, for a step.
+
+        Each comes with `Routing.trains`.
+        """
         self._tick()
-        for found, segments in lookups:
+        for found, segments, trains in lookups:
             self._pin(found)
             self._copy_slots(found, segments, hides_unlearnt=False)
             if keep:
-                self.mark_changed(only_trained=True)
+                self.mark_changed(trains)
 
-    def mark_changed(self, only_trained: bool = False) -> None:
-        """Notes that the rows which `bring` just gave are about to be written."""
-        compiled(books.mark_changed).ctypes(self._address, only_trained)
+    def mark_changed(self, trains: np.ndarray | None = None) -> None:
+        """Notes that the rows which `bring` just gave, or those that train, will be written."""
+        chosen = 0 if trains is None else trains.ctypes.data
+        compiled(books.mark_changed).ctypes(self._address, chosen)
 
     def flush(self) -> None:
         """Brings the backings up to date, and leaves the background threads idle."""
@@ -281,7 +284,9 @@ class Cache:
     def _take_prefetched(self, segments: np.ndarray) -> Found | None:
         difference = np.empty(1, np.int64)
         for at, found in enumerate(self._prefetched):
-            if np.array_equal(found.segments["count"], segments["count"]):
+            if all(
+                np.array_equal(found.segments[key], segments[key]) for key in ("table", "count")
+            ):
                 both = found.segments.ctypes.data, segments.ctypes.data, len(segments)
                 compiled(books.compare_ids).ctypes(*both, difference.ctypes.data)
                 if not difference[0]:

@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,13 @@ from longtail.stores.footprint import cache_bytes
 from longtail.stores.host import HostBacking
 from longtail.stores.io_threads import IoThreads
 from longtail.stores.mover import Share
-from longtail.stores.segments import number_rows, segment_array, segment_of, segments_of
+from longtail.stores.segments import (
+    chosen_among,
+    number_rows,
+    segment_array,
+    segment_of,
+    segments_of,
+)
 from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows
 from longtail.stores.store import CacheStats, Lookup, Store, TableStats
@@ -56,12 +61,7 @@ class CachedStore(Store):
         except BaseException:
             self._threads.stop()
             raise
-        self._routes = {cache: catalog.routes_of(cache.tables) for cache in self._caches}
-        self._trained_routes = {
-            cache: catalog.routes_of(trained)
-            for cache in self._caches
-            if (trained := [table for table in cache.tables if catalog.trains(table)])
-        }
+        self._chosen = {own: chosen_among(len(catalog.tables), own.tables) for own in self._caches}
         catalog.publish()
 
     def find(self, lookup: Lookup, ids: Tensor) -> None:
@@ -81,23 +81,28 @@ class CachedStore(Store):
             # It could take slots from under a running kernel, so it waits for the next lookup.
             self._hints.append(host)
             return
-        for cache, routes in self._routes.items():
+        for cache, segments in self._segments(host):
             try:
-                cache.prefetch(segments_of([host], routes), host.ids)
+                cache.prefetch(segments, host.ids)
             except OutOfRange as stray:
-                raise faults.bad_id(self.catalog, int(routes[stray.segment]), stray.id) from None
+                raise self._bad_id(host, cache, stray) from None
 
     def admit(self, lookups: Sequence[Lookup], keep: bool) -> Iterable[list[Tensor]]:
         hosts, too_small = [lookup.host for lookup in lookups], []
-        for cache, routes in self._trained_routes.items():
+        for cache, chosen in self._chosen.items():
+            users = [lookup for lookup in lookups if lookup.host.routing.trains @ chosen]
+            if not users:
+                continue
             if keep:
                 self._before_change()
-            found: list[Any] = [lookup.found.get(cache) for lookup in lookups]
-            if all(own is not None and cache.still_holds(own) for own in found):
-                every_route = (segments_of([host], self._routes[cache]) for host in hosts)
-                cache.admit(list(zip(found, every_route, strict=True)), keep)
+            if all(cache in own.found and cache.still_holds(own.found[cache]) for own in users):
+                held = [
+                    (own.found[cache], segments_of([own.host], chosen), own.host.routing.trains)
+                    for own in users
+                ]
+                cache.admit(held, keep)
                 continue
-            segments = segments_of(hosts, routes)
+            segments = segments_of(hosts, chosen, only_trained=True)
             if not cache.bring(segments):
                 too_small.append(cache)
                 for segment in segments:
@@ -174,22 +179,28 @@ class CachedStore(Store):
         for cache in self._caches:
             cache.mover.shares = [Share(backing, prefixes, 0, cache.record_bytes)]
 
+    def _segments(self, host: Batch) -> Iterator[tuple[Cache, np.ndarray]]:
+        """For each cache that the batch reads."""
+        for cache, chosen in self._chosen.items():
+            if len(segments := segments_of([host], chosen)):
+                yield cache, segments
+
+    def _bad_id(self, host: Batch, cache: Cache, stray: OutOfRange) -> IdError:
+        reading = [own for own in host.routing.readings if own.table in cache.tables][stray.segment]
+        return faults.bad_id(self.catalog.tables[reading.table], reading.feature, stray.id)
+
     def _find(self, lookup: Lookup, is_lookup: bool) -> None:
-        for cache, routes in self._routes.items():
-            segments = segments_of([lookup.host], routes)
+        for cache, segments in self._segments(lookup.host):
             try:
                 found = cache.find(segments, lookup.found.get(cache), is_lookup)
             except OutOfRange as stray:
-                raise faults.bad_id(self.catalog, int(routes[stray.segment]), stray.id) from None
+                raise self._bad_id(lookup.host, cache, stray) from None
             if found is None:
                 raise self._too_small(lookup.host)
             lookup.found[cache] = found
 
     def _too_small(self, host: Batch) -> CapacityError:
-        counts = {
-            cache: number_rows(segments_of([host], routes))[0]
-            for cache, routes in self._routes.items()
-        }
+        counts = {cache: number_rows(segments)[0] for cache, segments in self._segments(host)}
         sizes = {own: self._budget.bytes_to_hold(own.layout, rows) for own, rows in counts.items()}
         cache = max(sizes, key=sizes.__getitem__)
         names = [self.catalog.tables[table].name for table in cache.tables]
@@ -205,7 +216,7 @@ class CachedStore(Store):
             Batch(host.routing, host.offsets, None, torch.empty_like(host.slots), host.ids)
             for host in hosts
         ]
-        segments = segments_of(twins, self._trained_routes[cache])
+        segments = segments_of(twins, self._chosen[cache], only_trained=True)
         count, numbers = number_rows(segments)
         for turn in range(-(-count // cache.capacity)):
             for twin in twins:

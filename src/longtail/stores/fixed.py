@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longtail.core.errors import CapacityError
+from longtail.core.layout import RowLayout
 from longtail.core.sizes import format_bytes
 from longtail.kernels.catalog import MAX_SLOTS, Catalog
 from longtail.kernels.interface import NEW_ROWS, Kernels
@@ -31,6 +32,9 @@ class FixedStore(Store):
 
     def find(self, lookup: Lookup, ids: Tensor) -> None:
         self.kernels.use_ids_as_slots(lookup.batch, ids)
+
+    def add_fields(self, table: int, layout: RowLayout) -> None:
+        self.slabs[table].add_fields(layout)
 
     def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
         return self.slabs[table].read(ids)

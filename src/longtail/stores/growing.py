@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from longtail.core.errors import CapacityError
+from longtail.core.layout import RowLayout
 from longtail.kernels.catalog import MAX_SLOTS, Catalog
 from longtail.kernels.interface import Kernels
 from longtail.kernels.memory import CPU
 from longtail.stores.footprint import growing_bytes
 from longtail.stores.id_index import Claim, IdIndexes
-from longtail.stores.segments import segment_of, segments_of
+from longtail.stores.segments import chosen_among, segment_of, segments_of
 from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows, Slab
 from longtail.stores.store import Lookup, Store, TableStats
@@ -31,8 +32,7 @@ class GrowingStore(Store):
         self._slabs: dict[int, Slab] = {}
         self._capacities = np.zeros(len(catalog.tables), np.int64)
         self._epoch = 0
-        self._routes = catalog.routes_of(tables)
-        self._trained_routes = catalog.routes_of([at for at in tables if catalog.trains(at)])
+        self._chosen = chosen_among(len(catalog.tables), tables)
         for table in tables:
             self.reset(table)
 
@@ -49,12 +49,15 @@ class GrowingStore(Store):
         for lookup in lookups:
             self.refresh(lookup)
         hosts = [lookup.host for lookup in lookups]
-        if claim := self._indexes.claim(segments_of(hosts, self._trained_routes)):
+        if claim := self._indexes.claim(segments_of(hosts, self._chosen, only_trained=True)):
             # Until the rows exist, the slots just given out must not be trusted.
             self._epoch += 1
             if keep:
                 self._create(claim)
         return ()
+
+    def add_fields(self, table: int, layout: RowLayout) -> None:
+        self._slabs[table].add_fields(layout)
 
     def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
         ids = ids.to(CPU).contiguous()
@@ -107,7 +110,8 @@ class GrowingStore(Store):
         return TableStats(rows, growing_bytes(self._slabs[table].layout, rows))
 
     def _find(self, lookup: Lookup) -> None:
-        self._indexes.find(segments_of([lookup.host], self._routes))
+        if len(segments := segments_of([lookup.host], self._chosen)):
+            self._indexes.find(segments)
         lookup.epochs[self] = self._epoch
 
     @signals_deferred()

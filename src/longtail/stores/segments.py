@@ -13,23 +13,33 @@ from longtail.kernels.cpu.records import batch_fields
 from longtail.kernels.interface import Batch
 
 
-def segments_of(batches: Sequence[Batch], routes: np.ndarray) -> np.ndarray:
-    """The ids and slots of some routes of host batches, ordered by table."""
-    segments = np.empty((len(routes), len(batches)), index.SEGMENT)
-    start, chosen = segments.ctypes.data, np.ascontiguousarray(routes, np.int64)
-    for at, batch in enumerate(batches):
+def chosen_among(table_count: int, tables: Sequence[int]) -> np.ndarray:
+    """Some tables, as `segments_of` takes them."""
+    return np.bincount(tables, minlength=table_count).astype(np.int64)
+
+
+def segments_of(
+    batches: Sequence[Batch], chosen: np.ndarray, only_trained: bool = False
+) -> np.ndarray:
+    """The ids and slots that host batches have for the chosen tables, ordered by table."""
+    segments = np.empty(sum(len(batch.routing.routes) for batch in batches), index.SEGMENT)
+    start, tables, count = segments.ctypes.data, chosen.ctypes.data, 0
+    for batch in batches:
         assert batch.ids is not None
         job = threads.Job(
             index.SEGMENTS_JOB,
-            segments=start + at * segments.itemsize,
-            stride=len(batches),
-            chosen=chosen.ctypes.data,
-            count=len(chosen),
+            segments=start,
+            count=count,
+            route_count=len(batch.routing.routes),
+            chosen=tables,
+            only_trained=only_trained,
             ids=batch.ids.data_ptr(),
             **batch_fields(batch, packed=0),
         )
         threads.run(compiled(index.list_segments), job, 1)
-    return segments.reshape(-1)
+        count = job["count"]
+    segments = segments[:count]
+    return segments[segments["table"].argsort(kind="stable")] if len(batches) > 1 else segments
 
 
 def segment_of(table: int, ids: Tensor, slots: Tensor) -> np.ndarray:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longtail.core.errors import CapacityError
-from longtail.core.layout import Field
+from longtail.core.layout import Field, RowLayout
 from longtail.core.sizes import format_bytes
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.memory import CPU, Buffer
@@ -51,6 +51,13 @@ class Slab:
                 plane.index_copy_(0, slots, rows[name].detach().to(plane))
             else:
                 plane.index_fill_(0, slots, 0)
+
+    def add_fields(self, layout: RowLayout) -> None:
+        """Takes a layout that begins as the present one does. Its further fields are zero."""
+        further = layout.fields[len(self.layout.fields) :]
+        self._buffers |= {field: self._allocate(field, self.capacity) for field in further}
+        self.layout = layout
+        self._announce()
 
     def grow(self, capacity: int, rows: int) -> None:
         """Moves the first `rows` into larger planes, without ever holding two copies of them."""

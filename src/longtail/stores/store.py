@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longtail.core.layout import WEIGHT
+from longtail.core.layout import WEIGHT, RowLayout
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu.creation import first_values
 from longtail.kernels.interface import Batch, Kernels
@@ -87,6 +87,10 @@ class Store(ABC):
 
     def remove(self, table: int, ids: Tensor) -> None:
         """Forgets learnt rows. `ids` is distinct contiguous int64, on the host."""
+        raise NotImplementedError
+
+    def add_fields(self, table: int, layout: RowLayout) -> None:
+        """As `Slab.add_fields`. Rows behind a cache are records, whose size is set."""
         raise NotImplementedError
 
     @abstractmethod

@@ -88,11 +88,9 @@ def _ascending(holding: Holding) -> Rows:
     if table.rows is not None and holding.part >= table.rows:
         return  # more parts than rows
     if table.rows is None and table.storage is None:
-        parts = [ids.cpu().numpy() for ids, _ in holding.scan(size)]
-        ids = np.concatenate([np.empty(0, np.int64), *parts])
-        ids.sort()
-        for start in range(0, len(ids), size):
-            yield ids[start : start + size], read(ids[start : start + size])
+        for piece in holding.learnt_ids():
+            for ids in np.split(piece.numpy(), range(size, len(piece), size)):
+                yield ids, read(ids)
         return
     pieces = holding.scan(size, ascending=table.storage is not None)
     stored = ((ids.cpu().numpy(), rows[WEIGHT].cpu().numpy()) for ids, rows in pieces)

@@ -1,6 +1,7 @@
 """Sets up the jobs that the CPU's workers run."""
 
 import array
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from longtail.kernels.cpu.records import BATCH_FIELDS, batch_fields
 from longtail.kernels.cpu.row_ops import RowShape
 from longtail.kernels.interface import Batch, Gradient
 from longtail.kernels.memory import CPU, Buffer, address_of, with_memory
-from longtail.kernels.routing import Outputs
+from longtail.kernels.routing import Outputs, Routing
 
 _SPANS_A_THREAD = 8
 
@@ -60,7 +61,8 @@ class CpuKernels:
         self._catalog = catalog
         self._entries = catalog.entries.ctypes.data
         self._shapes = [RowShape(table.dim, table.dtype) for table in catalog.tables]
-        self._trains, self._steps = catalog.entries["trains"].copy(), catalog.steps.numpy()
+        self._trains = [catalog.trains(table) for table in range(len(catalog.tables))]
+        self._steps = catalog.steps.numpy()
         self._cost_of_an_id = int(catalog.entries["dim"].mean()) + grouping.COST_OF_AN_ID
         self._kernel_lists: dict[Hashable, tuple[int, np.ndarray]] = {}
         # Fresh memory faults in page by page, which takes longer than the work done in it.
@@ -76,12 +78,13 @@ class CpuKernels:
         if not self._each_span(kernels, batch, ids, cost_of_an_id=2):
             return
         size = batch.routing.batch_size
-        for index, route in enumerate(batch.routing.routes):
+        for route in batch.routing.routes:
             if rows := int(limits[route["table"]]):
                 begin = route["position"] * size
                 own = ids[batch.offsets[begin] : batch.offsets[begin + size]]
                 if len(strays := own[(own < 0) | (own >= rows)]):
-                    raise faults.bad_id(self._catalog, index, int(strays[0]))
+                    table = self._catalog.tables[route["table"]]
+                    raise faults.bad_id(table, route["feature"], int(strays[0]))
         raise InputError("The ids changed while they were being read; give each thread its own.")
 
     def create_rows(self, new_rows: np.ndarray, ids: Tensor | None) -> None:
@@ -145,9 +148,9 @@ class CpuKernels:
         self._each_part(kernels, gradients, bins=bins.ctypes.data)
         return torch.tensor(update.total_of(bins), dtype=torch.float64, device=CPU)
 
-    def count_step(self, scale: Tensor, raises: bool) -> None:
+    def count_step(self, routings: Sequence[Routing], scale: Tensor, raises: bool) -> None:
         assert math.isfinite(scale.item()), "the host can see the scale, so it skips by itself"
-        self._steps += self._trains
+        self._steps += functools.reduce(np.maximum, (routing.trains for routing in routings))
 
     def sum_stage(
         self, gradients: Sequence[Gradient], scale: Tensor, sums: Tensor, stage: int
@@ -168,7 +171,8 @@ class CpuKernels:
             "update", lambda table: self._trains[table] and update.update_kernel(signatures[table])
         )
         self._each_part(kernels, gradients, scale.data_ptr(), sums)
-        self._spare_gradients = [gradient.packed for gradient in gradients]
+        # The next step's gradients will come in the same order, and so find their own sizes.
+        self._spare_gradients = [gradient.packed for gradient in reversed(gradients)]
 
     def check(self, wait: bool) -> None:
         """Every fault was raised by the call that met it."""

@@ -18,7 +18,7 @@ from longtail.kernels.cpu.pointers import int32s, int64_record, int64s, prefetch
 BOOKS = int64_record(
     *("cells", "bits", "salt", "ids", "notes", "capacity", "used", "now"),
     *("hand", "threshold", "spared_ticks", "since_ageing", "histogram"),
-    *("limits", "trains", "learnt", "lookups"),  # an int64 for each table
+    *("limits", "learnt", "lookups"),  # an int64 for each table
     *("segments", "segment_count", "counts_use", "is_early", "only_wanted"),
     *("distinct", "distinct_count"),  # the slot of each row of the batch in hand, once
     *("absent", "bad_segment", "bad_id"),  # results of `probe`
@@ -235,13 +235,13 @@ def copy_slots(address: int, sources: int, targets: int, segment_count: int, hid
             slots[at] = -1 if notes[slots[at]] & UNLEARNT else slots[at]
 
 
-def mark_changed(address: int, only_trained: int) -> None:
+def mark_changed(address: int, trains: int) -> None:
     books = books_at(address, 0)
     notes, distinct = int64s(books.notes), int32s(books.distinct)
     for at in range(books.distinct_count):
         note = notes[distinct[at]]
         table = note >> TABLE_SHIFT & MAX_TABLES
-        if int64s(books.trains)[table] or not only_trained:
+        if not trains or int64s(trains)[table]:
             notes[distinct[at]] = note & ~UNLEARNT | DIRTY
             if note & UNLEARNT:
                 int64s(books.learnt)[table] += 1

@@ -90,11 +90,18 @@ def scratch_bytes(capacity: int) -> int:
 
 
 @helper
+def _trained_routes(batch: Any, table: int) -> tuple[int, int]:
+    first, stop = int64s(batch.first_routes)[table], int64s(batch.first_routes)[table + 1]
+    return first, stop if first < stop and route_at(batch.routes, first).trains else first
+
+
+@helper
 def _id_count(job: Any, table: int) -> int:
-    entry, count = entry_at(job.entries, table), 0
+    count = 0
     for index in range(job.batch_count if int64s(job.kernels)[table] else 0):
         batch = batch_at(job.batches, index)
-        for at in range(entry.first_route, entry.first_route + entry.route_count):
+        first, stop = _trained_routes(batch, table)
+        for at in range(first, stop):
             route = route_at(batch.routes, at)
             bags = bags_of(batch, route)
             count += bag_start(bags, route.length) - bags.first
@@ -155,7 +162,8 @@ def _list_items(job: Any, task: Any, groups: Any) -> int:
     for index in range(job.batch_count):
         batch = batch_at(job.batches, index)
         slots, weights, packed = int32s(batch.slots), batch.weights, batch.packed
-        for route_index in range(entry.first_route, entry.first_route + entry.route_count):
+        first_route, end_route = _trained_routes(batch, task.table)
+        for route_index in range(first_route, end_route):
             route = route_at(batch.routes, route_index)
             bags, place = bags_of(batch, route), route.packed - dim
             bag, stop = 0, bags.first

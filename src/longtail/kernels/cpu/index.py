@@ -30,7 +30,9 @@ JOB = int64_record(
     *("next_task", "task_count", "spans", "indexes", "segments", "claims", "new_rows", "new_ids"),
     "old_indexes",  # for `rehash`, one for each of `indexes`
 )
-SEGMENTS_JOB = int64_record("segments", "stride", "chosen", "count", "ids", *BATCH_FIELDS)
+SEGMENTS_JOB = int64_record(
+    *("segments", "count", "route_count", "chosen", "only_trained", "ids"), *BATCH_FIELDS
+)
 index_at, segment_at = record_reader(INDEX), record_reader(SEGMENT)
 claim_at, new_rows_at, job_at = record_reader(CLAIM), record_reader(NEW_ROWS), record_reader(JOB)
 segments_job_at = record_reader(SEGMENTS_JOB)
@@ -65,13 +67,14 @@ def prefetch_probe(cells: int, cell: int) -> None:
 
 
 def list_segments(address: int) -> None:
-    """Writes a batch's segment for each chosen route, at every `stride`-th place."""
+    """Adds a segment for each route of the tables that are `chosen`, and counts them."""
     job = segments_job_at(address, 0)
-    for at in range(job.count):
-        route, segment = (
-            route_at(job.routes, int64s(job.chosen)[at]),
-            segment_at(job.segments, at * job.stride),
-        )
+    for at in range(job.route_count):
+        route = route_at(job.routes, at)
+        if not int64s(job.chosen)[route.table] or (job.only_trained and not route.trains):
+            continue
+        segment = segment_at(job.segments, job.count)
+        job.count += 1
         offsets = int64s(job.offsets + 8 * route.position * job.batch_size)
         segment.table, segment.count = route.table, offsets[job.batch_size] - offsets[0]
         segment.ids, segment.slots = job.ids + 8 * offsets[0], job.slots + 4 * offsets[0]

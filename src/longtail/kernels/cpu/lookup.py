@@ -118,9 +118,9 @@ def _output_rows(job: Any, route: Any, dim: int, itemsize: int) -> tuple[int, in
 
 
 @helper
-def _ids_of_absent_rows(job: Any, entry: Any) -> Any:
+def _ids_of_absent_rows(job: Any, route: Any, entry: Any) -> Any:
     """The address of the ids from which absent rows are generated, or 0 if they are zeros."""
-    return job.ids if job.training or not entry.grows else 0
+    return job.ids if (job.training and route.trains) or not entry.grows else 0
 
 
 @helper
@@ -141,7 +141,8 @@ def pool_kernel(table: RowShape, output_dtype: torch.dtype) -> Any:
         entry = entry_at(job.entries, route.table)
         bags, is_mean = bags_of(job, route), route.pooling == MEAN
         plane, origin = entry.planes[0], origin_of(entry)
-        slots, ids, weights = int32s(job.slots), _ids_of_absent_rows(job, entry), job.weights
+        slots, weights = int32s(job.slots), job.weights
+        ids = _ids_of_absent_rows(job, route, entry)
         output, stride = _output_rows(job, route, dim, itemsize)
         total = new_total(row)
         start, last = bag_start(bags, begin), bag_start(bags, end) - 1
@@ -172,6 +173,8 @@ def pack_kernel(gradient: RowShape) -> Any:
     def pack(address: int, index: int, begin: int, end: int) -> None:
         job = job_at(address, 0)
         route = route_at(job.routes, index)
+        if not route.trains:
+            return
         bags, is_mean = bags_of(job, route), route.pooling == MEAN
         source, stride = _output_rows(job, route, dim, itemsize)
         if job.sequence_parts and route.pooling == SEQUENCE:
@@ -206,7 +209,7 @@ def weight_gradient_kernel(table: RowShape, grad_dtype: torch.dtype) -> Any:
         bags, plane, slots = bags_of(job, route), entry.planes[0], int32s(job.slots)
         source, stride = _output_rows(job, route, dim, itemsize)
         bag_grad, values = new_total(row), new_total(row)
-        ids, last = _ids_of_absent_rows(job, entry), bag_start(bags, end) - 1
+        ids, last = _ids_of_absent_rows(job, route, entry), bag_start(bags, end) - 1
         for bag in range(begin, end):
             start, stop = bag_start(bags, bag), bag_start(bags, bag + 1)
             clear(row, bag_grad)

@@ -10,7 +10,10 @@ from longtail.kernels.memory import address_of
 from longtail.kernels.routing import ROUTE, SEQUENCE
 
 # The addresses of one batch's arrays, or 0 for those that it lacks.
-BATCH_FIELDS = ("routes", "batch_size", "id_count", "offsets", "slots", "weights", "packed")
+BATCH_FIELDS = (
+    *("routes", "first_routes", "batch_size", "id_count"),
+    *("offsets", "slots", "weights", "packed"),
+)
 BATCH = int64_record(*BATCH_FIELDS)
 
 batch_at = record_reader(BATCH)
@@ -21,6 +24,7 @@ route_at = record_reader(ROUTE)
 def batch_fields(batch: Batch, packed: int) -> dict[str, int]:
     return {
         "routes": batch.routing.address,
+        "first_routes": batch.routing.first_routes_address,
         "batch_size": batch.routing.batch_size,
         "id_count": batch.slots.numel(),
         "offsets": batch.offsets.data_ptr(),

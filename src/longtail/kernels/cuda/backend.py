@@ -17,7 +17,7 @@ from longtail.kernels.cuda.rows import KINDS
 from longtail.kernels.cuda.runs import Runs
 from longtail.kernels.interface import Batch, Gradient, capturing
 from longtail.kernels.memory import CPU, copy_to
-from longtail.kernels.routing import Outputs
+from longtail.kernels.routing import Outputs, Routing
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -47,10 +47,10 @@ class CudaKernels:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self.device = catalog, catalog.device
-        self._route_groups = launches.route_groups(catalog)
+        self._route_groups = functools.cache(functools.partial(launches.route_groups, catalog))
         self._table_groups = launches.table_groups(catalog)
         self._go = torch.zeros(1, dtype=torch.int32, device=self.device)
-        self._fault = torch.zeros(3, dtype=torch.int64, device=self.device)
+        self._fault = torch.zeros(4, dtype=torch.int64, device=self.device)
         # Kernels write this straight into the host's memory, where reading it costs no wait.
         pinned = self.device.type == "cuda"
         self._alarm = torch.zeros(1, dtype=torch.int32, device=CPU, pin_memory=pinned)
@@ -92,10 +92,11 @@ class CudaKernels:
 
     @_on_own_device
     def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
-        rows = self._catalog.device_entries, batch.slots, batch.ids, int(training)
-        for group in self._route_groups:
+        rows = self._catalog.device_entries, batch.slots, batch.ids
+        for group in self._route_groups(batch.routing.readings):
             self._each_bag(
                 *(lookup.pool, launches.POOL, group, batch, outputs, batch.weights, *rows),
+                int(training and group.trains),
                 KIND=KINDS[group.dtype],
                 UNROLL=1 if group.is_sequence else launches.POOL.unroll,
             )
@@ -103,10 +104,11 @@ class CudaKernels:
     @_on_own_device
     def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
         result = torch.zeros_like(batch.slots, dtype=torch.float32)
-        rows = self._catalog.device_entries, batch.slots, batch.ids, int(training)
-        for group in self._route_groups:
+        rows = self._catalog.device_entries, batch.slots, batch.ids
+        for group in self._route_groups(batch.routing.readings):
             self._each_bag(
                 *(lookup.weight_gradient, launches.POOL, group, batch, grads, result, *rows),
+                int(training and group.trains),
                 KIND=KINDS[group.dtype],
             )
         return result
@@ -117,7 +119,7 @@ class CudaKernels:
     ) -> Tensor:
         grads = grads.with_parts(parts)
         packed = torch.empty(batch.routing.packed_elements, dtype=torch.float32, device=self.device)
-        for group in self._route_groups:
+        for group in self._route_groups(batch.routing.readings):
             if group.trains:
                 self._each_bag(
                     lookup.pack, launches.PACK, group, batch, grads, batch.weights, packed, health
@@ -136,10 +138,12 @@ class CudaKernels:
         return squares.sum(dtype=torch.float64)
 
     @_on_own_device
-    def count_step(self, scale: Tensor, raises: bool) -> None:
+    def count_step(self, routings: Sequence[Routing], scale: Tensor, raises: bool) -> None:
         catalog, tables = self._catalog, len(self._catalog.tables)
+        each = [routing.device_trains for routing in dict.fromkeys(routings)]
+        trains = each[0] if len(each) == 1 else torch.stack(each).amax(0)
         update.count_step[(1,)](
-            *(catalog.device_entries, catalog.steps, tables, scale, int(raises)),
+            *(trains, catalog.steps, tables, scale, int(raises)),
             *(self._go, self._fault, self._alarm),
             BLOCK=max(32, 1 << (tables - 1).bit_length()),
             num_warps=1,
@@ -171,13 +175,13 @@ class CudaKernels:
     def check(self, wait: bool) -> None:
         if not (wait or self._alarm_on_host[0]) or capturing(self.device):
             return
-        code, route, id_ = self._fault.tolist()
+        code, table, feature, id_ = self._fault.tolist()
         if code == 0:
             return
         self._fault.zero_()
         self._alarm_on_host[0] = 0
         if code == records.BAD_ID.value:
-            raise faults.bad_id(self._catalog, route, id_)
+            raise faults.bad_id(self._catalog.tables[table], feature, id_)
         if code == records.CHANGED_LENGTH.value:
             raise InputError(
                 "A sequence feature has another number of ids than when the CUDA graph was "

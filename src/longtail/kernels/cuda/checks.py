@@ -8,6 +8,7 @@ from longtail.kernels.cuda.records import (
     BAD_OFFSETS,
     CHANGED_LENGTH,
     ENTRY_SIZE,
+    FEATURE,
     LENGTH,
     POOLING,
     POSITION,
@@ -40,7 +41,7 @@ def copy_offsets(
     bad = (here < before) | ((at == 0) & (here != 0)) | ((at == count - 1) & (here != id_count))
     if tl.max(bad.to(tl.int32)) > 0:
         tl.store(copy, -BAD_OFFSETS)
-        report(fault, alarm, BAD_OFFSETS, 0, 0)
+        report(fault, alarm, BAD_OFFSETS, 0, 0, 0)
 
 
 @triton.jit(do_not_specialize=["batch_size"])
@@ -55,9 +56,9 @@ def ids_as_slots(
     alarm: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(1)
-    route = routes + index * ROUTE_SIZE
-    rows = tl.load(entries + tl.load(route + TABLE) * ENTRY_SIZE + ROWS)
+    route = routes + tl.program_id(1) * ROUTE_SIZE
+    table = tl.load(route + TABLE)
+    rows = tl.load(entries + table * ENTRY_SIZE + ROWS)
     own = offsets + tl.load(route + POSITION) * batch_size
     # Other programs may spoil the batch meanwhile, by making its first offset negative. They use
     # other marks than the one tested here, so all of this program's threads still agree.
@@ -65,7 +66,7 @@ def ids_as_slots(
     if (tl.load(offsets) != -BAD_OFFSETS) & (rows > 0):
         if (tl.load(route + POOLING) == SEQUENCE) & (stop - start != tl.load(route + LENGTH)):
             tl.store(offsets, -CHANGED_LENGTH)
-            report(fault, alarm, CHANGED_LENGTH, index, 0)
+            report(fault, alarm, CHANGED_LENGTH, 0, 0, 0)
         strays = tl.full([BLOCK], NO_ID, tl.int64)
         bad = tl.zeros([BLOCK], tl.int1)
         first = start + tl.program_id(0) * BLOCK
@@ -79,4 +80,4 @@ def ids_as_slots(
             first += tl.num_programs(0) * BLOCK
         if tl.max(bad.to(tl.int32)) > 0:
             tl.store(offsets, -BAD_ID)
-            report(fault, alarm, BAD_ID, index, tl.min(strays))
+            report(fault, alarm, BAD_ID, table, tl.load(route + FEATURE), tl.min(strays))

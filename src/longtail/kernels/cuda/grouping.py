@@ -43,7 +43,7 @@ def list_occurrences(
     table = tl.load(route + TABLE)
     entry = entries + table * ENTRY_SIZE
     start, stop = id_bounds(offsets, route, batch_size)
-    stop = tl.where(tl.load(entry + TRAINS) != 0, stop, start)
+    stop = tl.where(tl.load(route + TRAINS) != 0, stop, start)
     own = offsets + tl.load(route + POSITION) * batch_size
     dim = tl.load(entry + DIM_AT)
     unit = tl.minimum(dim & -dim, 16)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from longtail.kernels.catalog import Catalog, Signature
 from longtail.kernels.cuda.programs import encode
+from longtail.kernels.routing import SEQUENCE, Reading
 
 BLOCK = 1024
 """Ids for each program, in the kernels that walk ids and not rows."""
@@ -65,16 +66,13 @@ class TableGroup(NamedTuple):
     """Room for each member's table-wide values."""
 
 
-def route_groups(catalog: Catalog) -> list[RouteGroup]:
+def route_groups(catalog: Catalog, readings: tuple[Reading, ...]) -> list[RouteGroup]:
     routes = defaultdict(list)
     align = {False: 8, True: 8}
-    poolings = [
-        (at, how) for at, table in enumerate(catalog.tables) for how in table.features.values()
-    ]
-    for route, (index, how) in enumerate(poolings):
-        table = catalog.tables[index]
-        routes[table.dim, table.dtype, how is None, catalog.trains(index)].append(route)
-        align[how is None] = math.gcd(align[how is None], table.dim)
+    for route, reading in enumerate(readings):
+        table, is_sequence = catalog.tables[reading.table], reading.pooling == SEQUENCE
+        routes[table.dim, table.dtype, is_sequence, reading.trains].append(route)
+        align[is_sequence] = math.gcd(align[is_sequence], table.dim)
     return [
         RouteGroup(*key, np.array(own), torch.tensor(own, device=catalog.device), align[key[2]])
         for key, own in routes.items()

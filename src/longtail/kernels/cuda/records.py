@@ -16,8 +16,8 @@ def _columns(record: np.dtype, *names: str) -> list[tl.constexpr]:
     return [tl.constexpr(offset // 8) for offset in offsets]
 
 
-ENTRY_SIZE, DIM_AT, ROWS, GROWS, TRAINS, IDS, PLANES = _columns(
-    ENTRY, "dim", "rows", "grows", "trains", "ids", "planes"
+ENTRY_SIZE, DIM_AT, ROWS, GROWS, IDS, PLANES = _columns(
+    ENTRY, "dim", "rows", "grows", "ids", "planes"
 )
 _, KEY, ID_FACTOR, FIRST_COLUMN, INIT_LOW, INIT_SPACING = _columns(
     ENTRY, "key", "id_factor", "first_column", "init_low", "init_spacing"
@@ -25,6 +25,7 @@ _, KEY, ID_FACTOR, FIRST_COLUMN, INIT_LOW, INIT_SPACING = _columns(
 ROUTE_SIZE, TABLE, POOLING, POSITION, LENGTH, OUTPUT, PACKED = _columns(
     routing.ROUTE, "table", "pooling", "position", "length", "output", "packed"
 )
+_, FEATURE, TRAINS = _columns(routing.ROUTE, "feature", "trains")
 NEW_ROWS_SIZE, NEW_TABLE, NEW_SLOT, NEW_COUNT, NEW_POSITION = _columns(
     NEW_ROWS, "table", "slot", "count", "position"
 )
@@ -35,13 +36,19 @@ BAD_OFFSETS, BAD_ID, NON_FINITE, CHANGED_LENGTH = (tl.constexpr(code) for code i
 
 @triton.jit
 def report(
-    fault: tl.tensor, alarm: tl.tensor, code: tl.tensor, route: tl.tensor, id_: tl.tensor
+    fault: tl.tensor,
+    alarm: tl.tensor,
+    code: tl.tensor,
+    table: tl.tensor,
+    feature: tl.tensor,
+    id_: tl.tensor,
 ) -> None:
     """Keeps the first fault's details on the device, and raises `alarm`, which the host can see."""
     nothing = tl.zeros((), tl.int64)
     if tl.atomic_cas(fault, nothing, nothing + code) == 0:
-        tl.store(fault + 1, nothing + route)
-        tl.store(fault + 2, nothing + id_)
+        tl.store(fault + 1, nothing + table)
+        tl.store(fault + 2, nothing + feature)
+        tl.store(fault + 3, nothing + id_)
         tl.store(alarm, 1)
 
 

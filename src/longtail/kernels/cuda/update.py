@@ -10,7 +10,6 @@ from longtail.kernels.cuda.records import (
     IDS,
     NON_FINITE,
     PLANES,
-    TRAINS,
     only_if,
     report,
 )
@@ -29,7 +28,7 @@ EXPONENT = tl.constexpr(0x7F800000)
 
 @triton.jit(do_not_specialize=["table_count", "raises"])
 def count_step(
-    entries: tl.tensor,
+    trained: tl.tensor,
     steps: tl.tensor,
     table_count: tl.tensor,
     scale: tl.tensor,
@@ -45,11 +44,11 @@ def count_step(
     tl.store(go, goes.to(tl.int32))
     tables = tl.arange(0, BLOCK)
     live = tables < table_count
-    trains = tl.load(entries + tables * ENTRY_SIZE + TRAINS, mask=live, other=0)
+    trains = tl.load(trained + tables, mask=live, other=0)
     # Atomic, because threads may hold copies of one element and must not each add to it.
     tl.atomic_add(steps + tables, trains, mask=only_if(live, goes))
     if (raises != 0) & (finite == 0):
-        report(fault, alarm, NON_FINITE, 0, 0)
+        report(fault, alarm, NON_FINITE, 0, 0, 0)
 
 
 @triton.jit
