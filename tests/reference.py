@@ -24,10 +24,19 @@ def _bits(key, column):
     return x ^ x >> 15
 
 
-def first_row(table, seed, id_):
+def _row_key(table, seed, id_):
     text = (seed & MASK_64).to_bytes(8, "little") + table.name.encode()
     table_key = struct.unpack("<Q", hashlib.blake2b(text, digest_size=8).digest())[0]
-    key = _mix(table_key + id_ * 0x9E3779B97F4A7C15 & MASK_64)
+    return _mix(table_key + id_ * 0x9E3779B97F4A7C15 & MASK_64)
+
+
+def is_admitted(table, seed, id_, steps_before):
+    key = _row_key(table, seed, id_) + (4 * steps_before + 3) * 0x9E3779B97F4A7C15
+    return _mix(key & MASK_64) % table.admit_after == 0
+
+
+def first_row(table, seed, id_):
+    key = _row_key(table, seed, id_)
     spacing = float(np.float32((table.init.high - table.init.low) / 2**24))
     values = [table.init.low + (_bits(key, column) >> 8) * spacing for column in range(table.dim)]
     return torch.tensor(values, dtype=torch.float64).float().to(table.dtype).double().numpy()

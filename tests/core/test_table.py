@@ -25,6 +25,8 @@ from longtail.core.sizes import format_bytes, parse_bytes
         ({"init": (0, 1)}, "init"),
         ({"init": lt.Uniform(0, 1e5), "dtype": torch.float16}, "init"),
         ({"track_usage": True, "rows": 5}, "track_usage"),
+        ({"admit_after": 0}, "admit_after"),
+        ({"admit_after": 2, "rows": 5}, "admit_after"),
     ],
 )
 def test_a_table_names_the_setting_that_is_wrong(settings, named):

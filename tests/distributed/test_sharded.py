@@ -25,7 +25,7 @@ from tests.distributed.helpers import (
     plan_of,
     tables_like,
 )
-from tests.embeddings import calls
+from tests.embeddings import admission, calls
 from tests.reference import all_rows, assert_same_bits
 
 
@@ -320,3 +320,24 @@ def summing_rows_of_some_tables():
 
 def test_a_step_may_leave_some_shards_out():
     ranks.run(2, summing_rows_of_some_tables)
+
+
+def admitting_and_pruning():
+    for sharding in ("row_wise", "replicated", "column_wise"):
+        plan = plan_of([admission.TABLE], [sharding], expected_ids={"t": 40})
+        sharded = lt.ShardedEmbeddings(
+            [admission.TABLE], admission.RULE, plan=plan, seed=admission.SEED
+        )
+        admission.assert_admits_like_plain(sharded, dist.get_rank(), dist.get_world_size())
+
+        table = lt.Table("t", 20, track_usage=True)
+        sharded = lt.ShardedEmbeddings([table], ADAGRAD, plan=plan_of([table], [sharding]))
+        for ids in (range(10), range(6, 12)):
+            sharded.lookup("t", ids).sum().backward()
+            sharded.optimizer.step()
+        assert sharded.prune("t", max_rows=8).tolist() == [2, 3, 4, 5]
+        assert next(sharded.learnt_ids("t")).tolist() == [0, 1, *range(6, 12)]
+
+
+def test_ranks_admit_and_prune_the_ids_that_one_process_would():
+    ranks.run(2, admitting_and_pruning)

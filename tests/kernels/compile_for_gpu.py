@@ -59,7 +59,10 @@ if __name__ == "__main__":
     rule = lt.rules.PartialRowwiseLAMB(0.1, momentum1_dtype=narrow, momentum2_dtype=narrow)
     features = {"a": "mean", "b": None}
     use_every_kernel(
-        [lt.Table("a", 10, features=features, dtype=torch.float16)], rule, True, narrow
+        [lt.Table("a", 10, features=features, dtype=torch.float16, track_usage=True)],
+        rule,
+        True,
+        narrow,
     )
     use_every_kernel([lt.Table("a", 128, rows=9)], lt.rules.Adagrad(0.1), False, torch.float32)
     print(json.dumps({name: len(binary.asm["cubin"]) for name, binary in binaries.items()}))

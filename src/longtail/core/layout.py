@@ -19,7 +19,7 @@ class Field:
     per_row: bool = False
 
 
-# The steps that changed a row, and the last of them. float32 counts exactly up to 2**24.
+# The steps that changed a row, and the last of them, both as `core/counts.py` stores them.
 USES, LAST_STEP = Field("uses", per_row=True), Field("last_step", per_row=True)
 
 

@@ -56,6 +56,8 @@ class Table:
         init: The range of first values.
         trainable: `False` freezes the table, which then holds weights only.
         track_usage: Keeps each row's number of updates and the step of its last, for `prune`.
+        admit_after: An id without a row gets one with chance `1 / admit_after` in each step that
+            uses it. Until then it gives zeros and learns nothing.
     """
 
     name: str
@@ -68,6 +70,7 @@ class Table:
     init: Uniform
     trainable: bool
     track_usage: bool
+    admit_after: int = 1
 
     def __init__(
         self,
@@ -82,6 +85,7 @@ class Table:
         init: Uniform = Uniform(-0.01, 0.01),
         trainable: bool = True,
         track_usage: bool = False,
+        admit_after: int = 1,
     ) -> None:
         def require(holds: bool, setting: str, value: object, wanted: str) -> None:
             if not holds:
@@ -138,6 +142,12 @@ class Table:
             track_usage,
             "False, or True for a table without `rows`",
         )
+        require(
+            is_count(admit_after) and admit_after < (2**63 if rows is None else 2),
+            "admit_after",
+            admit_after,
+            "1, or a larger integer for a table without `rows`",
+        )
         vars(self).update(
             name=name,
             dim=int(dim),
@@ -149,6 +159,7 @@ class Table:
             init=init,
             trainable=trainable,
             track_usage=track_usage,
+            admit_after=int(admit_after),
         )
 
     def __hash__(self) -> int:

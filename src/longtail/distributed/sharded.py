@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from longtail.core import counts
 from longtail.core.errors import InputError
 from longtail.core.ids import Ids, as_ids
 from longtail.core.table import Table
@@ -18,7 +19,7 @@ from longtail.distributed import ddp, row_access
 from longtail.distributed.engine import ShardedEngine, Trip
 from longtail.distributed.placement import explaining_folders, plan_for, topology_of
 from longtail.distributed.wire import Wire, digest, wire_for
-from longtail.embeddings import declaration
+from longtail.embeddings import declaration, pruning
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.holdings import Holding
 from longtail.embeddings.output import Bags, Embedded
@@ -116,7 +117,7 @@ class ShardedEmbeddings(TableModule):
         with self._engine.wire.together("read_rows"):
             checked = self._checked_ids(table, ids)
         own = self._table_named(table)
-        return row_access.read(self._engine, own, checked)
+        return counts.readable(row_access.read(self._engine, own, checked))
 
     def write_rows(self, table: str, ids: Any, weight: Any) -> None:
         """As `Embeddings.write_rows`. If ranks give the same id, the lowest rank's row counts."""
@@ -125,15 +126,26 @@ class ShardedEmbeddings(TableModule):
         row_access.write(self._engine, self._table_named(table), *checked)
 
     def prune(
-        self, table: str, *, min_uses: int | None = None, max_age: int | None = None
+        self,
+        table: str,
+        *,
+        min_uses: int | None = None,
+        max_age: int | None = None,
+        max_rows: int | None = None,
     ) -> Tensor:
         """As `Embeddings.prune`. Every rank gets all the ids that were removed."""
-        wire = self._engine.wire
+        wire, limits = self._engine.wire, pruning.Limits(min_uses, max_age, max_rows)
+
+        def share(work: Callable[[], Any]) -> list[Any]:
+            with wire.together("prune"):
+                result = work()
+            return wire.share(result)
+
         # Before any row goes: blocks of the same rows have to lose the same ones.
-        wire.agree("prune", digest((table, min_uses, max_age)))
+        wire.agree("prune", digest((table, limits)))
         with wire.together("prune"):
-            removed = self._prune_holdings(table, min_uses, max_age)
-        return torch.cat(wire.share(removed)).unique()  # type: ignore[no-any-return, no-untyped-call]
+            holdings = self._holdings_to_prune(table, limits)
+        return pruning.prune(holdings, limits, share)
 
     def stats(self) -> dict[str, TableStats]:
         """Each table's figures, summed over the ranks."""

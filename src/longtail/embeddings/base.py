@@ -1,7 +1,6 @@
 """What `Embeddings` and `ShardedEmbeddings` have in common."""
 
 import contextlib
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
@@ -18,8 +17,9 @@ from longtail.embeddings.engine import Engine
 from longtail.embeddings.holdings import ROWS_AT_ONCE, Holding
 from longtail.embeddings.optimizer import EmbeddingOptimizer
 from longtail.embeddings.output import Embedded
+from longtail.embeddings.pruning import Limits
 from longtail.embeddings.selection import DIRECT, Selection, select_features, select_table
-from longtail.rules.rule import Rule, is_number, settings_of
+from longtail.rules.rule import Rule, settings_of
 
 _SELECTIONS_REMEMBERED = 1024
 
@@ -214,24 +214,16 @@ class TableModule(nn.Module, ABC):
             raise InputError(f"An id occurs twice in a write to table {name!r}; give each once.")
         return checked, weight.detach()
 
-    def _prune_holdings(self, name: str, min_uses: int | None, max_age: int | None) -> Tensor:
-        """Prunes the blocks held here, and returns the ids that they lost."""
+    def _holdings_to_prune(self, name: str, limits: Limits) -> list[Holding]:
         table = self._table_named(name)
         if not table.track_usage or self._engine.rules[self._index_of(name)] is None:
             raise InputError(
                 f"Table {name!r} does not know how its rows are used; build it with "
                 "track_usage=True and a rule."
             )
-        limits = [limit for limit in (min_uses, max_age) if limit is not None]
-        if not limits or not all(is_number(limit) and limit >= 0 for limit in limits):
-            raise InputError("Give prune min_uses, max_age or both, as counts of steps.")
+        limits.check()
         self.check()
-        removed = [
-            holding.prune(min_uses or 0, math.inf if max_age is None else max_age)
-            for holding in self._holdings()
-            if holding.table is table
-        ]
-        return torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *removed])
+        return [holding for holding in self._holdings() if holding.table is table]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `to`, `half` and the like. A device moves the rows; a dtype is the output's."""

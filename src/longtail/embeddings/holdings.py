@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from longtail.core import counts
 from longtail.core.block import part_of
 from longtail.core.layout import LAST_STEP, USES, WEIGHT, RowLayout
 from longtail.core.storage import SsdEngine
@@ -141,9 +142,9 @@ class Holding:
         """Sets weights and zeroes the rule's state. It counts as a use."""
         rows = {WEIGHT: weight}
         if USES in self.layout.fields:
-            uses = self.read(ids)[USES.name] + 1
+            uses = counts.decoded(self.read(ids)[USES.name]) + 1
             rows |= {USES.name: uses, LAST_STEP.name: torch.full_like(uses, self.step)}
-        self.write(ids, rows)
+        self.write(ids, counts.storable(rows))
 
     def restart(self, seed: int, init: Uniform, step: int, keeps_rows: bool = False) -> None:
         """Forgets every row, and takes first values from `seed` and `init` from now on."""
@@ -157,16 +158,11 @@ class Holding:
     def mark_half_loaded(self, is_half_loaded: bool) -> None:
         self._store.is_half_loaded = is_half_loaded
 
-    def prune(self, min_uses: int, max_age: float) -> Tensor:
-        """Removes the rows with too few uses or none lately, and returns their ids."""
-        oldest, parts = self.step - max_age + 1, [torch.empty(0, dtype=torch.int64, device=CPU)]
-        for ids, rows in self.scan(ROWS_AT_ONCE):
-            stale = (rows[USES.name] < min_uses) | (rows[LAST_STEP.name] < oldest)
-            parts.append(ids[stale].to(CPU))
-        if len(removed := torch.cat(parts)):
+    def remove(self, ids: Tensor) -> None:
+        """Forgets distinct learnt rows of a growing block."""
+        if len(ids):
             with self.lock:
-                self._store.remove(self._index, removed)
-        return removed
+                self._store.remove(self._index, ids)
 
     def _local(self, ids: Tensor) -> Tensor:
         return ids if self.table.rows is None or self.parts == 1 else ids // self.parts

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from longtail.core import counts
 from longtail.core.errors import InputError
 from longtail.core.ids import Ids, as_ids
 from longtail.core.layout import WEIGHT
 from longtail.core.table import Pooling, Table
-from longtail.embeddings import declaration, state
+from longtail.embeddings import declaration, pruning, state
 from longtail.embeddings.adoption import table_like
 from longtail.embeddings.autograd import look_up, traced_look_up
 from longtail.embeddings.base import TableModule
@@ -90,7 +91,7 @@ class Embeddings(TableModule):
 
         An absent row gives its first value, and is not created.
         """
-        return self._holding(table).read(self._checked_ids(table, ids))
+        return counts.readable(self._holding(table).read(self._checked_ids(table, ids)))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def write_rows(self, table: str, ids: Any, weight: Any) -> None:
@@ -99,13 +100,20 @@ class Embeddings(TableModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prune(
-        self, table: str, *, min_uses: int | None = None, max_age: int | None = None
+        self,
+        table: str,
+        *,
+        min_uses: int | None = None,
+        max_age: int | None = None,
+        max_rows: int | None = None,
     ) -> Tensor:
         """Forgets rows that fewer than `min_uses` steps changed, or none of the last `max_age`.
 
-        The table needs `track_usage`. Returns the ids that were removed, in order.
+        Of the others it keeps at most `max_rows`: the most used, then the latest, then the lowest
+        ids. The table needs `track_usage`. Returns the ids that were removed, in order.
         """
-        return self._prune_holdings(table, min_uses, max_age).sort().values
+        limits = pruning.Limits(min_uses, max_age, max_rows)
+        return pruning.prune(self._holdings_to_prune(table, limits), limits, lambda work: [work()])
 
     def stats(self) -> dict[str, TableStats]:
         return {holding.table.name: holding.stats() for holding in self._holdings()}

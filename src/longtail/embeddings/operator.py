@@ -123,6 +123,7 @@ class Operator:
         batch = Batch(routing, self.kernels.checked_offsets(offsets, count), weights, slots)
         if self._host_stores:
             batch.ids = copy_to(ids, self.device, torch.int64)
+            self.catalog.start_admission()
         lookup = Lookup(batch, host or batch)
         for store in self._device_stores + self._host_stores:
             store.find(lookup, ids)
@@ -155,6 +156,7 @@ class Operator:
             store.prefetch(host)
 
     def squared_norm(self, waiting: Waiting) -> Tensor:
+        self.catalog.start_admission()
         first, *others = map(self.kernels.squared_norm, self._passes(waiting, keep=False))
         return sum(others, first)
 
@@ -171,6 +173,7 @@ class Operator:
         Where blocks of columns share sums, `add_sums` is called after each of `stages`.
         """
         self.kernels.check(wait=not self.never_waits)
+        self.catalog.start_admission()
         # Making room for new rows can fail, so it comes before the step is counted.
         passes, sums = self._passes(waiting, keep=True), None
         self.kernels.count_step([lookup.batch.routing for lookup, _ in waiting], scale, raises)

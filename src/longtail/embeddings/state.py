@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from longtail.core import counts
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT
 from longtail.core.table import Uniform
@@ -37,7 +38,7 @@ def export(operator: Operator, prefix: str) -> dict[str, Tensor]:
         ids, rows = next(store.scan(index, MAX_SLOTS), None) or (no_ids, store.read(index, no_ids))
         if table.rows is None:
             ids, order = ids.sort()
-            rows = {"ids": ids, **{name: plane[order] for name, plane in rows.items()}}
+            rows = {"ids": ids, **counts.readable({name: own[order] for name, own in rows.items()})}
         else:
             # Aliases with storages of their own: sending a tensor to another process moves its
             # storage into shared memory, which must not take the rows from under the kernels.
@@ -135,6 +136,5 @@ def _load(operator: Operator, index: int, entries: Mapping[str, Tensor]) -> None
             else torch.arange(span.start, span.stop, device=CPU)
         )
         # The state may alias the table, and torch refuses to copy a tensor onto itself by index.
-        store.write(
-            index, ids, {name: entries[name][span].clone() for name in names if name in entries}
-        )
+        rows = {name: entries[name][span].clone() for name in names if name in entries}
+        store.write(index, ids, counts.storable(rows))

@@ -28,6 +28,8 @@ ENTRY = np.dtype(
         ("first_column", "i8"),
         ("init_low", "f8"),
         ("init_spacing", "f8"),
+        ("admit_after", "i8"),  # only the host reads these two
+        ("admission_step", "i8"),
         ("ids", "i8"),  # address of each slot's id, or 0 where the slot is the id
         ("planes", "i8", (MAX_FIELDS,)),  # address of each field's values
     ],
@@ -93,6 +95,8 @@ class Catalog:
         self.entries["dim"] = [table.dim for table in tables]
         self.entries["first_column"] = [block.first_column for block in blocks]
         self.entries["grows"] = [table.rows is None for table in tables]
+        self.entries["admit_after"] = [table.admit_after for table in tables]
+        self.has_admission = any(table.admit_after > 1 for table in tables)
         self._host_entries = torch.from_numpy(self.entries.view(np.int64).reshape(len(tables), -1))
         self.device_entries = self._host_entries.to(device)
 
@@ -134,6 +138,11 @@ class Catalog:
         entry = self.entries[table]
         entry["planes"][: len(planes)] = [plane.data_ptr() for plane in planes]
         entry["ids"] = 0 if ids is None else ids.data_ptr()
+
+    def start_admission(self) -> None:
+        """Keys the draws by the present step counts, which change before a step's last pass."""
+        if self.has_admission:
+            self.entries["admission_step"] = self.steps.cpu().numpy()
 
     def publish(self) -> None:
         """Makes changes to `entries` visible on the device."""

@@ -1,4 +1,4 @@
-"""The counter-based generator behind first values and stochastic rounding.
+"""The counter-based generator behind first values, stochastic rounding and admission.
 
 Rows that were never stored are regenerated, so every constant here is part of the stored format.
 With `mix` as SplitMix64's finalizer, and all arithmetic wrapping:
@@ -13,7 +13,8 @@ With `mix` as SplitMix64's finalizer, and all arithmetic wrapping:
     first value  = float32(low + (bits(row key, column) >> 8) * spacing)
 
 The narrow fields of a row take 16 rounding bits each, in order: the low half of draw 0, its high
-half, the low half of draw 1, and so on.
+half, the low half of draw 1, and so on. They never reach `ADMISSION_DRAW`. An id is admitted if
+that draw's key, unsigned, is a multiple of `admit_after`; its `step` is the count before the step.
 """
 
 import hashlib
@@ -30,6 +31,7 @@ GOLDEN_32 = 0x9E3779B9
 COLUMN_MIX_1 = 0x21F0AAAD
 COLUMN_MIX_2 = 0x735A2D97
 DRAWS_A_STEP = 4
+ADMISSION_DRAW = 3
 
 
 def signed(number: int, bits: int = 64) -> int:

@@ -13,6 +13,8 @@ from longtail.kernels.routing import Outputs, Routing
 
 ABSENT = -1
 """The slot of an id that has no row."""
+UNADMITTED = -5
+"""The slot of an id that has no row, and will get none in this step. It gives zeros."""
 
 # A run of new rows: `count` slots from `slot`, for the ids from `position` in an array of ids.
 NEW_ROWS = np.dtype([(name, "i8") for name in ("table", "slot", "count", "position")], align=True)

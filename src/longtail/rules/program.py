@@ -86,7 +86,9 @@ def trace(rule: Rule, track_usage: bool = False) -> Program:
                 "reduce it with row_mean or row_sum."
             )
     if track_usage:
-        results += [Value("field", Level.ROW, number=len(results)) + 1, row.step]
+        # "next_count" adds one to a count, as core/counts.py stores it or as a plain number.
+        counts = Value("field", Level.ROW, number=len(results)), row.step - 1
+        results += [Value("next_count", count.level, (count,)) for count in counts]
     return _linearize(results, rule.stochastic_rounding)
 
 

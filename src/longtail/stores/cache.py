@@ -18,7 +18,7 @@ from longtail.stores.footprint import CELL_BYTES, index_bits
 from longtail.stores.io_threads import IoThreads
 from longtail.stores.mover import Mover
 from longtail.stores.records import from_records
-from longtail.stores.segments import number_rows, segment_of
+from longtail.stores.segments import draw_admission, number_rows, segment_of
 from longtail.stores.slab import Slab
 
 _MOST_BATCHES_AHEAD = 4
@@ -71,7 +71,7 @@ class Cache:
         self.record_bytes = self.layout.record_offsets[-1]
         self.rows_at_once = max(1, min(capacity, _BYTES_AT_ONCE // self.record_bytes))
         self.mover = Mover(catalog, self.slab, threads)
-        self._threads, self._tallies = threads, tallies
+        self._catalog, self._threads, self._tallies = catalog, threads, tallies
         on_host = self.slab.ids.is_cpu
         self._ids = (self.slab.ids if on_host else Buffer((capacity,), torch.int64).tensor).numpy()
         self._notes = Buffer((capacity,), torch.int64).tensor.numpy()
@@ -136,6 +136,7 @@ class Cache:
                 return None
             found = Found(own, None, slots, self._listed(), self._time)
         self._copy_slots(found, segments, hides_unlearnt=True)
+        draw_admission(self._catalog, segments)
         return found
 
     def prefetch(self, segments: np.ndarray, ids: Tensor | None) -> None:
@@ -162,13 +163,23 @@ class Cache:
         for found, segments, trains in lookups:
             self._pin(found)
             self._copy_slots(found, segments, hides_unlearnt=False)
-            if keep:
-                self.mark_changed(trains)
+            self.enter_step(segments, keep, trains)
 
-    def mark_changed(self, trains: np.ndarray | None = None) -> None:
-        """Notes that the rows which `bring` just gave, or those that train, will be written."""
-        chosen = 0 if trains is None else trains.ctypes.data
-        compiled(books.mark_changed).ctypes(self._address, chosen)
+    def enter_step(
+        self, segments: np.ndarray, keep: bool, trains: np.ndarray | None = None
+    ) -> None:
+        """Takes the slots from ids that are not admitted. With `keep` the others' rows change."""
+        catalog = self._catalog
+        if catalog.has_admission:
+            draw_admission(catalog, segments, self._notes.ctypes.data)
+        if keep:
+            chosen = 0 if trains is None else trains.ctypes.data
+            entries = catalog.entries.ctypes.data if catalog.has_admission else 0
+            compiled(books.mark_changed).ctypes(self._address, chosen, entries)
+
+    def mark_written(self) -> None:
+        """Notes that the rows which `bring` just gave will be written."""
+        compiled(books.mark_changed).ctypes(self._address, 0, 0)
 
     def flush(self) -> None:
         """Brings the backings up to date, and leaves the background threads idle."""

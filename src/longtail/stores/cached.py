@@ -107,8 +107,8 @@ class CachedStore(Store):
                 too_small.append(cache)
                 for segment in segments:
                     segment_array(segment, "slots").fill(ABSENT)
-            elif keep:
-                cache.mark_changed()
+            else:
+                cache.enter_step(segments, keep)
         return (slots for cache in too_small for slots in self._passes(cache, hosts, keep))
 
     def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
@@ -123,7 +123,7 @@ class CachedStore(Store):
         for start in range(0, len(ids), cache.rows_at_once):
             span = slice(start, start + cache.rows_at_once)
             slots = self._bring(table, ids[span])
-            cache.mark_changed()
+            cache.mark_written()
             cache.slab.write(slots, {name: values[span] for name, values in rows.items()})
 
     def scan(
@@ -224,8 +224,7 @@ class CachedStore(Store):
             for segment, own in zip(segments, numbers, strict=True):
                 segment_array(segment, "slots")[own // cache.capacity == turn] = WANTED
             cache.bring(segments, only_wanted=True)
-            if keep:
-                cache.mark_changed()
+            cache.enter_step(segments, keep)
             yield [twin.slots for twin in twins]
 
     def _bring(self, table: int, ids: Tensor) -> Tensor:

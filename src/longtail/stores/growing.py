@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from longtail.core.errors import CapacityError
@@ -13,7 +12,7 @@ from longtail.kernels.interface import Kernels
 from longtail.kernels.memory import CPU
 from longtail.stores.footprint import growing_bytes
 from longtail.stores.id_index import Claim, IdIndexes
-from longtail.stores.segments import chosen_among, segment_of, segments_of
+from longtail.stores.segments import chosen_among, draw_admission, segment_of, segments_of
 from longtail.stores.signals import signals_deferred
 from longtail.stores.slab import Rows, Slab
 from longtail.stores.store import Lookup, Store, TableStats
@@ -48,8 +47,9 @@ class GrowingStore(Store):
     def admit(self, lookups: Sequence[Lookup], keep: bool) -> Iterable[list[Tensor]]:
         for lookup in lookups:
             self.refresh(lookup)
-        hosts = [lookup.host for lookup in lookups]
-        if claim := self._indexes.claim(segments_of(hosts, self._chosen, only_trained=True)):
+        segments = segments_of([own.host for own in lookups], self._chosen, only_trained=True)
+        draw_admission(self.catalog, segments)
+        if claim := self._indexes.claim(segments):
             # Until the rows exist, the slots just given out must not be trusted.
             self._epoch += 1
             if keep:
@@ -85,17 +85,12 @@ class GrowingStore(Store):
     @signals_deferred()
     def remove(self, table: int, ids: Tensor) -> None:
         slab, count = self._slabs[table], int(self._indexes.rows[table])
-        freed, left = self._indexes.slots_of(table, ids).long(), count - len(ids)
-        # The last rows move into the gaps, so that the slots in use stay contiguous.
-        stays = torch.ones(len(ids), dtype=torch.bool, device=CPU)
-        stays[freed[freed >= left] - left] = False
-        gaps, movers = freed[freed < left], stays.nonzero()[:, 0] + left
         self._epoch += 1
+        gaps, movers = self._indexes.remove(table, ids, slab.ids)
         for plane in (*slab.planes.values(), slab.ids):
             for at in range(0, len(gaps), _ROWS_MOVED):
                 plane[gaps[at : at + _ROWS_MOVED]] = plane[movers[at : at + _ROWS_MOVED]]
-            plane[left:count] = 0
-        self._indexes.rebuild(table, slab.ids[:left].to(CPU))
+            plane[count - len(ids) : count] = 0
 
     @signals_deferred()
     def reset(self, table: int) -> None:
@@ -112,6 +107,7 @@ class GrowingStore(Store):
     def _find(self, lookup: Lookup) -> None:
         if len(segments := segments_of([lookup.host], self._chosen)):
             self._indexes.find(segments)
+            draw_admission(self.catalog, segments)
         lookup.epochs[self] = self._epoch
 
     @signals_deferred()

@@ -52,12 +52,9 @@ class HostBacking(Backing):
             stored.at(slots.numpy()).fill(np.arange(len(rows)), records, rows)
 
     def remove(self, prefix: int, ids: np.ndarray) -> None:
-        freed = self._indexes.slots_of(prefix, torch.from_numpy(ids)).numpy()
-        left = self._count(prefix) - len(freed)
-        movers = np.setdiff1d(np.arange(left, self._count(prefix)), freed)
+        gaps, movers = self._indexes.remove(prefix, torch.from_numpy(ids), self._ids[prefix].tensor)
         for buffer in (self._records[prefix], self._ids[prefix]):
-            buffer.tensor.numpy()[freed[freed < left]] = buffer.tensor.numpy()[movers]
-        self._indexes.rebuild(prefix, self._ids[prefix].tensor[:left])
+            buffer.tensor[gaps] = buffer.tensor[movers]
 
     def clear(self, prefix: int) -> None:
         self._indexes.clear(prefix)

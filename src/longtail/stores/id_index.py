@@ -1,5 +1,6 @@
 """Hash indexes from ids to slots, one for each table of a catalog, on the host."""
 
+import contextlib
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor
 from longtail.kernels.cpu import index, threads
 from longtail.kernels.cpu.backend import spans_for
 from longtail.kernels.cpu.compiling import compiled
-from longtail.kernels.interface import NEW_ROWS
+from longtail.kernels.interface import ABSENT, NEW_ROWS
 from longtail.kernels.memory import CPU, Buffer
 from longtail.stores.footprint import CELL_BYTES, index_bits
 from longtail.stores.segments import segment_of
@@ -92,13 +93,38 @@ class IdIndexes:
     def reserve_all(self, rows: Mapping[int, int]) -> None:
         """Makes `room` for so many rows in each of these tables. No signal may interrupt it."""
         bits = {table: index_bits(count) for table, count in rows.items()}
-        tables = [table for table in rows if bits[table] > self._indexes["bits"][table]]
-        if not tables:
+        self._resize({at: own for at, own in bits.items() if own > self._indexes["bits"][at]})
+
+    def remove(self, table: int, ids: Tensor, slot_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Takes distinct `ids` out, given the id in each slot. No signal may interrupt it.
+
+        The slots in use stay contiguous: it returns the gaps, and the slots that move into them.
+        """
+        freed, left = self.slots_of(table, ids).long(), int(self.rows[table]) - len(ids)
+        stays = torch.ones(len(ids), dtype=torch.bool, device=CPU)
+        stays[freed[freed >= left] - left] = False
+        gaps, movers = freed[freed < left], stays.nonzero()[:, 0] + left
+        changed = torch.cat([ids, slot_ids[movers].to(CPU)])
+        slots = torch.cat([torch.full_like(ids, ABSENT), gaps])
+        address = self._indexes[table:].ctypes.data
+        compiled(index.reassign).ctypes(address, changed.data_ptr(), slots.data_ptr(), len(slots))
+        # Not at the first chance: a table that is pruned and grows by turns would rehash each time.
+        if index_bits(2 * left) < self._indexes["bits"][table]:
+            with contextlib.suppress(MemoryError, OSError):
+                self._resize({table: index_bits(left)})
+        return gaps, movers
+
+    def clear(self, table: int) -> None:
+        self._install(table, _new_cells(index_bits(0)), index_bits(0))
+        self.rows[table] = 0
+
+    def _resize(self, bits: Mapping[int, int]) -> None:
+        if not (tables := list(bits)):
             return
         # All the memory first, so that a refusal leaves every index as it was.
-        larger = [_new_cells(bits[table]) for table in tables]
+        fresh = [_new_cells(bits[table]) for table in tables]
         old, old_cells = self._indexes[tables], [self._cells[table] for table in tables]
-        for table, cells in zip(tables, larger, strict=True):
+        for table, cells in zip(tables, fresh, strict=True):
             self._install(table, cells, bits[table])
         new = self._indexes[tables]
         job = threads.Job(
@@ -106,16 +132,6 @@ class IdIndexes:
         )
         count = threads.thread_count(sum(map(len, old_cells))) if self._threaded else 1
         threads.run(compiled(index.rehash), job, count)
-
-    def rebuild(self, table: int, ids: Tensor) -> None:
-        """Makes the index hold just `ids`, with their positions as slots."""
-        self.clear(table)
-        self.reserve(table, len(ids))
-        self.insert(Claim(np.array([(table, 0, len(ids), 0)], NEW_ROWS), ids.contiguous()))
-
-    def clear(self, table: int) -> None:
-        self._install(table, _new_cells(index_bits(0)), index_bits(0))
-        self.rows[table] = 0
 
     def _install(self, table: int, cells: Tensor, bits: int) -> None:
         self._cells[table] = cells

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from longtail.kernels.cpu import index, threads
+from longtail.kernels.catalog import Catalog
+from longtail.kernels.cpu import admission, index, threads
+from longtail.kernels.cpu.cache import UNLEARNT
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.records import batch_fields
 from longtail.kernels.interface import Batch
@@ -44,6 +46,13 @@ def segments_of(
 
 def segment_of(table: int, ids: Tensor, slots: Tensor) -> np.ndarray:
     return np.array([(table, ids.data_ptr(), slots.data_ptr(), len(ids))], index.SEGMENT)
+
+
+def draw_admission(catalog: Catalog, segments: np.ndarray, notes: int = 0) -> None:
+    """Turns away the ids that lose their draw. `notes` is the address of a cache's."""
+    if catalog.has_admission:
+        listed = segments.ctypes.data, len(segments)
+        compiled(admission.draw).ctypes(catalog.entries.ctypes.data, *listed, notes, UNLEARNT)
 
 
 def segment_array(segment: Any, field: str) -> np.ndarray:

@@ -73,7 +73,7 @@ class Store(ABC):
         return False
 
     def admit(self, lookups: Sequence[Lookup], keep: bool) -> Iterable[list[Tensor]]:
-        """Gives every id of a trainable table a slot, in `Lookup.host`.
+        """Gives a slot to every id that trains and is not `UNADMITTED`, in `Lookup.host`.
 
         With `keep` the new rows are created. Without it the slots only tell ids apart. If the
         rows cannot all be held at once they stay `ABSENT`, and the result yields further passes:

@@ -10,10 +10,12 @@ the old rows out, from a scan, which should not.
 
 from typing import Any
 
+from longtail.kernels.cpu.admission import is_admitted
 from longtail.kernels.cpu.compiling import helper
 from longtail.kernels.cpu.index import home_cell, prefetch_probe, segment_at
 from longtail.kernels.cpu.moving import copy_bytes, move_at
 from longtail.kernels.cpu.pointers import int32s, int64_record, int64s, prefetch, record_reader
+from longtail.kernels.cpu.records import entry_at
 
 BOOKS = int64_record(
     *("cells", "bits", "salt", "ids", "notes", "capacity", "used", "now"),
@@ -235,12 +237,16 @@ def copy_slots(address: int, sources: int, targets: int, segment_count: int, hid
             slots[at] = -1 if notes[slots[at]] & UNLEARNT else slots[at]
 
 
-def mark_changed(address: int, trains: int) -> None:
+def mark_changed(address: int, trains: int, entries: int) -> None:
+    """With `entries`, a row that was never learnt has to be admitted."""
     books = books_at(address, 0)
     notes, distinct = int64s(books.notes), int32s(books.distinct)
     for at in range(books.distinct_count):
         note = notes[distinct[at]]
         table = note >> TABLE_SHIFT & MAX_TABLES
+        is_drawn = entries != 0 and note & UNLEARNT != 0
+        if is_drawn and not is_admitted(entry_at(entries, table), int64s(books.ids)[distinct[at]]):
+            continue
         if not trains or int64s(trains)[table]:
             notes[distinct[at]] = note & ~UNLEARNT | DIRTY
             if note & UNLEARNT:

@@ -20,7 +20,7 @@ from longtail.kernels.cpu.pointers import (
     take_next,
 )
 from longtail.kernels.cpu.records import BATCH_FIELDS, route_at
-from longtail.kernels.interface import NEW_ROWS
+from longtail.kernels.interface import ABSENT, NEW_ROWS
 
 INDEX = int64_record("cells", "bits", "rows", "salt")
 SEGMENT = int64_record("table", "ids", "slots", "count")
@@ -116,7 +116,7 @@ def count_absent(address: int) -> None:
             segment = segment_at(job.segments, which)
             slots = int32s(segment.slots)
             for at in range(segment.count):
-                absent += slots[at] < 0
+                absent += slots[at] == ABSENT
         claim.absent = absent
 
 
@@ -142,7 +142,7 @@ def number_absent(address: int) -> None:
                 listed = 0
                 for at in range(begin, min(begin + _STRETCH, segment.count)):
                     places[listed] = at
-                    listed += slots[at] < 0
+                    listed += slots[at] == ABSENT
                 for nth in range(listed):
                     later = ids[places[min(nth + _AHEAD // 8, listed - 1)]]
                     prefetch(claim.cells + 16 * home_cell(later, salt, bits))
@@ -172,6 +172,24 @@ def insert(address: int) -> None:
             cell = _probe(cells, home_cell(ids[at], salt, bits), (1 << bits) - 1, ids[at])
             cells[2 * cell], cells[2 * cell + 1] = ids[at], new.slot + at + 1
         index.rows += count
+
+
+def reassign(address: int, ids: int, slots: int, count: int) -> None:
+    """Gives other slots to ids that one index has. `ABSENT` takes an id out."""
+    index = index_at(address, 0)
+    cells, bits, salt, mask = int64s(index.cells), index.bits, index.salt, (1 << index.bits) - 1
+    for at in range(count):
+        id_, slot = int64s(ids)[at], int64s(slots)[at]
+        gap = _probe(cells, home_cell(id_, salt, bits), mask, id_)
+        cell = gap + 1 & mask
+        # The cells that had to probe past an emptied one move back.
+        while slot == ABSENT and cells[2 * cell + 1] != 0:
+            if cell - home_cell(cells[2 * cell], salt, bits) & mask >= cell - gap & mask:
+                cells[2 * gap], cells[2 * gap + 1] = cells[2 * cell], cells[2 * cell + 1]
+                gap = cell
+            cell = cell + 1 & mask
+        cells[2 * gap + 1] = slot + 1
+        index.rows -= slot == ABSENT
 
 
 def rehash(address: int) -> None:

@@ -39,6 +39,7 @@ from longtail.kernels.cpu.row_ops import (
     rows_ahead,
     store_row,
 )
+from longtail.kernels.interface import ABSENT
 from longtail.kernels.routing import MEAN, SEQUENCE
 
 JOB = int64_record(
@@ -157,7 +158,7 @@ def pool_kernel(table: RowShape, output_dtype: torch.dtype) -> Any:
                 weight = float32s(weights)[at] if weights else ONE
                 if slots[at] >= 0:
                     add_row(row, total, plane + slots[at] * row_bytes, weight)
-                elif ids:
+                elif ids and slots[at] == ABSENT:
                     add_first_row(row, total, origin, int64s(ids)[at], weight)
             store_row(out, output + bag * stride, total, _bag_factor(is_mean, stop - start))
             start = stop
@@ -220,7 +221,7 @@ def weight_gradient_kernel(table: RowShape, grad_dtype: torch.dtype) -> Any:
                 clear(row, values)
                 if slots[at] >= 0:
                     add_row(row, values, plane + slots[at] * row_bytes, ONE)
-                elif ids:
+                elif ids and slots[at] == ABSENT:
                     add_first_row(row, values, origin_of(entry), int64s(ids)[at], ONE)
                 float32s(job.packed)[at] = dot(row, values, bag_grad)
 

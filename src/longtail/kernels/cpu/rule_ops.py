@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from longtail.core import counts
 from longtail.kernels.catalog import MAX_FIELDS, Signature
 from longtail.kernels.cpu.compiling import spec_for
 from longtail.kernels.cpu.pointers import F32, F64, I32, I64, intrinsic
@@ -43,9 +44,25 @@ def _arithmetic(builder: Any, op: str, args: list[Any]) -> Any:
         return getattr(builder, _BINARY[op])(*args, flags=FUSABLE)
     if op == "if_positive":
         return builder.select(builder.fcmp_ordered(">", args[0], kind(None)), *args[1:])
+    if op == "next_count":
+        return Block(builder, 1).splat(_next_count(builder, _scalar(builder, args[0])))
     name = f"{_FUNCTIONS[op]}.v{kind.count}{kind.element.intrinsic_name}"
     function_type = ir.FunctionType(kind, [kind] * len(args))
     return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
+
+
+def _next_count(builder: Any, stored: Any) -> Any:
+    bits = builder.sext(builder.bitcast(builder.fptrunc(stored, F32), I32), I64)
+    is_large = builder.icmp_signed("<", bits, I64(0))
+    count = builder.select(is_large, builder.neg(bits), builder.fptosi(stored, I64))
+    is_full = builder.icmp_signed(">=", count, I64(counts.MOST))
+    count = builder.select(is_full, I64(counts.MOST), builder.add(count, I64(1)))
+    result = builder.select(
+        builder.icmp_signed(">", count, I64(counts.MOST_AS_FLOAT)),
+        builder.bitcast(builder.trunc(builder.neg(count), I32), F32),
+        builder.sitofp(count, F32),
+    )
+    return builder.fpext(result, stored.type)
 
 
 def _scalar(builder: Any, vector: Any) -> Any:

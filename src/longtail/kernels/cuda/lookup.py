@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from longtail.kernels.cuda.records import (
+    ABSENT,
     ENTRY_SIZE,
     GROWS,
     IDS,
@@ -69,7 +70,7 @@ def _rows_of(
     rows = load_rows(pointers, (slot[:, None] >= 0) & (columns < DIM), KIND)
     if ids is not None:
         generates = (training != 0) | (tl.load(entry + GROWS) == 0)
-        generated = only_if(live & (slot < 0), generates)
+        generated = only_if(live & (slot == ABSENT), generates)
         first = first_rows(
             entry, tl.load(ids + at, mask=generated, other=0)[:, None], columns, KIND
         )

@@ -7,12 +7,14 @@ between functions untouched. Its readers can use nothing but builtins.
 import triton
 import triton.language as tl
 
+from longtail.core import counts
 from longtail.kernels.catalog import Signature
 from longtail.kernels.cuda.rows import KINDS
 from longtail.rules.values import Level
 
 # A sum over the row is all here, is given to the other blocks, or is taken from all of them.
 OWN_SUM, GIVEN_SUM, TAKEN_SUM = (tl.constexpr(mode) for mode in range(3))
+MOST_COUNT, MOST_AS_FLOAT = tl.constexpr(counts.MOST), tl.constexpr(counts.MOST_AS_FLOAT)
 
 
 def encode(signature: Signature, stage: int | None = None) -> str:
@@ -95,6 +97,12 @@ def _arithmetic(PROGRAM: tl.constexpr, AT: tl.constexpr, values: tl.tuple) -> tl
         result = a / b if EXACT else tl.div_rn(a, b)
     elif OP == "sqrt":
         result = tl.sqrt(a) if EXACT else tl.sqrt_rn(a)
+    elif OP == "next_count":
+        bits = a.to(tl.float32).to(tl.int32, bitcast=True)
+        plain = tl.minimum(tl.maximum(a, 0.0), MOST_COUNT).to(tl.int32)
+        count = tl.minimum(tl.where(bits < 0, -bits, plain) + 1, MOST_COUNT)
+        large = (-count).to(tl.float32, bitcast=True)
+        result = tl.where(count > MOST_AS_FLOAT, large, count.to(tl.float32)).to(a.dtype)
     else:
         tl.static_assert(OP == "power")
         size = tl.where(b == 0, 1.0, tl.exp(b * tl.log(tl.abs(a))))

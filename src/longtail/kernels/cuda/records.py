@@ -4,7 +4,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from longtail.kernels import routing
+from longtail.kernels import interface, routing
 from longtail.kernels.catalog import ENTRY
 from longtail.kernels.interface import NEW_ROWS
 
@@ -31,6 +31,7 @@ NEW_ROWS_SIZE, NEW_TABLE, NEW_SLOT, NEW_COUNT, NEW_POSITION = _columns(
 )
 MEAN, SEQUENCE = tl.constexpr(routing.MEAN), tl.constexpr(routing.SEQUENCE)
 
+ABSENT = tl.constexpr(interface.ABSENT)
 BAD_OFFSETS, BAD_ID, NON_FINITE, CHANGED_LENGTH = (tl.constexpr(code) for code in (1, 2, 3, 4))
 
 
