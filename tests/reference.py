@@ -104,7 +104,8 @@ class Reference:
             for feature, how in t.features.items()
         }
         for table, feature, at, id_, factor in self._occurrences(bags, weights):
-            if training or table.rows is not None or id_ in self.rows[table.name]:
+            learns = training and table.trainable and (table.rule or self.rule)
+            if learns or table.rows is not None or id_ in self.rows[table.name]:
                 out[feature][at] += factor * self.row(table, id_)["weight"]
         return out
 

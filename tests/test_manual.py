@@ -72,8 +72,16 @@ def test_the_ssd_pages_loop_trains_all_but_the_last_batch(tmp_path, monkeypatch)
         assert embeddings.read_rows("item", range(4))["momentum1"].tolist() == [1, 1, 1, 0]
 
 
+def test_a_converted_model_comes_back_with_what_it_learnt():
+    torch.manual_seed(0)
+    first = nn.EmbeddingBag(1000, 16, padding_idx=0).weight
+    torch.manual_seed(0)
+    bag = run_block("docs/migrating.md")["model"][0]
+    assert (bag.weight != first).any(1).nonzero()[:, 0].tolist() == [5, 6, 9]
+
+
 def test_a_model_moved_from_torch_takes_the_step_that_it_would_have_taken():
-    names = run_block("docs/migrating.md")
+    names = run_block("docs/migrating.md", 1)
     modules = names["modules"]
     inputs = {"history": names["history"], "word": names["words"]}
     sum(modules[name](ids).square().sum() for name, ids in inputs.items()).backward()
@@ -104,7 +112,7 @@ def test_torchs_sparse_optimizers_have_the_rules_that_the_manual_names(kind, rul
 
 def test_a_model_moved_from_torchrec_gives_its_output():
     pytest.importorskip("torchrec")
-    names = run_block("docs/migrating.md", 1)
+    names = run_block("docs/migrating.md", 2)
     ours, theirs = (names[name](names["batch"]) for name in ("embeddings", "collection"))
     assert_close(dict(ours), theirs.to_dict())
 

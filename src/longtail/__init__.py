@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from longtail import optim, rules
     from longtail.checkpoint import load, save
+    from longtail.conversion import convert, revert
     from longtail.core.errors import (
         CapacityError,
         IdError,
@@ -48,9 +49,11 @@ __all__ = [
     "Uniform",
     "Workload",
     "clip_grad_norm_",
+    "convert",
     "load",
     "optim",
     "plan",
+    "revert",
     "rules",
     "save",
 ]
@@ -59,6 +62,7 @@ __all__ = [
 _SUBPACKAGES = ("optim", "rules")
 _HOMES = {
     "checkpoint": ("load", "save"),
+    "conversion": ("convert", "revert"),
     "core.errors": (
         "CapacityError",
         "IdError",

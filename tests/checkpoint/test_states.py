@@ -1,5 +1,6 @@
 """Ordinary state dicts."""
 
+import contextlib
 import enum
 import math
 import random
@@ -121,6 +122,20 @@ def test_dense_optimizers_schedulers_and_scalers_resume(tmp_path, kind):
 
     train(0, 3, tmp_path / "resumed")
     assert_same_bits(train(3, 6, tmp_path / "resumed"), train(0, 6, tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize("wrap", [lambda own: own, lt.optim.combine], ids=["alone", "combined"])
+def test_only_an_optimizer_of_the_same_kind_takes_a_state(tmp_path, wrap):
+    names = "Adam", "SGD", "Adagrad", "RMSprop", "Adadelta", "NAdam", "Adamax", "ASGD", "Rprop"
+    kinds, parameters = [getattr(torch.optim, name) for name in names], [torch.zeros(1)]
+    for saved in kinds:
+        lt.save(tmp_path, {"dense": wrap(saved(parameters, lr=0.5))})
+        for kind in kinds:
+            optimizer = wrap(kind(parameters, lr=0.25))
+            refusal = pytest.raises(lt.InputError, match="another kind of optimizer")
+            with contextlib.nullcontext() if kind is saved else refusal:
+                lt.load(tmp_path, {"dense": optimizer})
+            assert optimizer.param_groups[0]["lr"] == (0.5 if kind is saved else 0.25)
 
 
 def test_a_module_is_told_the_versions_that_it_was_saved_with(tmp_path):

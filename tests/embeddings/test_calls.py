@@ -150,7 +150,7 @@ def test_a_table_freezes_and_thaws_like_a_parameter(device, built_frozen):
 
 
 def test_a_table_freezes_and_thaws_behind_a_cache(tmp_path):
-    storage = lt.SSD(tmp_path, cache=cache_for(20, tables_of()[0], RULE))
+    storage = lt.SSD(tmp_path, cache=cache_for(24, tables_of()[0], RULE))
     with lt.Embeddings(tables_of(storage=storage), RULE) as embeddings:
         assert_freezes_like_plain(embeddings)
 

@@ -16,6 +16,8 @@ from longtail.embeddings import pending
 from tests.embeddings.twin import LR, ROWS, Ours, Twin, batch
 from tests.reference import assert_same_bits
 
+pytestmark = pytest.mark.filterwarnings("error:.*(configure_gradient_clipping|Another optimizer)")
+
 
 @pytest.fixture(params=[ROWS, None], ids=["fixed", "growing"])
 def same(request, real_device):
@@ -293,19 +295,29 @@ def test_gradients_that_pile_up_give_one_warning(monkeypatch):
     assert ["call that, or freeze" in str(warning.message) for warning in caught] == [True]
 
 
-def test_a_loop_that_never_steps_the_tables_is_warned_of(monkeypatch):
-    monkeypatch.setattr(pending, "PILE_UP", 3)
+def test_a_loop_that_never_steps_the_tables_is_warned_of_at_once():
     ours = Ours("cpu")
     dense = ours.optimizers[0]
 
     def loop():
-        for seed in range(9):
+        for seed in range(3):
             ours(batch(seed, "cpu")).backward()
             dense.step()
             dense.zero_grad()
 
     with pytest.warns(UserWarning, match="learn only in embeddings.optimizer.step"):
         loop()
+
+
+@pytest.mark.parametrize("how", [torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_])
+def test_clipping_that_cannot_see_the_tables_is_warned_of(how):
+    """Lightning clips the parameters that it finds in the optimizer."""
+    ours = Ours("cpu")
+    optimizer = lt.optim.combine(*ours.optimizers)
+    ours(batch(0, "cpu")).backward()
+    how([own for group in optimizer.param_groups for own in group["params"]], 1.0)
+    with pytest.warns(UserWarning, match="configure_gradient_clipping"):
+        optimizer.step()
 
 
 def test_requires_grad_false_freezes_the_tables():

@@ -85,39 +85,6 @@ def test_half_changes_the_output_and_keeps_the_rows(real_device):
     torch.testing.assert_close(model.float()(ids)["a"], before - 0.1)
 
 
-def test_modules_move_in_with_their_weights():
-    modules = nn.ModuleDict(
-        {
-            "bag": nn.EmbeddingBag(9, 10, mode="mean"),
-            "tokens": nn.Embedding(9, 10),
-            "frozen": nn.EmbeddingBag(9, 10, mode="sum").requires_grad_(False),
-        }
-    )
-    embeddings = lt.Embeddings.from_modules(modules, SGD, features={"frozen": {"other": "sum"}})
-    ids = torch.tensor([[1, 2], [8, 8]])
-    twin = torch.optim.SGD(modules.parameters(), 0.1)
-    for _ in range(2):
-        out = embeddings(lt.Ids.from_dict({"bag": ids, "tokens": ids, "other": ids}))
-        expected = [module(ids).view(-1, 10) for module in modules.values()]
-        torch.testing.assert_close(list(out.values()), expected)
-        sum(part.sin().sum() for part in (*out.values(), *expected)).backward()
-        for optimizer in (embeddings.optimizer, twin):
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-def test_modules_that_tables_cannot_imitate_say_so():
-    for module in (
-        nn.EmbeddingBag(9, 10, mode="max"),
-        nn.Embedding(9, 10, max_norm=1),
-        nn.Linear(1, 1),
-    ):
-        with pytest.raises(lt.InputError, match="'m' cannot become a table"):
-            lt.Embeddings.from_modules({"m": module}, SGD)
-    with pytest.warns(UserWarning, match="padding_id=0"):
-        lt.Embeddings.from_modules({"m": nn.Embedding(9, 10, padding_idx=0)}, SGD)
-
-
 class Jagged:
     """The methods of a KeyedJaggedTensor that longtail calls."""
 

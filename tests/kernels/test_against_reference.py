@@ -189,10 +189,12 @@ def assert_neighbours_of_exact_values(
 def test_weights_get_their_gradient(device):
     tables = [
         lt.Table("a", 10, rows=30, features={"a": "sum", "b": "mean"}, init=WIDE),
-        lt.Table("c", 10, features={"c": None, "d": "mean"}, init=WIDE, trainable=False),
+        lt.Table("c", 10, features={"c": None, "d": "mean"}, init=WIDE),
+        lt.Table("frozen", 10, rows=30, init=WIDE, trainable=False),
+        lt.Table("empty", 10, init=WIDE, trainable=False),
     ]
     embeddings = lt.Embeddings(tables, lt.rules.SGD(0.1), device=device)
-    reference, rng = Reference(tables, None), np.random.default_rng(5)
+    reference, rng = Reference(tables, lt.rules.SGD(0.1)), np.random.default_rng(5)
     bags = random_bags(rng, tables, 3)
     weights = random_weights(rng, bags)
     ids = lt.Ids.from_dict(bags, weights)

@@ -36,14 +36,14 @@ def test_golden_stochastic_rounding(device):
 @pytest.mark.parametrize("rows", [40, None])
 def test_first_values_follow_the_written_recipe(device, dtype, rows):
     table = lt.Table("naïve", 10, rows=rows, dtype=dtype, init=lt.Uniform(-0.3, 0.7))
-    embeddings = lt.Embeddings([table], None, seed=-(2**40), device=device)
+    embeddings = lt.Embeddings([table], lt.rules.SGD(1), seed=-(2**40), device=device)
     ids = [0, 1, 39] if rows else [0, -(2**63), 2**63 - 1]
     expected = np.stack([first_row(table, -(2**40), id_) for id_ in ids])
     np.testing.assert_array_equal(
         embeddings.read_rows("naïve", ids)["weight"].double().cpu(), expected
     )
     np.testing.assert_array_equal(
-        embeddings(lt.Ids.from_dict({"naïve": ids})).pooled.cpu(), expected
+        embeddings(lt.Ids.from_dict({"naïve": ids})).pooled.detach().cpu(), expected
     )
 
 

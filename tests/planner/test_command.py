@@ -141,7 +141,7 @@ def test_all_lists_every_rank(run):
         ('\ndtype = "bfloat16"', '\ndtype = "bf16"', "no dtype 'bf16'"),
         ('"row_wise"', '"row-wise"', "table 'user': Constraint: there is no sharding 'row-wise'"),
         ('"row_wise"', '["row_wise"]', "no sharding ['row_wise']"),
-        ('"sequence"', '"max"', "no pooling 'max'"),
+        ('"sequence"', '"min"', "no pooling 'min'"),
         ("history = 20", "histroy = 20", "did you mean 'history'?"),
         ("skew = 0.8", 'skew = "high"', "skew of 'item' is 'high'"),
     ],

@@ -50,6 +50,8 @@ def load(
         team.agree("the checkpoint", manifest.generation)
         generation = folder / manifest.generation
         pairs = team.run(matching.pair_modules, members, manifest)
+        for module in pairs:
+            claim.enter_context(module._streamed())
         transfers = team.run(lambda: {m: matching.transfers(m, s) for m, s in pairs.items()})
         # Only the ranks that hold a table know its rule, and all of them keep its settings.
         resumed = team.gather(_resumed, transfers)

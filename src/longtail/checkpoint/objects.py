@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from torch import nn
+from torch.optim import Optimizer
 
 from longtail.checkpoint import files, manifest, tree
 from longtail.checkpoint.manifest import SavedState
+from longtail.checkpoint.optimizers import refuse_other_kind
 from longtail.core.errors import InputError
 from longtail.embeddings.base import TableModule
 
@@ -47,6 +49,8 @@ class Member:
             return self._renamed(self._target.state_dict(), self._unwrapped)
 
     def restore(self, state: Any) -> None:
+        if isinstance(self._target, Optimizer):
+            refuse_other_kind(self.name, self._target, state)
         with self._streamed():
             if isinstance(self._target, nn.Module) and self._has_wrappers():
                 own = self._target.state_dict()

@@ -59,6 +59,8 @@ def save(
     with ExitStack() as claim:
         generation = folder / team.lead(claim.enter_context, folders.writing(folder))
         team.run(_require_shared, generation)
+        for module in modules:
+            claim.enter_context(module._streamed())  # Its optimizer may be another object.
         saved_objects = {}
         for number, member in enumerate(members):
             state = team.run(member.state)  # It may be collective.

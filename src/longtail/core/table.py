@@ -41,6 +41,9 @@ class Uniform:
             )
 
 
+DEFAULT_INIT = Uniform(-0.01, 0.01)
+
+
 @dataclass(frozen=True, init=False)
 class Table:
     """An embedding table of `dim` columns.
@@ -82,7 +85,7 @@ class Table:
         dtype: torch.dtype = torch.float32,
         storage: Storage | None = None,
         rule: RuleLike | None = None,
-        init: Uniform = Uniform(-0.01, 0.01),
+        init: Uniform = DEFAULT_INIT,
         trainable: bool = True,
         track_usage: bool = False,
         admit_after: int = 1,

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -257,6 +257,12 @@ class ShardedEngine:
                 host.operator.step(own, scale, raises, stages, add_sums)
             if self._replicas and (own := _waiting_for(self._replicas.operator, waiting)):
                 self._replicas.operator.step(own, scale, raises)
+
+    def rule_state(self) -> dict[str, Tensor]:
+        return {}
+
+    def load_rule_state(self, saved: Mapping[str, Tensor]) -> None:
+        raise InputError("Sharded tables cannot load a state dict; use longtail.save and load.")
 
     def check(self) -> None:
         if self._is_closed:

@@ -186,18 +186,21 @@ class ShardedEmbeddings(TableModule):
         self.check()
         return super()._has_pending()
 
-    def _save_to_state_dict(self, *_: Any) -> None:
-        self._refuse_state_dicts()
+    def _live_weights(self, index: int) -> Tensor:
+        raise _no_state_dict()
 
-    def _load_from_state_dict(self, *_: Any) -> None:
-        self._refuse_state_dicts()
+    def _save_to_state_dict(self, _: Any, prefix: str, *__: Any) -> None:
+        if self._has_state_under(prefix):
+            raise _no_state_dict()
 
-    def _refuse_state_dicts(self) -> None:
-        if not self._is_streamed:
-            raise InputError(
-                "Sharded tables have no state dict, because no rank holds them whole; "
-                "use longtail.save and longtail.load."
-            )
+    _load_from_state_dict = _save_to_state_dict  # type: ignore[assignment]
+
+
+def _no_state_dict() -> InputError:
+    return InputError(
+        "Sharded tables have no state dict, because no rank holds them whole; "
+        "use longtail.save and longtail.load."
+    )
 
 
 class _Lookup(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """What `Embeddings` and `ShardedEmbeddings` have in common."""
 
 import contextlib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
@@ -41,7 +42,8 @@ class TableModule(nn.Module, ABC):
         self._selections: dict[object, Selection] = {}
         self._indexes = {table.name: index for index, table in enumerate(tables)}
         self._marker = engine.pending.marker
-        self._is_streamed = False
+        self._switches: dict[int, nn.Parameter] = {}
+        self._is_streamed = self._is_behind_model = False
         self.optimizer = EmbeddingOptimizer(engine, self._declared_rules)
 
     @property
@@ -73,11 +75,18 @@ class TableModule(nn.Module, ABC):
             raise InputError(f"set_trainable got {flag!r}; give True or False.")
         if flag and self._engine.rules[index] is None:
             self._give_rule(index)
+        if index in self._switches:
+            self._switches[index].requires_grad_(flag)
         if flag and not self._marker.requires_grad:
             # The whole module was frozen, and the other tables stay so.
             self._trainable = (False,) * len(self.tables)
             self._marker.requires_grad_(True)
         self._trainable = (*self._trainable[:index], flag, *self._trainable[index + 1 :])
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for switch in self._switches.values():
+            switch.requires_grad_(requires_grad)
+        return super().requires_grad_(requires_grad)
 
     def check(self) -> None:
         """Waits for the GPU, and raises if it met a bad id, bad offsets or a bad gradient."""
@@ -110,6 +119,23 @@ class TableModule(nn.Module, ABC):
     def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
         """Of a growing table."""
 
+    @abstractmethod
+    def _live_weights(self, index: int) -> Tensor:
+        """For a state dict."""
+
+    def _new_switch(self, index: int, flag: bool, dtype: torch.dtype | None = None) -> nn.Parameter:
+        """An empty parameter in place of a torch module's weight. The table follows its flag."""
+        self._switches[index] = nn.Parameter(torch.empty(0, dtype=dtype, device=self.device), flag)
+        return self._switches[index]
+
+    def _trains(self, index: int) -> bool:
+        if (switch := self._switches.get(index)) is None:
+            return self._trainable[index]
+        is_ready = self._marker.requires_grad and self._engine.rules[index] is not None
+        if switch.requires_grad and not is_ready:
+            self.set_trainable(self.tables[index].name, True)
+        return switch.requires_grad
+
     def _give_rule(self, index: int) -> None:
         if (rule := self._declared_rules[index]) is None:
             raise InputError(
@@ -129,13 +155,16 @@ class TableModule(nn.Module, ABC):
         if not (only is None or (isinstance(only, Collection) and not isinstance(only, str))):
             raise InputError(f"only is {only!r}; give a list of features' names.")
         names = None if only is None else tuple(only)
+        trains = self._trainable
+        if self._switches:
+            trains = tuple(self._trains(index) for index in range(len(trains)))
         return self._remembered(
-            (names, trains := self._trainable),
+            (names, trains),
             lambda: select_features(self.tables, trains, self._features, names),
         )
 
     def _select_table(self, index: int, pooling: Pooling) -> Selection:
-        choice = index, pooling, self._trainable[index]
+        choice = index, pooling, self._trains(index)
         return self._remembered(choice, lambda: select_table(self.tables, *choice))
 
     def _remembered(self, key: object, select: Callable[[], Selection]) -> Selection:
@@ -145,6 +174,12 @@ class TableModule(nn.Module, ABC):
             if len(self._selections) >= _SELECTIONS_REMEMBERED:
                 self._selections.clear()
             selection = self._selections[key] = select()
+        if not selection.trains and self._marker.requires_grad and not any(self._engine.rules):
+            warnings.warn(
+                "These tables were built frozen, and requires_grad does not thaw them. Give them "
+                "a rule, and call set_trainable(table, True).",
+                stacklevel=1,
+            )
         return selection
 
     def _rows_of(self, table: str, ids: Any, padding_id: int | None, dtype: torch.dtype) -> Tensor:
@@ -176,11 +211,16 @@ class TableModule(nn.Module, ABC):
     @contextlib.contextmanager
     def _streamed(self) -> Iterator[None]:
         """Inside this, the module has no part in state dicts: its rows travel by `_holdings`."""
-        before, self._is_streamed = self._is_streamed, True
+        before = self._is_streamed, self.optimizer._holds_state
+        self._is_streamed, self.optimizer._holds_state = True, False
         try:
             yield
         finally:
-            self._is_streamed = before
+            self._is_streamed, self.optimizer._holds_state = before
+
+    def _has_state_under(self, prefix: str) -> bool:
+        """A converted model has the weights under its own keys, and the optimizer the rest."""
+        return not (self._is_streamed or (self._is_behind_model and prefix))
 
     def _index_of(self, name: str) -> int:
         if not isinstance(name, str) or name not in self._indexes:

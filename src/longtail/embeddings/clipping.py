@@ -27,12 +27,12 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     grads = [p.grad for p in model.parameters() if p.grad is not None and id(p) not in markers]
     stored = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     norms = [torch.nn.utils.get_total_norm(stored)] if stored else []
+    clipped = []
     for engine in engines:
         if waiting := engine.pending.waiting():
             norm = engine.squared_norm(waiting).sqrt()
             norms.append(norm * engine.pending.scale()[0].abs())
-            assert engine.pending.probe.grad is not None
-            grads.append(engine.pending.probe.grad)
+            clipped.append(engine.pending)
     if not norms:
         return torch.tensor(0.0)
     device = norms[-1].device
@@ -40,4 +40,6 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     factor = (max_norm / (total + 1e-6)).clamp(max=1)
     for grad in grads:
         grad.mul_(factor.to(grad.device))
+    for pending in clipped:
+        pending.rescale(factor)
     return total  # type: ignore[no-any-return]

@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from longtail.core.errors import InputError
+from longtail.core.layout import WEIGHT
 from longtail.core.table import Table
 from longtail.embeddings import state
 from longtail.embeddings.operator import Operator
@@ -39,6 +40,11 @@ class Engine(Protocol):
     def squared_norm(self, waiting: Waiting) -> Tensor: ...
 
     def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None: ...
+
+    def rule_state(self) -> dict[str, Tensor]:
+        """All of the tables' state dict but the weights, or nothing if they have none."""
+
+    def load_rule_state(self, saved: Mapping[str, Tensor]) -> None: ...
 
     def check(self) -> None: ...
 
@@ -107,6 +113,13 @@ class LocalEngine:
         whole = signals_deferred() if self.operator.has_cache else contextlib.nullcontext()
         with self.operator.lock, whole:
             self.operator.step(waiting, scale, raises)
+
+    def rule_state(self) -> dict[str, Tensor]:
+        entries = {} if self.operator.has_cache else state.export(self.operator, prefix="")
+        return {key: value for key, value in entries.items() if not key.endswith(f".{WEIGHT}")}
+
+    def load_rule_state(self, saved: Mapping[str, Tensor]) -> None:
+        state.restore(self.operator, {**state.export(self.operator, prefix=""), **saved}, prefix="")
 
     def check(self) -> None:
         self.operator.kernels.check(wait=True)

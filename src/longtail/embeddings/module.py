@@ -1,5 +1,7 @@
 """`Embeddings`: many tables as one `nn.Module`."""
 
+import functools
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -10,10 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from longtail.core import counts
 from longtail.core.errors import InputError
 from longtail.core.ids import Ids, as_ids
-from longtail.core.layout import WEIGHT
 from longtail.core.table import Pooling, Table
-from longtail.embeddings import declaration, pruning, state
-from longtail.embeddings.adoption import table_like
+from longtail.embeddings import adoption, declaration, pruning, state
 from longtail.embeddings.autograd import look_up, traced_look_up
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.engine import LocalEngine
@@ -62,18 +62,47 @@ class Embeddings(TableModule):
         """Builds a fixed table from each `nn.Embedding` or `nn.EmbeddingBag`, with its weights.
 
         Each serves one feature of its own name, a sequence for an `nn.Embedding`, unless
-        `features` has an entry for it. `options` go to the constructor.
+        `features` has an entry for it. Modules that share a weight become one table, which has the
+        first one's name and answers to all. `options` go to the constructor.
         """
         features = features or {}
         if strays := [name for name in features if name not in modules]:
             raise InputError(f"There are features for {strays}, but no modules; check the names.")
-        tables = [table_like(name, module, features.get(name)) for name, module in modules.items()]
-        weights = {name: module.get_parameter(WEIGHT) for name, module in modules.items()}
-        if weights:
-            options.setdefault("device", next(iter(weights.values())).device)
-        embeddings = cls(tables, rule, **options)
-        for name, weight in weights.items():
-            embeddings.write_rows(name, torch.arange(len(weight)), weight)
+        checked = {name: adoption.checked_module(name, own) for name, own in modules.items()}
+        ties: dict[object, list[str]] = {}
+        for name, module in checked.items():
+            ties.setdefault(adoption.tie_of(module.weight), []).append(name)
+        weights = {first: checked[first].weight for first, *_ in ties.values()}
+        served = {
+            name: features.get(name, {name: adoption.pooling_of(module)})
+            for name, module in checked.items()
+        }
+        # A table for each module first, so that a bad or repeated feature is named.
+        declaration.checked_tables(Table(name, 1, features=own) for name, own in served.items())
+        tables = [
+            adoption.table_like(
+                name,
+                weight,
+                features={key: how for own in names for key, how in served[own].items()},
+                trainable=weight.requires_grad,
+            )
+            for (name, weight), names in zip(weights.items(), ties.values(), strict=True)
+        ]
+        padding = {
+            feature: module.padding_idx
+            for name, module in checked.items()
+            for feature in served[name]
+            if module.padding_idx is not None
+        }
+        if padding:
+            warnings.warn(
+                "These modules have a padding_idx, but a table has no padding row. Build their "
+                f"batches with Ids.from_dict(..., padding_id={padding}).",
+                stacklevel=2,
+            )
+        embeddings = cls(tables, rule, **{"device": adoption.device_for(weights), **options})
+        for index, names in enumerate(ties.values()):
+            embeddings._adopt(index, names, weights[names[0]])
         return embeddings
 
     def forward(self, ids: Ids, *, only: Sequence[str] | None = None) -> Embedded:
@@ -118,6 +147,13 @@ class Embeddings(TableModule):
     def stats(self) -> dict[str, TableStats]:
         return {holding.table.name: holding.stats() for holding in self._holdings()}
 
+    def _adopt(self, index: int, names: Sequence[str], weight: Tensor) -> None:
+        self._indexes.update(dict.fromkeys(names, index))
+        if not weight.is_meta:
+            adoption.in_pieces(weight, functools.partial(self.write_rows, names[0]))
+        if not weight.requires_grad:
+            self.register_parameter(f"switch_{index}", self._new_switch(index, False))
+
     def _look_up(self, selection: Selection, ids: Ids, dtype: torch.dtype) -> Embedded:
         if DistributedDataParallel._active_ddp_module is not None:
             self._refuse_to_drift()
@@ -153,8 +189,11 @@ class Embeddings(TableModule):
         index = self._index_of(name)
         return Holding(self._engine.operator, index, self.tables[index])
 
+    def _live_weights(self, index: int) -> Tensor:
+        return state.live_weights(self._engine.operator, index)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if not self._is_streamed:
+        if self._has_state_under(prefix):
             destination.update(state.export(self._engine.operator, prefix))
 
     def _load_from_state_dict(
@@ -167,7 +206,7 @@ class Embeddings(TableModule):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        if self._is_streamed:
+        if not self._has_state_under(prefix):
             return
         operator = self._engine.operator
         expected = {

@@ -89,6 +89,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
 
     # `GradScaler` then always calls `step()`, with `grad_scale` and `found_inf` as attributes.
     _step_supports_amp_scaling = True
+    _holds_state = False
+    """Whether its state dict has the rules' state, as torch's optimizers' do."""
 
     def __init__(self, engine: Engine, rules: Sequence[Rule | None]) -> None:
         """`rules` are the declared ones, so a frozen table has its numbers for when it thaws."""
@@ -127,6 +129,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def accepts_step(self) -> bool:
         """Whether `step()` would go ahead. If it would raise instead, so does this."""
         pending = self._engine.pending
+        pending.note_step()
         if capturing(pending.probe.device) or not pending.waiting(warn=True):
             return True
         self._engine.check()
@@ -139,7 +142,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
+            or len(_global_optimizer_post_hooks) > 1  # One is ours, and is for other optimizers.
             or torch._C._autograd._profiler_enabled()
         ):
             given = () if closure is None else (closure,)
@@ -154,6 +157,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         pending = self._engine.pending
+        pending.note_step()
         if gradients := pending.waiting(warn=True):
             try:
                 pending.refuse_half_a_graph()
@@ -172,6 +176,12 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
                 "their own, and join the two with longtail.optim.combine."
             )
         super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        packed = super().state_dict()
+        if self._holds_state and (entries := self._engine.rule_state()):
+            packed["rule_state"] = entries
+        return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = {group.get("name"): group for group in state_dict.get("param_groups", [])}
@@ -194,6 +204,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
                         "build the table with the rule that it was saved with."
                     )
                 group.checked(change)
+        if "rule_state" in state_dict:
+            self._engine.load_rule_state(state_dict["rule_state"])
         for group, change in zip(self.param_groups, changes, strict=True):
             if isinstance(group["lr"], Tensor):  # Its owner, or a graph, may hold on to it.
                 change["lr"] = group["lr"].fill_(float(change.get("lr", group["lr"])))
@@ -202,7 +214,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
             group.update(change)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_engine": self._engine, "_on_nonfinite": self._on_nonfinite}
+        own = {name: getattr(self, name) for name in ("_engine", "_on_nonfinite", "_holds_state")}
         return {**super().__getstate__(), **own}
 
     def _apply(self, gradients: Waiting, scale: Tensor) -> None:

@@ -68,7 +68,7 @@ class Embedded(Mapping[str, Tensor]):
         if length is None:
             length = functional.pad(lengths, (0, 1)).max().item()  # type: ignore[assignment]
             assert length is not None
-            torch._check(length >= 0)  # type: ignore[no-untyped-call]
+            torch._check(length >= 0)
         lengths, places = lengths.clamp(max=length), torch.arange(length, device=rows.device)
         # Row 0 is the padding.
         sources = ((offsets[1:] - lengths + 1)[:, None] + places) * (places < lengths[:, None])

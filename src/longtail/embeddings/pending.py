@@ -7,6 +7,7 @@ The *probe* is the optimizer's one parameter. Its gradient is `PROBE_UNIT`, or N
 overflow. Whatever scales it, as `GradScaler.unscale_` and clipping do, scales the step.
 """
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from longtail.core.errors import InputError
 from longtail.kernels.interface import capturing
@@ -25,6 +27,9 @@ MARKER_GRADIENT = PROBE_UNIT = 2.0**-20
 _PER_UNIT = torch.tensor(1 / PROBE_UNIT, dtype=torch.float32, device="cpu")
 
 PILE_UP = 512
+# Steps of other optimizers, each after a backward pass, before the tables' first.
+_MOST_STEPS_MISSED = 3
+_REMEDY = "They learn only in embeddings.optimizer.step(); call that"
 
 Waiting = list[tuple[Any, Tensor]]
 """For each lookup, what its engine knows of the batch, and its gradient."""
@@ -41,6 +46,20 @@ def _weak_hook(method: Callable[[], None]) -> Callable[[Tensor], None]:
     return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-untyped-call, no-any-return]
 
 
+# Those that have had a gradient and no step.
+_never_stepped: "weakref.WeakSet[PendingGradients]" = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_other_optimizers() -> None:
+    def report(*_: object) -> None:
+        if not torch.compiler.is_compiling() and _never_stepped:
+            for pending in list(_never_stepped):
+                pending._note_other_step()
+
+    register_optimizer_step_post_hook(report)
+
+
 class PendingGradients:
     def __init__(self, device: torch.device, trainable: bool) -> None:
         self.marker = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device), trainable)
@@ -48,12 +67,15 @@ class PendingGradients:
         self._start()
 
     def _start(self) -> None:
+        _watch_other_optimizers()
         self._gradients: Waiting = []
         self._arriving: list[tuple[int, tuple[Any, Tensor], Tensor]] = []
         self._marker_as_left: tuple[Tensor | None, int] = None, 0
         self._probe_version = 0
         self._captured = self._passed_over = False
         self._unstepped, self._warned_of_pile_up = 0, False
+        self._awaits_first_step, self._has_new_gradient, self._steps_missed = True, False, 0
+        self._own_scalings, self._warned_of_clipping = 0, False
         marker: Any = self.marker
         trainable = marker.requires_grad
         marker.requires_grad_(True)
@@ -101,6 +123,21 @@ class PendingGradients:
             )
         return self._gradients
 
+    def note_step(self) -> None:
+        """The tables' optimizer is in use."""
+        if self._awaits_first_step:
+            self._awaits_first_step = False
+            _never_stepped.discard(self)
+        # `GradScaler` leaves the version as it is.
+        grad, expected = self.probe.grad, self._probe_version + self._own_scalings
+        if self._gradients and grad is not None and grad._version > expected:
+            self._warn_of_clipping()
+
+    def rescale(self, factor: Tensor) -> None:
+        assert self.probe.grad is not None
+        self.probe.grad.mul_(factor.to(self.probe.device))
+        self._own_scalings += 1
+
     def refuse_half_a_graph(self) -> None:
         """A replay runs no Python, so a step outside the graph would find a gradient only once."""
         if self._captured and not capturing(self.probe.device):
@@ -118,6 +155,29 @@ class PendingGradients:
         self._gradients, self._arriving, self._unstepped = [], [], 0
         self.probe.grad = self.marker.grad = None
         self._captured = self._passed_over = False
+
+    def _warn_of_clipping(self) -> None:
+        if not self._warned_of_clipping:
+            self._warned_of_clipping = True
+            warnings.warn(
+                "The gradient of the tables' optimizer was changed in place. A factor scales the "
+                "step, but torch's clipping and Lightning's gradient_clip_val cannot see how large "
+                "the tables' gradient is, and leave it unclipped. Call longtail.clip_grad_norm_("
+                "model, max_norm); in Lightning, from configure_gradient_clipping.",
+                stacklevel=1,
+            )
+
+    def _note_other_step(self) -> None:
+        self._steps_missed += self._has_new_gradient
+        self._has_new_gradient = False
+        if self._steps_missed == _MOST_STEPS_MISSED:
+            self._awaits_first_step, self._warned_of_pile_up = False, True
+            _never_stepped.discard(self)
+            warnings.warn(
+                f"Another optimizer has taken {_MOST_STEPS_MISSED} steps, and the tables none. "
+                f"{_REMEDY}, or use longtail.optim.combine(dense, embeddings.optimizer).",
+                stacklevel=1,
+            )
 
     def _pass_over(self, task: int) -> None:
         others = [item for item in self._arriving if item[0] != task]
@@ -148,15 +208,18 @@ class PendingGradients:
             if self._gradients:
                 health += 0 * self._settle_scale()
             self._gradients.append(gradient)
-            self.probe.grad, self._probe_version = health, health._version
+            self.probe.grad, self._probe_version, self._own_scalings = health, health._version, 0
+        if arrived and self._awaits_first_step:
+            self._has_new_gradient = True
+            _never_stepped.add(self)
         if self.marker.grad is not None:
             self._marker_as_left = self.marker.grad, self.marker.grad._version
         self._unstepped += bool(arrived)
         if self._unstepped > PILE_UP and not self._warned_of_pile_up:
             self._warned_of_pile_up = True
             warnings.warn(
-                f"The tables have had over {PILE_UP} backward passes and no step. They learn only "
-                "in embeddings.optimizer.step(); call that, or freeze them with trainable=False.",
+                f"The tables have had over {PILE_UP} backward passes and no step. {_REMEDY}, "
+                "or freeze them with trainable=False.",
                 stacklevel=1,
             )
 

@@ -73,8 +73,13 @@ def prune(holdings: Sequence[Holding], limits: Limits, share: Share) -> Tensor:
     for _, candidates in found:
         weakest.offer(*candidates)
     removed = joined([stale, weakest.rows()[1]]).sort().values
-    share(lambda: [own.remove(removed[own.owns(removed)]) for own in holdings])
+    share(lambda: _remove(holdings, removed))
     return removed
+
+
+def _remove(holdings: Sequence[Holding], ids: Tensor) -> None:
+    for holding in holdings:
+        holding.remove(ids[holding.owns(ids)])
 
 
 def _scan(

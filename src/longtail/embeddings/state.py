@@ -54,6 +54,14 @@ def export(operator: Operator, prefix: str) -> dict[str, Tensor]:
     return state
 
 
+def live_weights(operator: Operator, table: int) -> Tensor:
+    """Of a fixed table, as `export` gives them."""
+    _refuse_cached_tables(operator)
+    operator.kernels.check(wait=True)
+    _, rows = next(operator.store_of[table].scan(table, MAX_SLOTS))
+    return from_dlpack(rows[WEIGHT])
+
+
 def restore(operator: Operator, state: Mapping[str, Tensor], prefix: str) -> None:
     """Loads each table whose weights are in `state`. Nothing changes unless all of them fit."""
     _refuse_cached_tables(operator)
