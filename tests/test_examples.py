@@ -2,10 +2,13 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -29,6 +32,36 @@ def test_train_learns_nearly_all_that_can_be_learnt(tmp_path):
     *_, users, accuracy = run(tmp_path, EXAMPLES / "train.py").splitlines()
     assert users == "users learnt: 2000"
     assert float(accuracy.split()[-1]) > 0.88  # Always answering no gives 0.7.
+
+
+@pytest.mark.parametrize("name", ["sasrec.py", "two_towers.py"])
+def test_a_recommender_finds_nearly_all_the_right_items(capsys, name):
+    runpy.run_path(EXAMPLES / name)
+    assert float(capsys.readouterr().out.split()[-1]) > 0.95  # Chance gives 0.1 at most.
+
+
+def test_lightning_clips_and_resumes_as_it_does_for_a_plain_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(configure_gradient_clipping|Another optimizer)")
+        names = runpy.run_path(EXAMPLES / "with_lightning.py")
+    monkeypatch.setattr(lt, "convert", lambda *_: None)
+    torch.manual_seed(0)
+    torch.randint(100, (4000,))  # The example draws its ratings first.
+    plain = names["Ratings"]()
+    rows = [plain.users.weight, plain.items.weight]
+    optimizers = (
+        torch.optim.Adam(plain.top.parameters(), 0.01),
+        torch.optim.Adagrad(rows, 0.3, eps=1e-8),
+    )
+    for batch in 4 * list(names["batches"]):
+        plain.zero_grad()
+        plain.training_step(batch).backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        lt.optim.combine(*optimizers).step()
+    torch.testing.assert_close(
+        names["model"].state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-3
+    )
 
 
 def test_ssd_resume_goes_on_as_the_unbroken_run_does(tmp_path):
