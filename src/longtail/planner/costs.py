@@ -38,7 +38,7 @@ KEY_BYTES = 8
 SLOT_BYTES = 4
 SMALLEST_CACHE_ROWS = 1024
 # Cold reads beside RocksDB's, as benchmarks/ssd.py measures them.
-READ_SPEEDS = {"rocksdb": 1, "log": 3}
+READ_SPEEDS = {"rocksdb": 1, "log": 2}
 
 
 class Block(NamedTuple):
