@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # A file's tests share compiled kernels and running ranks, so each stays in one worker.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# The workers share the cores, so torch's idle threads must not spin for long.
+PYTEST := GOMP_SPINCOUNT=1000 $(BIN)/pytest -n 2 --dist loadfile
 # Compiling every file of torch takes longer than installing it, and few are ever imported.
 INSTALL := $(BIN)/pip install --quiet --no-compile
 # Those few must then be kept compiled, or each process that a test starts compiles them anew.

@@ -271,7 +271,7 @@ def test_the_log_is_priced_as_faster_and_larger_than_rocksdb():
         20 * 10**8 + 32 * 2**20,
     )
     assert (rocksdb.ssd_bytes, log.ssd_bytes) == (520 * 10**8, 960 * 10**8)
-    assert rocksdb.ssd_ms == pytest.approx(3 * log.ssd_ms)
+    assert rocksdb.ssd_ms == pytest.approx(2 * log.ssd_ms)
     assert shard("rocksdb", SSD("rows", cache="1MB", engine="log")).host_bytes == log.host_bytes
     assert shard("log", SSD("rows", cache="1MB")).host_bytes == rocksdb.host_bytes
     with pytest.raises(InputError, match="ssd_engine"):

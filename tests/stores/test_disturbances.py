@@ -102,6 +102,8 @@ def collate(_):
     gc.collect()
     return message
 
+list(held[0].learnt_ids('t'))  # Waits for the writer, which may yet begin a file.
+held[0].write_rows('t', [0], torch.ones(1, 10))
 files = set(os.listdir(sys.argv[1] + '/rows'))
 print(*torch.utils.data.DataLoader(
     [0], collate_fn=collate, num_workers=1, multiprocessing_context='fork', timeout=30
