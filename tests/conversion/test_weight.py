@@ -123,3 +123,19 @@ def test_training_on_the_whole_of_a_large_table_is_warned_of(pair, monkeypatch):
     monkeypatch.setattr(table, "MANY_ROWS", 6)
     with pytest.warns(UserWarning, match="weight_decay"):
         pair[0].weight.square().sum().backward()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda module: module(IDS) @ module.weight.T,
+        lambda module: module.weight[IDS] * module.weight.shape[1],
+        lambda module: functional.embedding(IDS, module.weight) + module.weight[:2],
+    ],
+)
+def test_compiled_code_may_read_it(pair, read):
+    module, embeddings, plain = pair
+    torch.compile(read, backend="aot_eager")(module).square().sum().backward()
+    embeddings.optimizer.step()
+    read(plain).square().sum().backward()
+    assert_alike(module.state_dict()["weight"], plain.weight.detach() - plain.weight.grad)

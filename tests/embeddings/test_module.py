@@ -191,3 +191,12 @@ def test_gradients_and_ids_with_no_memory_of_their_own():
     ids.weights = torch.ones(1)
     with pytest.raises(lt.InputError, match="1 weights for 4 ids"):
         embeddings(ids)
+
+
+def test_a_module_that_the_first_release_pickled_trains_on():
+    """It has SGD at 0.5, and 1, 2 and 3 in row 1 of a fixed, a frozen and a growing table."""
+    embeddings = torch.load(Path(__file__).with_name("pickled_1.pt"), weights_only=False)
+    ids = lt.Ids.from_dict({name: [1] for name in "abc"})
+    embeddings(ids).pooled.sum().backward()
+    embeddings.optimizer.step()
+    assert embeddings(ids).pooled.tolist() == [[0.5, 0.5, 2, 2, 2.5, 2.5]]

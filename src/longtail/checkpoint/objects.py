@@ -16,6 +16,7 @@ from longtail.checkpoint.manifest import SavedState
 from longtail.checkpoint.optimizers import refuse_other_kind
 from longtail.core.errors import InputError
 from longtail.embeddings.base import TableModule
+from longtail.embeddings.parts import refuse_part
 
 
 class Stateful(Protocol):
@@ -31,6 +32,7 @@ class Member:
         self.name, self._target = name, target
         self.modules: dict[str, TableModule] = {}
         if isinstance(target, nn.Module):
+            refuse_part(target, f"The checkpoint's {name!r}")
             while (inner := _wrapped(self._target)) is not None:
                 self._target = self._target.get_submodule(inner)
             self.modules = {

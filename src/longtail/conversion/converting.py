@@ -82,6 +82,7 @@ def convert(
     for module, name, parameter, _ in places:
         Binding(module, name, bound[id(parameter)])
     embeddings._is_behind_model = embeddings.optimizer._holds_state = True
+    embeddings._engine.pending.watches_marker = not sharded  # DDP writes to the marker's gradient.
     next(iter(modules.values())).add_module(_CHILD, embeddings.train(model.training))
     return embeddings
 
@@ -139,6 +140,7 @@ def _ties_of(
         if (tie := adoption.tie_of(module.weight)) not in kept_ties:
             name = name or "weight"
             adoption.checked_module(name, module, f", or give exclude=[{name!r}]")
+            _refuse_lost_effects(name, module.weight, model)
             ties.setdefault(tie, []).append((name, module))
     if not ties:
         raise InputError(
@@ -146,6 +148,26 @@ def _ties_of(
             "convert a model only once."
         )
     return ties
+
+
+def _refuse_lost_effects(name: str, weight: torch.Tensor, model: nn.Module) -> None:
+    cause = None
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+        cause = "its weight has a hook, and a table has no gradient to give it; remove that"
+    elif not weight.is_meta and any(_overlap(weight, own) for own in model.parameters()):
+        cause = "another parameter is a different view of its weight; use the weight itself there"
+    if cause:
+        raise InputError(
+            f"Module {name!r} cannot become a table: {cause}, or give exclude=[{name!r}]."
+        )
+
+
+def _overlap(weight: torch.Tensor, other: torch.Tensor) -> bool:
+    if type(other) is not nn.Parameter or other.layout != torch.strided or not other.numel():
+        return False
+    start, other_start = weight.data_ptr(), other.data_ptr()
+    overlap = start < other_start + other.nbytes and other_start < start + weight.nbytes
+    return overlap and adoption.tie_of(other) != adoption.tie_of(weight)
 
 
 def _fill(embeddings: Embeddings | ShardedEmbeddings, modules: Mapping[str, TorchTable]) -> None:

@@ -21,6 +21,11 @@ class _Converted(nn.Module):
                 f"The weight of {self._table.name!r} is in a table, and cannot be replaced. Tie or "
                 "set weights before convert, or set rows with embeddings.write_rows."
             )
+        if name in ("max_norm", "scale_grad_by_freq") and value:
+            raise InputError(
+                f"Table {self._table.name!r} has no {name}; leave the module out with "
+                "convert(..., exclude=[...])."
+            )
         if name != "weight":
             super().__setattr__(name, value)
 
@@ -29,13 +34,13 @@ class _Converted(nn.Module):
         return f"{rows}, {dim}, table={self._table.name!r}"
 
 
-class ConvertedEmbedding(_Converted):
+class ConvertedEmbedding(_Converted, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return self._table.embedding(input, self.padding_idx)
 
 
-class ConvertedEmbeddingBag(_Converted):
-    mode: Pooling
+class ConvertedEmbeddingBag(_Converted, nn.EmbeddingBag):
+    mode: Pooling  # type: ignore[assignment]
     include_last_offset: bool
 
     def forward(

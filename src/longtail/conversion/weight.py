@@ -21,6 +21,7 @@ _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _METHODS_WITHOUT_VALUES = {
     *("__len__", "dim", "element_size", "get_device", "is_complex", "is_floating_point", "size"),
     *("ndimension", "nelement", "numel", "new_empty", "new_full", "new_ones", "new_zeros"),
+    *("stride", "is_contiguous", "storage_offset"),
 }
 _CHANGES = {
     *("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"),
@@ -109,6 +110,9 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return function(blank, *args[1:], **kwargs)
         if name == "__getitem__" and (rows := _indexed(table, args[1])) is not None:
             return rows
+    if attribute == "_base":  # The compiler follows these to the end.
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args)
     if function in _LOOKUPS and isinstance(args[1], TableWeight):
         return _LOOKUPS[function](*args, **kwargs)
     _refuse_changes(name, args, kwargs)
@@ -135,7 +139,7 @@ def _refuse_changes(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     if any(isinstance(own, TableWeight | _Snapshot) for own in tree_leaves(changed)):
         raise InputError(
             f"{name} cannot change a converted module's weight, whose rows are in a table. Do that "
-            f"before convert, set rows with embeddings.write_rows, or {_LEAVE_OUT}."
+            f"before convert or to a clone(), set rows with embeddings.write_rows, or {_LEAVE_OUT}."
         )
 
 

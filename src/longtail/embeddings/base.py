@@ -36,15 +36,24 @@ class TableModule(nn.Module, ABC):
         super().__init__()
         self.tables, self.output_dtype = tables, output_dtype
         self._engine = engine
+        self._start([declaration.declared_rule(table, rule) for table in tables])
+        self.optimizer = EmbeddingOptimizer(engine, self._declared_rules)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if vars(self).pop("_shape", None):  # A pickle from before calls chose their features.
+            self._start(list(self._engine.rules))
+
+    def _start(self, declared_rules: list[Rule | None]) -> None:
+        tables, engine = self.tables, self._engine
         self._features = [feature for table in tables for feature in table.features]
-        self._declared_rules = [declaration.declared_rule(table, rule) for table in tables]
+        self._declared_rules = declared_rules
         self._trainable = tuple(rule is not None for rule in engine.rules)
         self._selections: dict[object, Selection] = {}
         self._indexes = {table.name: index for index, table in enumerate(tables)}
         self._marker = engine.pending.marker
         self._switches: dict[int, nn.Parameter] = {}
         self._is_streamed = self._is_behind_model = False
-        self.optimizer = EmbeddingOptimizer(engine, self._declared_rules)
 
     @property
     def device(self) -> torch.device:
@@ -133,6 +142,8 @@ class TableModule(nn.Module, ABC):
             return self._trainable[index]
         is_ready = self._marker.requires_grad and self._engine.rules[index] is not None
         if switch.requires_grad and not is_ready:
+            if not torch.is_grad_enabled():
+                return False
             self.set_trainable(self.tables[index].name, True)
         return switch.requires_grad
 

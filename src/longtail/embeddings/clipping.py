@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from longtail.core.errors import InputError
 from longtail.embeddings.base import TableModule
+from longtail.embeddings.parts import refuse_part
 from longtail.rules.rule import is_number
 
 
@@ -22,6 +23,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         )
     if not (max_norm == float("inf") or (is_number(max_norm) and max_norm >= 0)):
         raise InputError(f"max_norm is {max_norm!r}; give a number that is not negative.")
+    refuse_part(model, "The model to clip")
     engines = [module._engine for module in model.modules() if isinstance(module, TableModule)]
     markers = {id(engine.pending.marker) for engine in engines}
     grads = [p.grad for p in model.parameters() if p.grad is not None and id(p) not in markers]

@@ -12,6 +12,10 @@ from longtail.core.table import is_count
 from longtail.embeddings.selection import Selection
 
 
+class OutputShape:
+    """Only for opening modules that the first release pickled, which name it."""
+
+
 class Bags(NamedTuple):
     """Where a batch's bags lie, as in `Ids`."""
 

@@ -61,6 +61,9 @@ def _watch_other_optimizers() -> None:
 
 
 class PendingGradients:
+    watches_marker = False
+    """A converted model's loop was written for plain modules, and may clip its parameters."""
+
     def __init__(self, device: torch.device, trainable: bool) -> None:
         self.marker = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device), trainable)
         self.probe = nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device))
@@ -83,11 +86,11 @@ class PendingGradients:
         marker.register_post_accumulate_grad_hook(_weak_hook(self._after_accumulation))
         self.marker.requires_grad_(trainable)
 
-    def __getstate__(self) -> dict[str, Tensor]:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy starts with no gradients, as a copied parameter does."""
-        return {"marker": self.marker, "probe": self.probe}
+        return {name: getattr(self, name) for name in ("marker", "probe", "watches_marker")}
 
-    def __setstate__(self, state: dict[str, Tensor]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
 
@@ -132,6 +135,10 @@ class PendingGradients:
         grad, expected = self.probe.grad, self._probe_version + self._own_scalings
         if self._gradients and grad is not None and grad._version > expected:
             self._warn_of_clipping()
+        left, version = self._marker_as_left
+        was_changed = self.watches_marker and left is not None and left._version > version
+        if was_changed and self._gradients and not self._marker_was_zeroed():
+            self._warn_of_clipping()
 
     def rescale(self, factor: Tensor) -> None:
         assert self.probe.grad is not None
@@ -160,10 +167,10 @@ class PendingGradients:
         if not self._warned_of_clipping:
             self._warned_of_clipping = True
             warnings.warn(
-                "The gradient of the tables' optimizer was changed in place. A factor scales the "
-                "step, but torch's clipping and Lightning's gradient_clip_val cannot see how large "
-                "the tables' gradient is, and leave it unclipped. Call longtail.clip_grad_norm_("
-                "model, max_norm); in Lightning, from configure_gradient_clipping.",
+                "A gradient that stands in for the tables' was changed in place. torch's clipping "
+                "and Lightning's gradient_clip_val cannot see how large the tables' gradient is, "
+                "and leave it unclipped. Call longtail.clip_grad_norm_(model, max_norm); in "
+                "Lightning, from configure_gradient_clipping.",
                 stacklevel=1,
             )
 
