@@ -268,7 +268,9 @@ def test_on_another_file_system_only_new_files_are_copied(tmp_path, build, monke
 
     monkeypatch.setattr(Path, "hardlink_to", link)
     module, saved = build("ssd", steps=12), tmp_path / "saved"
+    lt.save(backup := tmp_path / "backup" / "saved", {"tables": module}, link=False)
     lt.save(saved, {"tables": module})
+    assert not inodes(saved) & inodes(backup)
     old = {path.name: path.stat().st_ino for path in data_files_in(saved)}
     lt.load(saved, {"tables": (loaded := build("ssd"))})
     reference.train(loaded, 1, seed=5, **SHAPE)

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import tracemalloc
 
@@ -137,7 +138,7 @@ class Killed(BaseException):
     """As SIGKILL, it lets nothing more be saved."""
 
 
-@pytest.mark.parametrize("stop", [None, "signal", "kill"])
+@pytest.mark.parametrize("stop", [None, "signal", "kill", "kill and damage"])
 def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
     longtail, long_tail, outcome, tmp_path, monkeypatch, stop
 ):
@@ -149,7 +150,7 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
 
     def train_epoch(trainer, real=Trainer._train_epoch):
         if trainer._at.epoch == 5 and stops:
-            if stops.pop() == "kill":
+            if "kill" in stops.pop():
                 raise Killed
             trainer._job.stop.number = signal.SIGTERM
         return real(trainer)
@@ -165,7 +166,7 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
     longtail(*command, tmp_path / "ram")
     command += [tmp_path / "ssd", "--ssd", tmp_path, "--memory", "2MB"]
     stops += [stop] if stop else []
-    if stop == "kill":
+    if stop in ("kill", "kill and damage"):
         with pytest.raises(Killed):
             longtail(*command)
         assert written() == ("weights-1", 1)
@@ -173,6 +174,14 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
     elif stop == "signal":
         longtail(*command, code=143)
         assert written() == ("weights-2", 3)
+    if stop == "kill and damage":
+        (best := tmp_path / "ssd" / "checkpoint" / "best").joinpath("checkpoint.json").unlink()
+        (best / "checkpoint.json").write_text("{")
+        assert f"delete {best}" in longtail(*command, "--resume", code=1).err
+        shutil.rmtree(best)
+        assert "epoch 3 was in" in longtail(*command, "--resume").err
+        assert written() == ("weights-2", 4)
+        return
     longtail(*command, "--resume")
     assert written() == ("weights-2", 3)
     assert outcome(tmp_path / "ssd") == outcome(tmp_path / "ram")

@@ -80,7 +80,8 @@ def write(disk: Disk, folder: Path, link: bool) -> list[File]:
         for path in sorted(folder.iterdir())
     ]
     sync(folder)
-    _twins[disk] = twins
+    if link:  # A later save must not link to an independent copy.
+        _twins[disk] = twins
     return listed
 
 

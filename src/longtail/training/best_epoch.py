@@ -10,9 +10,12 @@ from typing import Any
 from longtail.checkpoint import load
 from longtail.checkpoint.folder import duplicate
 from longtail.checkpoint.manifest import NAME
+from longtail.core.errors import StorageError
 from longtail.embeddings.base import TableModule
+from longtail.training.progress import Progress
 from longtail.training.resuming import POSITION, Position
 from longtail.training.run import CHECKPOINT
+from longtail.training.run_writer import RunWriter
 from longtail.training.team import Team
 
 _LARGE_BYTES = 1 << 30
@@ -33,11 +36,19 @@ class KeptEpoch:
         self.epoch: int | None = None
         """Set while it is better than the model that the run holds."""
 
-    def find(self, epochs: tuple[int, ...]) -> None:
-        """Takes over what an earlier attempt kept, if it is of one of `epochs`."""
+    def take_over(self, position: Position, writer: RunWriter, progress: Progress) -> None:
+        """Finds the best epoch of an earlier attempt. If it is lost, the run's model stands in."""
+        best = position.best["best_epoch"]
         if self._team.lead((self._folder / NAME).is_file):
-            self.load({POSITION: (position := Position())})
-            self.epoch = position.epoch if position.epoch in epochs else None
+            self.load({POSITION: (kept := Position())})
+            self.epoch = kept.epoch if kept.epoch in (best, position.epoch) else None
+        report = self._team.lead(writer.keep_weights, range(position.epoch + 1))
+        if self.epoch is None and report["best_epoch"] < best:
+            progress.note(
+                f"Warning: the model of epoch {best} was in {self._folder}, and is lost. That of "
+                f"epoch {report['best_epoch']} counts as the best so far."
+            )
+            position.best, position.calibration = {key: report[key] for key in position.best}, None
 
     def keep(self, epoch: int) -> None:
         """The run's checkpoint must be from the end of `epoch`."""
@@ -45,7 +56,13 @@ class KeptEpoch:
         self.epoch = epoch
 
     def load(self, objects: dict[str, Any]) -> None:
-        load(self._folder, objects, process_group=self._team.group)
+        try:
+            load(self._folder, objects, process_group=self._team.group)
+        except StorageError as error:
+            raise StorageError(
+                f"{error}\nThat is the best epoch's checkpoint. To go on without that epoch, "
+                f"delete {self._folder} and give --resume."
+            ) from error
 
     def drop(self) -> None:
         self._team.lead(self._remove)

@@ -104,8 +104,7 @@ def _run(
         if position is not None:
             position.check_settings(config, folder)
             if position.best:
-                kept.find(epochs := (position.best["best_epoch"], position.epoch))
-                team.lead(writer.keep_weights, range(position.epoch + 1) if kept.epoch else epochs)
+                kept.take_over(position, writer, progress)
         elif resume:
             progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
         in_rounds = position is None or position.is_in_rounds
@@ -121,16 +120,16 @@ def _run(
         run = Run(schema=estimates.schema, design=make_design(config, estimates))
         job = Job(config, dataset, run, batch_size, writer, kept, team, progress, stop)
         try:
-            return _fit(job, resume=position is not None, has_outgrown=False)
+            return _fit(job, position, has_outgrown=False)
         except Outgrown:
             progress.note(
                 f"Warning: the tables outgrew their estimate. To keep within --memory "
                 f"{config.memory or DEFAULT_CACHE}, they are placed again, all on SSD."
             )
-        return _fit(job, resume=True, has_outgrown=True)
+        return _fit(job, saved_position(folder, team), has_outgrown=True)
 
 
-def _fit(job: Job, resume: bool, has_outgrown: bool) -> dict[str, Any]:
+def _fit(job: Job, saved: Position | None, has_outgrown: bool) -> dict[str, Any]:
     config, team, folder, rows = job.config, job.team, job.writer.folder, job.data.estimates.rows
     tables = make_tables(job.run)
     rule = make_rule(config, len(job.run.schema.features), rows)
@@ -151,8 +150,10 @@ def _fit(job: Job, resume: bool, has_outgrown: bool) -> dict[str, Any]:
             with closing(learner):
                 position = Position()
                 trainer = Trainer(job, learner, position, placement.allowance)
-                if resume:
-                    _restore(job, trainer.objects)
+                if saved is not None:
+                    _restore(job, saved, trainer.objects)
+                    # The checkpoint's best epoch may have been lost.
+                    position.best, position.calibration = saved.best, saved.calibration
                 position.settings = config.portable()
                 engine = {"ssd_engine": placement.ssd.engine} if placement.ssd else {}
                 return trainer.fit() | engine
@@ -160,10 +161,8 @@ def _fit(job: Job, resume: bool, has_outgrown: bool) -> dict[str, Any]:
             raise explained(error, config, placement) from error
 
 
-def _restore(job: Job, objects: dict[str, Any]) -> None:
+def _restore(job: Job, saved: Position, objects: dict[str, Any]) -> None:
     job.progress.start("Loading the checkpoint")
-    saved = saved_position(job.writer.folder, job.team)
-    assert saved is not None
     if not saved.settings["compress"]:
         objects = {name: target for name, target in objects.items() if name != "powersgd"}
     load(job.writer.folder / CHECKPOINT, objects, process_group=job.team.group)

@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from longtail.core.errors import InputError
 from longtail.stores.disk import sync
@@ -46,13 +46,13 @@ class RunWriter:
     def has_weights(self) -> bool:
         return self._weights is not None
 
-    def keep_weights(self, epochs: Container[int]) -> None:
-        """Takes the folder's weights as the last commit's. They must be from one of `epochs`."""
+    def keep_weights(self, epochs: Container[int]) -> dict[str, Any]:
+        """Takes the folder's weights, of one of `epochs`, as committed. Returns their report."""
         if is_run(self.folder):
             run, weights = open_run(self.folder)
             if run.training.get("best_epoch") in epochs and run.dtype == "float32":
                 self._weights = weights.name
-                return
+                return dict(run.training)
         raise InputError(
             f"{self.folder} no longer holds the model that goes with its checkpoint. Restore its "
             f"{MANIFEST} and weights, or start again with --overwrite."

@@ -159,7 +159,8 @@ class Log(DiskEngine):
     def snapshot(self, staging: Path) -> Iterator[list[Path]]:
         self.flush()
         with _explained(self._folder):
-            listing.read(self._folder)
+            for _ in listing.read(self._folder).segments:
+                pass  # Opening one checks it.
         yield [self._folder / listing.NAME, *(own.path for own in self._segments.values())]
 
     def close(self) -> None:
@@ -178,7 +179,7 @@ class Log(DiskEngine):
     @staticmethod
     def scan_snapshot(folder: Path, prefix: int, width: int, rows_at_once: int) -> Pieces:
         with _explained(folder):
-            segments = listing.read(folder).segments
+            segments = list(listing.read(folder).segments)
         return _scan(folder, segments, prefix, width, rows_at_once)
 
     def _get(
@@ -195,8 +196,8 @@ class Log(DiskEngine):
 
     def _reopen(self) -> None:
         """Builds the index from the segments' keys. No row is read."""
-        self._sequence, segments = listing.read(self._folder)
-        self._listed_sequence = self._sequence
+        self._sequence, opening = listing.read(self._folder)
+        self._listed_sequence, segments = self._sequence, list(opening)
         numbers = (path.stem for path in self._folder.glob(f"*{listing.SUFFIX}"))
         self._last_number = max(map(int, filter(str.isdecimal, numbers)), default=0)
         # Counted first, so that no hash table has to grow.

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,8 @@ NAME, SUFFIX = "SEGMENTS", ".seg"
 
 class Listing(NamedTuple):
     sequence: int
-    segments: list[Segment]
-    """Their bitmaps are as they were written."""
+    segments: Iterator[Segment]
+    """Each is opened in its turn. Their bitmaps are as they were written."""
 
 
 def path_of(folder: Path, number: int) -> Path:
@@ -48,13 +48,18 @@ def read(folder: Path) -> Listing:
     text, newline, _ = content.partition(b"\n")
     if not newline or zlib.crc32(content[:-4]).to_bytes(4, "little") != content[-4:]:
         raise Damaged(folder / NAME)
-    header, offset, segments = json.loads(text), len(text) + 1, []
-    for entry in header["segments"]:
+    header = json.loads(text)
+    return Listing(header["sequence"], _opened(folder, header["segments"], content, len(text) + 1))
+
+
+def _opened(
+    folder: Path, entries: list[dict[str, int]], content: bytes, offset: int
+) -> Iterator[Segment]:
+    for entry in entries:
         segment = Segment.open_sealed(path_of(folder, int(entry["number"])))
         if (segment.rows, segment.keys_crc32) != (entry["rows"], entry["crc32"]):
             raise Damaged(segment.path, f"is not the segment that {NAME} was written for")
         size = -(-segment.rows // 8)
         segment.bitmap[:size] = np.frombuffer(content, np.uint8, size, offset)
         offset += size
-        segments.append(segment)
-    return Listing(header["sequence"], segments)
+        yield segment
