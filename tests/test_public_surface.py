@@ -11,13 +11,9 @@ from longtail.cli.commands import app
 
 
 def outline(function):
-    """The arguments' names, kinds and order, which programs rely on."""
+    """The arguments' names, kinds, order and defaults, which programs rely on."""
     parameters = inspect.signature(function).parameters.values()
-    bare = [
-        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else 0)
-        for p in parameters
-    ]
-    return str(inspect.Signature(bare)).replace("=0", "=")
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
 def library():
@@ -39,7 +35,8 @@ def commands():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         spellings = [word for own in command.params for word in own.opts + own.secondary_opts]
         arguments = [word.upper() for word in spellings if not word.startswith("-")]
-        flags = sorted(word for word in spellings if word.startswith("-"))
+        defaults = {own.opts[0]: f"={own.default}" for own in command.params if own.default}
+        flags = sorted(word + defaults.get(word, "") for word in spellings if word.startswith("-"))
         yield " ".join(["longtail", name, *arguments, *flags])
 
 

@@ -37,7 +37,10 @@ def test_prefetching_into_a_small_cache_equals_memory(real_device, tmp_path, kin
             results.append((outputs, all_rows(embeddings, 100), stats["grows"].rows))
     assert_same_bits(*results)
     assert stats["fixed"].cache.bytes_read > 0
-    assert sum(own.bytes for own in stats.values()) <= cache_for(rows) or kind != "rocksdb"
+    assert stats["fixed"].cache.capacity == rows
+    # Only RocksDB with whole rows keeps nothing in memory beside the cache.
+    beside = sum(own.bytes for own in stats.values()) - cache_for(rows)
+    assert (beside > 0) == (kind != "rocksdb")
 
 
 @pytest.mark.parametrize("kind", KINDS)
