@@ -9,6 +9,11 @@ import longtail as lt
 from longtail import models, training
 from longtail.cli.commands import app
 
+BETWEEN_PACKAGES = {
+    *("local_shards", "live_weights", "new_switch", "rows_of", "pool_bags", "has_pending"),
+    *("streamed", "stand_behind_model"),
+}
+
 
 def outline(function):
     """The arguments' names, kinds, order and defaults, which programs rely on."""
@@ -25,7 +30,8 @@ def library():
             yield prefix + name + (outline(value) if callable(value) and not is_error else "")
     for kind in (lt.Ids, lt.Embeddings, lt.ShardedEmbeddings, lt.Plan, lt.PowerSGD):
         for name, method in inspect.getmembers(kind, inspect.isroutine):
-            if not name.startswith("_") and method.__module__.startswith("longtail"):
+            is_ours = not name.startswith("_") and method.__module__.startswith("longtail")
+            if is_ours and name not in BETWEEN_PACKAGES:
                 yield f"{kind.__name__}.{name}{outline(method)}"
     for method in (models.Model.forward, training.Predictor.predict):
         yield method.__qualname__ + outline(method)

@@ -8,8 +8,8 @@ import torch
 import longtail as lt
 from longtail.checkpoint import parts
 from longtail.core.block import Block
-from longtail.embeddings.holdings import Holding
 from longtail.embeddings.operator import Operator
+from longtail.embeddings.shards import LocalShard
 from tests.checkpoint import helpers
 from tests.checkpoint.helpers import NARROW_ADAM
 from tests.reference import assert_same_bits, train
@@ -22,7 +22,7 @@ class Cut(lt.Embeddings):
 
     def __init__(self, shares, edges, folder=None):
         super().__init__(TABLES, NARROW_ADAM)
-        self.operators, self.holdings = [], []
+        self.operators, self.shards = [], []
         for (start, stop), part in itertools.product(itertools.pairwise(edges), range(shares)):
             storage = folder and lt.SSD(folder / f"{start}-{part}", cache="64KB")
             held = [table for table in TABLES if part < (table.rows or shares)]
@@ -37,10 +37,10 @@ class Cut(lt.Embeddings):
             ]
             blocks, rules = [Block(10, start, part, shares)] * len(held), [NARROW_ADAM] * len(held)
             self.operators.append(Operator(local, rules, 0, torch.device("cpu"), blocks))
-            self.holdings += [Holding(self.operators[-1], *each) for each in enumerate(held)]
+            self.shards += [LocalShard(self.operators[-1], *each) for each in enumerate(held)]
 
-    def _holdings(self):
-        return self.holdings
+    def local_shards(self):
+        return self.shards
 
     def close(self):
         for operator in self.operators:
@@ -77,7 +77,7 @@ def test_rows_survive_a_chain_of_cuts(tmp_path, monkeypatch):
 def test_a_block_reads_only_the_parts_that_it_shares(tmp_path):
     lt.save(tmp_path, {"tables": Cut(2, (0, 5, 10))})
     cut = Cut(4, (0, 5, 10))
-    cut.holdings = [h for h in cut.holdings if (h.part, h.first_column) == (3, 5)]
+    cut.shards = [h for h in cut.shards if (h.part, h.first_column) == (3, 5)]
     item = helpers.manifest(tmp_path)["modules"][0]["tables"][0]
     paths = [helpers.generation(tmp_path) / p["chunks"][0]["file"]["name"] for p in item["parts"]]
     for path in paths[:3]:
@@ -90,7 +90,7 @@ def test_a_block_reads_only_the_parts_that_it_shares(tmp_path):
 
 def test_ranks_that_hold_only_some_of_a_table_cannot_save_it(tmp_path):
     cut = Cut(2, (0, 10))
-    del cut.holdings[0]
+    del cut.shards[0]
     with pytest.raises(lt.InputError, match="do not hold all of table 'item'"):
         lt.save(tmp_path, {"tables": cut})
     assert helpers.contents(tmp_path) == {}

@@ -61,7 +61,7 @@ def test_format_1_opens(tmp_path, engine):
             first = embeddings.read_rows(table.name, [absent])["weight"][0]
             assert first.tolist() == reference.first_row(table, SEED, absent).tolist()
         assert [stats.rows for stats in embeddings.stats().values()] == [5, 2, 7]
-        assert [holding.step for holding in embeddings._holdings()] == [STEP] * 3
+        assert [shard.step for shard in embeddings.local_shards()] == [STEP] * 3
         assert [group["lr"] for group in embeddings.optimizer.param_groups] == [LR] * 3
         assert (model.top.weight.tolist(), model.top.bias.tolist()) == ([[1, 2]], [3])
         assert repr(box.value) == repr(VALUES)
@@ -70,7 +70,7 @@ def test_format_1_opens(tmp_path, engine):
 
 def test_ids_still_hash_to_the_parts_that_hold_them():
     """A rank skips the parts that cannot have its ids."""
-    layout = lt.Embeddings(tables(), NARROW_ADAM)._holdings()[2].layout
+    layout = lt.Embeddings(tables(), NARROW_ADAM).local_shards()[2].layout
     first, second = helpers.manifest(FIXTURE)["modules"][0]["tables"][2]["parts"]
     for part in (first, second):
         folder = helpers.generation(FIXTURE) / part["database"]

@@ -207,7 +207,7 @@ def test_a_damaged_live_file_never_replaces_a_good_checkpoint(tmp_path, build, i
     if is_known:
         lt.save(tmp_path / "elsewhere", {"tables": module})
     else:
-        with module._holdings()[0].disk.snapshot():
+        with module.local_shards()[0].disk.snapshot():
             pass
     rot(next(p for p in data_files_in(tmp_path / "live-0") if p.stat().st_ino not in inodes(saved)))
     with pytest.raises(lt.StorageError, match=r"Nothing was saved.*live-0.*is unharmed"):

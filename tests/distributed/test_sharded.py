@@ -127,7 +127,7 @@ def replica_of_this_rank():
     tables = tables_like("t")
     sharded = lt.ShardedEmbeddings(tables, RULE, plan=plan_of(tables, ["replicated"] * 2), seed=5)
     assert_trains_like_one_process(sharded, RULE)
-    return [list(holding.scan(10_000)) for holding in sharded._holdings()]
+    return [list(shard.scan(10_000)) for shard in sharded.local_shards()]
 
 
 def test_replicas_stay_identical():

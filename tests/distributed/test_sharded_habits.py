@@ -188,7 +188,7 @@ def compressed_with_a_scaler():
         scaler.update()
         optimizer.zero_grad()
     assert hook.stats()["bytes_after"] < hook.stats()["bytes_before"] / 4
-    assert {holding.step for holding in model.embeddings._holdings()} == {2}
+    assert {shard.step for shard in model.embeddings.local_shards()} == {2}
     assert scaler.get_scale() == 2**9
     return model.head.state_dict()
 
@@ -242,7 +242,7 @@ def stale_overflows():
     sharded.zero_grad()
     padded.pooled.sum().backward()
     sharded.optimizer.step()
-    assert {holding.step for holding in sharded._holdings()} == {1}
+    assert {shard.step for shard in sharded.local_shards()} == {1}
 
 
 def test_padding_never_counts_as_an_overflow():
@@ -250,7 +250,7 @@ def test_padding_never_counts_as_an_overflow():
 
 
 def time_outs():
-    groups = dist.group.WORLD, sharded_and_single()[0]._engine.wire.group
+    groups = dist.group.WORLD, sharded_and_single()[0]._engine.comm.group
     assert groups[0] is not groups[1]
     return [group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups]
 
@@ -308,13 +308,13 @@ def failures(folder):
         fails_everywhere(
             f"{operator}.prefetch_routed", lambda: [sharded.prefetch(ids), sharded(ids)]
         )
-        fails_everywhere("longtail.embeddings.holdings.Holding.stats", sharded.stats)
+        fails_everywhere("longtail.embeddings.shards.LocalShard.stats", sharded.stats)
 
     for rule in (RULE, lt.rules.SGD(0.01)):  # with and without sums to share
         sharded, single = sharded_and_single(rule)
         for target in (f"{operator}.resolve", "longtail.distributed.replicas.Replicas.pack"):
             fails_everywhere(target, sharded(ids).pooled.sum().backward)
-        assert not sharded._has_pending()
+        assert not sharded.has_pending()
         assert_same_bits(all_rows(sharded, 20), all_rows(single, 20))
         sharded(ids).pooled.sum().backward()
         fails_everywhere(f"{operator}.squared_norm", lambda m=sharded: lt.clip_grad_norm_(m, 1))

@@ -60,7 +60,7 @@ def planned_onto_ssd(folder, engine):
         sharded.optimizer.step()
         assert sharded.read_rows("large", [10**8 - 1])["momentum2"] > 0
         assert sharded.stats()["large"].bytes <= sum(shard.cache_bytes for shard in plan.shards)
-        assert sharded._holdings()[0].disk.engine == engine
+        assert sharded.local_shards()[0].disk.engine == engine
         own, crashed = f"rank-{dist.get_rank()}-layout-0", folder / "crashed"
         shutil.copytree(folder / own, crashed / own)
     with pytest.raises(lt.StorageError, match=r"not closed cleanly.*delete them from .*crashed"):

@@ -198,7 +198,7 @@ def test_a_frozen_growing_table_gives_zeros_for_ids_that_it_lacks(device, how):
 
 @pytest.mark.parametrize("kind", [None, *KINDS])
 def test_learnt_ids_ascend_in_pieces(tmp_path, monkeypatch, kind):
-    for module in ("holdings", "base"):
+    for module in ("shards", "base"):
         monkeypatch.setattr(f"longtail.embeddings.{module}.ROWS_AT_ONCE", 4)
     storage = kind and storage_of(kind, tmp_path, cache_for(16, tables_of()[0], RULE))
     tables = [lt.Table("t", DIM, storage=storage), lt.Table("fixed", DIM, rows=6, storage=storage)]

@@ -10,7 +10,7 @@ from longtail.core.errors import CapacityError
 from longtail.core.table import Table
 from longtail.kernels.catalog import signature_of
 from longtail.planner import Topology, Workload, plan
-from longtail.planner.costs import Block, TableModel
+from longtail.planner.costs import ShardShape, TableModel
 from tests.planner.problems import MB, RULES
 
 
@@ -44,7 +44,7 @@ def usages(model):
             for position, rank in enumerate(site):
                 count = len(range(position % parts, model.rows, parts))
                 columns = min(width, dim - first)
-                cost = model.cost(Block(sharding, count, parts, columns, len(sites), tier))
+                cost = model.cost(ShardShape(sharding, count, parts, columns, len(sites), tier))
                 row[rank] += cost.total_ms
                 row[world + rank] += cost.device_bytes + cost.buffer_bytes
                 row[2 * world + rank // topology.devices_per_host] += cost.host_bytes

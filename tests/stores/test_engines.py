@@ -139,7 +139,7 @@ def test_rows_that_did_not_change_are_not_written(tmp_path, build):
 def test_rows_staged_as_for_a_gpu_equal_memory(tmp_path, build):
     plain = lt.Embeddings(TABLES, NARROW_ADAM)
     with build(tmp_path) as cached:
-        for cache in cached._engine.operator.store_of[0]._caches:
+        for cache in cached._engine.operator.store_of[0].caches:
             cache.mover._planes = None
         for embeddings in (plain, cached):
             train(embeddings, 30, batch_size=3, pool_size=100)

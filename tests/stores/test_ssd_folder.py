@@ -266,7 +266,7 @@ def test_a_folder_that_is_half_loaded_is_not_trusted(tmp_path, monkeypatch, load
     with build(tmp_path / "live") as embeddings:
         train(embeddings, 2, seed=1, batch_size=3)
         with monkeypatch.context() as patch:
-            patch.setattr("longtail.embeddings.holdings.Holding.write", interrupt)
+            patch.setattr("longtail.embeddings.shards.LocalShard.write", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 lt.load(tmp_path / "saved", {"tables": embeddings})
         if loads_again:

@@ -51,7 +51,7 @@ def load(
         generation = folder / manifest.generation
         pairs = team.run(matching.pair_modules, members, manifest)
         for module in pairs:
-            claim.enter_context(module._streamed())
+            claim.enter_context(module.streamed())
         transfers = team.run(lambda: {m: matching.transfers(m, s) for m, s in pairs.items()})
         # Only the ranks that hold a table know its rule, and all of them keep its settings.
         resumed = team.gather(_resumed, transfers)
@@ -63,16 +63,16 @@ def load(
         reader = PartReader(generation, manifest, tables, link)
         team.run(reader.verify)
         _restore_all_or_none(team, states)
-        holdings = [holding for table in tables for holding in table.holdings]
-        for holding in holdings:
-            holding.mark_half_loaded(True)
+        shards = [shard for table in tables for shard in table.shards]
+        for shard in shards:
+            shard.mark_half_loaded(True)
         try:
             team.run(_stream, reader, list(pairs))
         except BaseException as error:
             error.add_note("The tables are partly loaded; load them again before using them.")
             raise
-        for holding in holdings:
-            holding.mark_half_loaded(False)
+        for shard in shards:
+            shard.mark_half_loaded(False)
 
 
 def _resumed(transfers: Mapping[TableModule, Sequence[Transfer]]) -> list[list[str]]:

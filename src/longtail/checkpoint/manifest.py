@@ -25,7 +25,7 @@ _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
 @dataclass(frozen=True)
-class Chunk:
+class SavedChunk:
     file: File
     rows: int
     first_id: int | None
@@ -41,7 +41,7 @@ class Part:
     first_column: int
     columns: int
     encoding: str
-    chunks: Sequence[Chunk] = ()
+    chunks: Sequence[SavedChunk] = ()
     database: str | None = None
     prefix: int | None = None
 
@@ -222,7 +222,7 @@ def _table(entry: dict[str, Any]) -> SavedTable:
 
 
 def _part(entry: dict[str, Any]) -> Part:
-    chunks = [Chunk(**chunk | {"file": _file(chunk["file"])}) for chunk in entry["chunks"]]
+    chunks = [SavedChunk(**chunk | {"file": _file(chunk["file"])}) for chunk in entry["chunks"]]
     part = Part(**{**entry, "chunks": chunks})
     _require(part.encoding in (SAFETENSORS, *SSD_ENGINES), "an encoding", part.encoding)
     if part.encoding != SAFETENSORS:

@@ -9,7 +9,7 @@ from longtail.core.errors import InputError, StorageError
 from longtail.core.layout import WEIGHT
 from longtail.core.table import Table
 from longtail.embeddings.base import TableModule
-from longtail.embeddings.holdings import Holding
+from longtail.embeddings.shards import LocalShard
 from longtail.kernels import generator
 
 
@@ -18,9 +18,9 @@ class Transfer:
     """A saved table, and the blocks of it that this rank holds."""
 
     saved: SavedTable
-    holdings: Sequence[Holding]
+    shards: Sequence[LocalShard]
     fields: Sequence[str]
-    """Those to load. The holdings' other fields become zero."""
+    """Those to load. The shards' other fields become zero."""
     step: int
     resumes: bool
     """Whether the table trained when it was saved, and trains now."""
@@ -57,22 +57,22 @@ def _places(paths: Iterable[str]) -> str:
 
 def transfers(module: TableModule, saved: SavedModule) -> list[Transfer]:
     by_name = {table.name: table for table in saved.tables}
-    holdings: dict[str, list[Holding]] = {table.name: [] for table in module.tables}
-    if missing := [name for name in holdings if name not in by_name]:
+    shards: dict[str, list[LocalShard]] = {table.name: [] for table in module.tables}
+    if missing := [name for name in shards if name not in by_name]:
         raise InputError(
             f"The checkpoint has no table {missing[0]!r}; it holds {list(by_name)}. "
             "Build the module with the tables that it was saved with."
         )
-    if extra := [name for name in by_name if name not in holdings]:
+    if extra := [name for name in by_name if name not in shards]:
         raise InputError(
             f"The checkpoint has a table {extra[0]!r}, which the module lacks. "
             "Build the module with the tables that it was saved with."
         )
     for table in module.tables:
         _check_shape(table, by_name[table.name])
-    for holding in module._holdings():
-        holdings[holding.table.name].append(holding)
-    return [_transfer(by_name[name], held) for name, held in holdings.items() if held]
+    for shard in module.local_shards():
+        shards[shard.table.name].append(shard)
+    return [_transfer(by_name[name], held) for name, held in shards.items() if held]
 
 
 def _check_shape(table: Table, saved: SavedTable) -> None:
@@ -89,11 +89,11 @@ def _check_shape(table: Table, saved: SavedTable) -> None:
         )
 
 
-def _transfer(saved: SavedTable, holdings: Sequence[Holding]) -> Transfer:
-    rule, layout = holdings[0].rule, holdings[0].layout
+def _transfer(saved: SavedTable, shards: Sequence[LocalShard]) -> Transfer:
+    rule, layout = shards[0].rule, shards[0].layout
     if rule is not None and saved.rule is None:
         # The state starts from zero, so the bias corrections must start again too.
-        return Transfer(saved, holdings, [WEIGHT], step=0, resumes=False)
+        return Transfer(saved, shards, [WEIGHT], step=0, resumes=False)
     stored = {(field.name, field.per_row) for field in saved.fields}
     if rule is not None and (
         type(rule).__name__ != saved.rule
@@ -105,4 +105,4 @@ def _transfer(saved: SavedTable, holdings: Sequence[Holding]) -> Transfer:
             "into tables with rule=None, and save those: that keeps the weights alone."
         )
     fields = [field.name for field in layout.fields if (field.name, field.per_row) in stored]
-    return Transfer(saved, holdings, fields, saved.step, resumes=rule is not None)
+    return Transfer(saved, shards, fields, saved.step, resumes=rule is not None)

@@ -64,7 +64,7 @@ class Member:
     def _streamed(self) -> Iterator[None]:
         with ExitStack() as stack:
             for module in dict.fromkeys(self.modules.values()):
-                stack.enter_context(module._streamed())
+                stack.enter_context(module.streamed())
             yield
 
     def _has_wrappers(self) -> bool:

@@ -1,4 +1,4 @@
-"""A table's rows on their way between holdings and files, a bounded number at a time."""
+"""A table's rows on their way between shards and files, a bounded number at a time."""
 
 import itertools
 import math
@@ -11,13 +11,20 @@ from torch import Tensor
 
 from longtail.checkpoint import files, snapshots
 from longtail.checkpoint.files import File
-from longtail.checkpoint.manifest import SAFETENSORS, Chunk, Manifest, Part, SavedTable, parts_of
+from longtail.checkpoint.manifest import (
+    SAFETENSORS,
+    Manifest,
+    Part,
+    SavedChunk,
+    SavedTable,
+    parts_of,
+)
 from longtail.checkpoint.matching import Transfer
 from longtail.core.errors import StorageError
 from longtail.core.layout import RowLayout
 from longtail.core.storage import SSD
 from longtail.core.table import Uniform
-from longtail.embeddings.holdings import Disk, Holding
+from longtail.embeddings.shards import Disk, LocalShard
 from longtail.stores.backing import engine_named
 from longtail.stores.records import from_records
 from longtail.stores.slab import Rows
@@ -34,7 +41,7 @@ def _rows_at_once(layout: RowLayout, from_ssd: bool = False) -> int:
 
 
 class PartWriter:
-    """Writes one rank's holdings into a generation."""
+    """Writes one rank's shards into a generation."""
 
     def __init__(self, generation: Path, rank: int, link: bool) -> None:
         self._generation, self._rank, self._link = generation, rank, link
@@ -42,35 +49,35 @@ class PartWriter:
         self._snapshots: dict[Disk, str] = {}
         self.databases: dict[str, Sequence[File]] = {}
 
-    def write(self, holding: Holding) -> Part:
-        block = holding.part, holding.parts, holding.first_column, holding.layout.dim
-        if (disk := holding.disk) is not None:
+    def write(self, shard: LocalShard) -> Part:
+        block = shard.part, shard.parts, shard.first_column, shard.layout.dim
+        if (disk := shard.disk) is not None:
             if disk not in self._snapshots:
                 name = self._snapshots[disk] = f"{disk.engine}-{self._rank}-{len(self._snapshots)}"
-                with holding.lock:
+                with shard.lock:
                     self.databases[name] = snapshots.write(
                         disk, self._generation / name, self._link
                     )
-            prefix = int(holding.disk_prefix)
+            prefix = int(shard.disk_prefix)
             return Part(*block, disk.engine, database=self._snapshots[disk], prefix=prefix)
-        count = _rows_at_once(holding.layout, isinstance(holding.table.storage, SSD))
+        count = _rows_at_once(shard.layout, isinstance(shard.table.storage, SSD))
         with files.syncing_behind() as sync:
             chunks = [
-                self._chunk(holding, ids.cpu(), rows, sync)
-                for ids, rows in holding.scan(count)
+                self._chunk(shard, ids.cpu(), rows, sync)
+                for ids, rows in shard.scan(count)
                 if len(ids)
             ]
         return Part(*block, SAFETENSORS, chunks)
 
-    def _chunk(self, holding: Holding, ids: Tensor, rows: Rows, sync: files.Sync) -> Chunk:
-        is_run = holding.table.rows is not None and bool((ids.diff() == holding.parts).all())
+    def _chunk(self, shard: LocalShard, ids: Tensor, rows: Rows, sync: files.Sync) -> SavedChunk:
+        is_run = shard.table.rows is not None and bool((ids.diff() == shard.parts).all())
         path = self._generation / f"rows-{self._rank}-{next(self._numbers)}.safetensors"
         file = files.write_tensors(path, rows if is_run else {_IDS: ids, **rows}, sync)
-        return Chunk(file, len(ids), int(ids[0]) if is_run else None)
+        return SavedChunk(file, len(ids), int(ids[0]) if is_run else None)
 
 
 class PartReader:
-    """Reads the parts of a generation that a rank's holdings need."""
+    """Reads the parts of a generation that a rank's shards need."""
 
     def __init__(
         self, generation: Path, manifest: Manifest, tables: Sequence[Transfer], link: bool
@@ -83,7 +90,7 @@ class PartReader:
         """Reads everything that `stream` will, so that damage is found before a row changes."""
         verified = set()
         for table in self._tables:
-            for part, _ in _needed(table.saved, table.holdings):
+            for part, _ in _needed(table.saved, table.shards):
                 for chunk in part.chunks:
                     files.verify(self._generation, chunk.file)
                 if part.database is None:
@@ -97,30 +104,30 @@ class PartReader:
         for name, members in self._adopted.items():
             counts = snapshots.row_counts(self._generation / name, self._databases[name])
             self._row_counts[name] = counts or {
-                holding.disk_prefix: sum(len(ids) for ids, _ in self._rows(table, part))
-                for table, part, holding in members
+                shard.disk_prefix: sum(len(ids) for ids, _ in self._rows(table, part))
+                for table, part, shard in members
             }
 
     def stream(self) -> None:
         adopted = set()
         for name, members in self._adopted.items():
-            _, _, holding = members[0]
-            assert holding.disk is not None
-            with holding.lock:
+            _, _, shard = members[0]
+            assert shard.disk is not None
+            with shard.lock:
                 listed, counts = self._databases[name], self._row_counts[name]
-                snapshots.adopt(holding.disk, self._generation / name, listed, counts, self._link)
-            adopted |= {holding for _, _, holding in members}
+                snapshots.adopt(shard.disk, self._generation / name, listed, counts, self._link)
+            adopted |= {shard for _, _, shard in members}
         # All are emptied first, or an engine would spend time on rows that are about to go.
         for table in self._tables:
             origin = table.saved.seed, Uniform(*table.saved.init)
-            for holding in table.holdings:
-                holding.restart(*origin, table.step, keeps_rows=holding in adopted)
+            for shard in table.shards:
+                shard.restart(*origin, table.step, keeps_rows=shard in adopted)
         for table in self._tables:
-            others = [holding for holding in table.holdings if holding not in adopted]
+            others = [shard for shard in table.shards if shard not in adopted]
             for part, takers in _needed(table.saved, others):
                 for ids, rows in self._rows(table.saved, part):
-                    for holding in takers:
-                        _place(holding, part, ids, {name: rows[name] for name in table.fields})
+                    for shard in takers:
+                        _place(shard, part, ids, {name: rows[name] for name in table.fields})
 
     def _rows(self, table: SavedTable, part: Part) -> Iterator[tuple[Tensor, Rows]]:
         return (self._chunk_rows if part.encoding == SAFETENSORS else self._ssd_rows)(table, part)
@@ -157,24 +164,24 @@ class PartReader:
             raise files.damaged(folder, f"cannot give table {table.name!r} ({cause})") from error
 
 
-_Members = list[tuple[SavedTable, Part, Holding]]
+_Members = list[tuple[SavedTable, Part, LocalShard]]
 
 
 def _adoptable(manifest: Manifest, tables: Sequence[Transfer]) -> dict[str, _Members]:
     """The databases that hold just what one of this rank's SSD folders should, byte for byte."""
     matches: dict[tuple[Disk, str], _Members] = defaultdict(list)
     for table in tables:
-        for holding, part in itertools.product(table.holdings, table.saved.parts):
+        for shard, part in itertools.product(table.shards, table.saved.parts):
             if (
                 part.database is not None
-                and (holding.part, holding.parts) == (part.part, part.parts)
-                and holding.first_column == part.first_column
-                and (disk := holding.disk) is not None
-                and (disk.engine, holding.disk_prefix) == (part.encoding, part.prefix)
-                and holding.layout == table.saved.layout(part)
-                and len(table.fields) == len(holding.layout.fields)
+                and (shard.part, shard.parts) == (part.part, part.parts)
+                and shard.first_column == part.first_column
+                and (disk := shard.disk) is not None
+                and (disk.engine, shard.disk_prefix) == (part.encoding, part.prefix)
+                and shard.layout == table.saved.layout(part)
+                and len(table.fields) == len(shard.layout.fields)
             ):
-                matches[disk, part.database].append((table.saved, part, holding))
+                matches[disk, part.database].append((table.saved, part, shard))
     sizes = Counter(part.database for part in parts_of(manifest.modules))
     return {
         name: members
@@ -183,41 +190,43 @@ def _adoptable(manifest: Manifest, tables: Sequence[Transfer]) -> dict[str, _Mem
     }
 
 
-def _shared_columns(holding: Holding, part: Part) -> range:
-    stop = min(holding.first_column + holding.layout.dim, part.first_column + part.columns)
-    return range(max(holding.first_column, part.first_column), stop)
+def _shared_columns(shard: LocalShard, part: Part) -> range:
+    stop = min(shard.first_column + shard.layout.dim, part.first_column + part.columns)
+    return range(max(shard.first_column, part.first_column), stop)
 
 
-def _needed(table: SavedTable, holdings: Sequence[Holding]) -> Iterator[tuple[Part, list[Holding]]]:
-    """Each part that may have something for `holdings`, and those that it is for."""
+def _needed(
+    table: SavedTable, shards: Sequence[LocalShard]
+) -> Iterator[tuple[Part, list[LocalShard]]]:
+    """Each part that may have something for `shards`, and those that it is for."""
 
-    def may_share_ids(holding: Holding, part: Part) -> bool:
+    def may_share_ids(shard: LocalShard, part: Part) -> bool:
         # Both take the id, or its hash, modulo their number of parts.
-        return (holding.part - part.part) % math.gcd(holding.parts, part.parts) == 0
+        return (shard.part - part.part) % math.gcd(shard.parts, part.parts) == 0
 
     for part in table.parts:
-        if takers := [h for h in holdings if _shared_columns(h, part) and may_share_ids(h, part)]:
+        if takers := [h for h in shards if _shared_columns(h, part) and may_share_ids(h, part)]:
             yield part, takers
 
 
-def _place(holding: Holding, part: Part, ids: Tensor, rows: Rows) -> None:
-    """Writes what a holding owns of these rows of a part."""
-    if holding.parts > 1 and not (owned := holding.owns(ids).cpu()).all():
+def _place(shard: LocalShard, part: Part, ids: Tensor, rows: Rows) -> None:
+    """Writes what a shard owns of these rows of a part."""
+    if shard.parts > 1 and not (owned := shard.owns(ids).cpu()).all():
         ids, rows = ids[owned], {name: plane[owned] for name, plane in rows.items()}
-    shared = _shared_columns(holding, part)
+    shared = _shared_columns(shard, part)
     source = slice(shared.start - part.first_column, shared.stop - part.first_column)
-    target = slice(shared.start - holding.first_column, shared.stop - holding.first_column)
-    dtypes = {field.name: field.dtype for field in holding.layout.fields}
-    # The holding's rows may be far wider than the part's.
-    count = _rows_at_once(holding.layout)
+    target = slice(shared.start - shard.first_column, shared.stop - shard.first_column)
+    dtypes = {field.name: field.dtype for field in shard.layout.fields}
+    # The shard's rows may be far wider than the part's.
+    count = _rows_at_once(shard.layout)
     for span in (slice(start, start + count) for start in range(0, len(ids), count)):
         new = {
             name: (plane[span] if plane.ndim == 1 else plane[span, source]).to(dtypes[name])
             for name, plane in rows.items()
         }
-        if len(shared) < holding.layout.dim:
-            whole = holding.read(ids[span])
+        if len(shared) < shard.layout.dim:
+            whole = shard.read(ids[span])
             for name, plane in new.items():
                 (whole[name] if plane.ndim == 1 else whole[name][:, target]).copy_(plane)
             new = whole
-        holding.write(ids[span], new)
+        shard.write(ids[span], new)

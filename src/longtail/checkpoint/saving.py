@@ -24,7 +24,7 @@ from longtail.checkpoint.team import Team
 from longtail.checkpoint.tree import dtype_name
 from longtail.core.errors import InputError
 from longtail.embeddings.base import TableModule
-from longtail.embeddings.holdings import Holding
+from longtail.embeddings.shards import LocalShard
 from longtail.kernels import generator
 
 # A module's place in the checkpoint, a table's name, a share of its ids, and a first column.
@@ -60,7 +60,7 @@ def save(
         generation = folder / team.lead(claim.enter_context, folders.writing(folder))
         team.run(_require_shared, generation)
         for module in modules:
-            claim.enter_context(module._streamed())  # Its optimizer may be another object.
+            claim.enter_context(module.streamed())  # Its optimizer may be another object.
         saved_objects = {}
         for number, member in enumerate(members):
             state = team.run(member.state)  # It may be collective.
@@ -81,7 +81,7 @@ def save(
 
 def _refuse_pending(members: Sequence[Member]) -> None:
     for member in members:
-        if any(module._has_pending() for module in member.modules.values()):
+        if any(module.has_pending() for module in member.modules.values()):
             raise InputError(
                 f"The tables of {member.name!r} have gradients pending, which a checkpoint cannot "
                 "hold. Call their optimizer's step() or zero_grad() before saving."
@@ -101,16 +101,16 @@ def _write_tables(
     team: Team, generation: Path, modules: Sequence[TableModule], link: bool
 ) -> tuple[list[tuple[int, SavedTable]], dict[str, Sequence[File]]]:
     """Returns every block that any rank wrote, as its module and a table of one part."""
-    holdings = team.run(_primary_holdings, modules)
+    shards = team.run(_primary_shards, modules)
     # Modules that are not sharded are whole on every rank, and the first writes them.
-    offered = team.gather(lambda: list(holdings))
+    offered = team.gather(lambda: list(shards))
     taken = {block for held in offered[: team.rank] for block in held}
 
     def write() -> tuple[list[tuple[int, SavedTable]], dict[str, Sequence[File]]]:
         writer = PartWriter(generation, team.rank, link)
         written = [
-            (block[0], _table(holding, writer.write(holding)))
-            for block, holding in holdings.items()
+            (block[0], _table(shard, writer.write(shard)))
+            for block, shard in shards.items()
             if block not in taken
         ]
         return written, writer.databases
@@ -122,24 +122,24 @@ def _write_tables(
     )
 
 
-def _primary_holdings(modules: Sequence[TableModule]) -> dict[_Block, Holding]:
+def _primary_shards(modules: Sequence[TableModule]) -> dict[_Block, LocalShard]:
     return {
-        (index, holding.table.name, holding.part, holding.first_column): holding
+        (index, shard.table.name, shard.part, shard.first_column): shard
         for index, module in enumerate(modules)
-        for holding in module._holdings()
-        if holding.is_primary
+        for shard in module.local_shards()
+        if shard.is_primary
     }
 
 
-def _table(holding: Holding, part: Part) -> SavedTable:
-    seed, init = holding.origin
+def _table(shard: LocalShard, part: Part) -> SavedTable:
+    seed, init = shard.origin
     return SavedTable(
-        name=holding.table.name,
-        dim=holding.table.dim,
-        rows=holding.table.rows,
-        rule=None if holding.rule is None else type(holding.rule).__name__,
-        fields=[SavedField(f.name, dtype_name(f.dtype), f.per_row) for f in holding.layout.fields],
-        step=int(holding.step),
+        name=shard.table.name,
+        dim=shard.table.dim,
+        rows=shard.table.rows,
+        rule=None if shard.rule is None else type(shard.rule).__name__,
+        fields=[SavedField(f.name, dtype_name(f.dtype), f.per_row) for f in shard.layout.fields],
+        step=int(shard.step),
         generator=generator.VERSION,
         seed=generator.signed(seed),
         init=[float(init.low), float(init.high)],

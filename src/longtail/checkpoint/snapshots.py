@@ -16,7 +16,7 @@ from typing import NamedTuple
 from longtail.checkpoint import files, manifest
 from longtail.checkpoint.files import File
 from longtail.core.errors import StorageError
-from longtail.embeddings.holdings import Disk
+from longtail.embeddings.shards import Disk
 from longtail.stores.backing import engine_named
 from longtail.stores.disk import link_or_copy, sync
 

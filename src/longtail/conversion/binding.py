@@ -63,15 +63,15 @@ class Binding:
     def _save(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
         table = self.weight.table
         del state[prefix + self._switch]
-        if not (self._is_replaced(module) or table.embeddings._is_streamed):
-            state[prefix + self._name] = table.embeddings._live_weights(table.index)
+        if not (self._is_replaced(module) or table.embeddings.is_streamed):
+            state[prefix + self._name] = table.embeddings.live_weights(table.index)
 
     def _load(self, module: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
         """`state` is torch's own copy, and `reports` end with its three lists of faults."""
         *_, missing, _, errors = reports
         table, key = self.weight.table, prefix + self._name
         state[prefix + self._switch] = table.switch
-        if self._is_replaced(module) or table.embeddings._is_streamed:
+        if self._is_replaced(module) or table.embeddings.is_streamed:
             return
         if key not in state:
             missing.append(key)

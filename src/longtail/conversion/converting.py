@@ -81,8 +81,7 @@ def convert(
     bound = {key: bind(*own) for key, own in distinct.items()}
     for module, name, parameter, _ in places:
         Binding(module, name, bound[id(parameter)])
-    embeddings._is_behind_model = embeddings.optimizer._holds_state = True
-    embeddings._engine.pending.watches_marker = not sharded  # DDP writes to the marker's gradient.
+    embeddings.stand_behind_model(watches_marker=not sharded)  # DDP writes to the marker's gradient.
     next(iter(modules.values())).add_module(_CHILD, embeddings.train(model.training))
     return embeddings
 
@@ -171,9 +170,9 @@ def _overlap(weight: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _fill(embeddings: Embeddings | ShardedEmbeddings, modules: Mapping[str, TorchTable]) -> None:
-    trained = {own.table.name for own in embeddings._holdings() if own.step}
+    trained = {own.table.name for own in embeddings.local_shards() if own.step}
     if isinstance(embeddings, ShardedEmbeddings):
-        trained = trained.union(*embeddings._engine.wire.share(list(trained)))
+        trained = trained.union(*embeddings.comm.share(list(trained)))
     if lost := [name for name in modules if name in trained and not modules[name].weight.is_meta]:
         raise InputError(
             f"The folder of table {lost[0]!r} holds trained rows, which the model's weights would "

@@ -15,8 +15,8 @@ from longtail.core.table import Pooling
 from longtail.distributed.sharded import ShardedEmbeddings
 from longtail.embeddings import adoption
 from longtail.embeddings.base import TableModule
-from longtail.embeddings.holdings import ROWS_AT_ONCE, Holding
 from longtail.embeddings.selection import DIRECT
+from longtail.embeddings.shards import ROWS_AT_ONCE, LocalShard
 from longtail.kernels.memory import device_memory
 
 MANY_ROWS = 100_000
@@ -30,13 +30,13 @@ class ConvertedTable:
         assert table.rows is not None
         self.embeddings, self.index, self.name = embeddings, index, table.name
         self.shape = table.rows, table.dim
-        self.switch = embeddings._new_switch(index, trains, table.dtype)
+        self.switch = embeddings.new_switch(index, trains, table.dtype)
         self._is_sharded = isinstance(embeddings, ShardedEmbeddings)
-        cache = None if self._is_sharded else self.holdings()[0].stats().cache
+        cache = None if self._is_sharded else self.shards()[0].stats().cache
         self._rows_at_once = cache.capacity if cache else table.rows
 
-    def holdings(self) -> list[Holding]:
-        return [own for own in self.embeddings._holdings() if own.table.name == self.name]
+    def shards(self) -> list[LocalShard]:
+        return [own for own in self.embeddings.local_shards() if own.table.name == self.name]
 
     def embedding(self, ids: Tensor, padding_idx: int | None) -> Tensor:
         if padding_idx is None:
@@ -75,7 +75,7 @@ class ConvertedTable:
         values = as_id_tensor(ids.reshape(-1), f"The ids for module {self.name!r}")
         bags = Ids([DIRECT], values, offsets, None if weights is None else weights.reshape(-1))
         return self._tied(
-            self.embeddings._pool_bags(self.index, mode, bags, padding_idx, self.switch.dtype)
+            self.embeddings.pool_bags(self.index, mode, bags, padding_idx, self.switch.dtype)
         )
 
     def all_rows(self) -> Tensor:
@@ -100,13 +100,13 @@ class ConvertedTable:
 
     def load(self, weights: Tensor) -> None:
         """Leaves the rule's state as it is, as loading a model leaves its optimizer's."""
-        holdings = self.holdings()
+        shards = self.shards()
 
         def write(ids: Tensor, rows: Tensor) -> None:
-            for holding in holdings:
-                owned = holding.owns(ids)
-                columns = rows.narrow(1, holding.first_column, holding.layout.dim)
-                holding.write(ids[owned], {**holding.read(ids[owned]), WEIGHT: columns[owned]})
+            for shard in shards:
+                owned = shard.owns(ids)
+                columns = rows.narrow(1, shard.first_column, shard.layout.dim)
+                shard.write(ids[owned], {**shard.read(ids[owned]), WEIGHT: columns[owned]})
 
         adoption.in_pieces(weights, write)
 
@@ -127,7 +127,7 @@ class ConvertedTable:
         )
 
     def _rows(self, ids: Tensor, padding_id: int | None) -> Tensor:
-        return self._tied(self.embeddings._rows_of(self.name, ids, padding_id, self.switch.dtype))
+        return self._tied(self.embeddings.rows_of(self.name, ids, padding_id, self.switch.dtype))
 
     def _tied(self, rows: Tensor) -> Tensor:
         """DDP waits for a gradient of every parameter, the empty switch included."""

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from longtail.core.ids import Ids, as_ids
+from longtail.distributed.communicator import Call, Communicator
 from longtail.distributed.links import Links
-from longtail.distributed.wire import Call, Wire
 from longtail.embeddings.router import positions_of
 from longtail.embeddings.selection import Selection
 from longtail.kernels import faults
@@ -19,7 +19,7 @@ from longtail.kernels.cpu import buckets, threads
 from longtail.kernels.cpu.backend import checked_offsets
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.memory import CPU, address_of
-from longtail.kernels.routing import Reading
+from longtail.kernels.routing import TableRead
 
 _COST_OF_AN_ID = 8
 _MOST_PREFETCHES = 4
@@ -70,26 +70,26 @@ class Dispatch:
         first, offsets = self.positions[feature] * self.batch_size, self.offsets.numpy()
         return slice(int(offsets[first]), int(offsets[first + self.batch_size]))
 
-    def send(self, wire: Wire, padded_size: int) -> None:
+    def send(self, comm: Communicator, padded_size: int) -> None:
         """Collective. Batches are padded with empty bags to the largest of any rank."""
         links, lengths = self.links, self._lengths
-        own_count = len(links.to[wire.rank])
+        own_count = len(links.to[comm.rank])
         if padded_size > self.batch_size:
             lengths = torch.nn.functional.pad(lengths, (0, padded_size - self.batch_size))
         sizes_out = (np.diff(links.bounds) * padded_size).tolist()
-        lengths = wire.send(lengths, sizes_out, [own_count * padded_size] * wire.size).wait()
+        lengths = comm.send(lengths, sizes_out, [own_count * padded_size] * comm.size).wait()
         self.padded_size = padded_size
         self.offsets_in = lengths.new_zeros(len(lengths) + 1, dtype=torch.int64)
         torch.cumsum(lengths, 0, out=self.offsets_in[1:])
-        first_bags = torch.arange(wire.size * own_count + 1, device=wire.device) * padded_size
+        first_bags = torch.arange(comm.size * own_count + 1, device=comm.device) * padded_size
         self.bounds_in = self.offsets_in[first_bags].cpu().numpy()
         """Where the ids of each of this rank's links start, for one sender after another."""
-        counts_in = np.diff(self.bounds_in).reshape(wire.size, own_count)
+        counts_in = np.diff(self.bounds_in).reshape(comm.size, own_count)
         self.ids_out, self.ids_in = self._by_rank(self.counts), counts_in.sum(axis=1).tolist()
-        own_widths = links.sequence_widths[links.bounds[wire.rank] : links.bounds[wire.rank + 1]]
+        own_widths = links.sequence_widths[links.bounds[comm.rank] : links.bounds[comm.rank + 1]]
         self.sequences_asked = self._by_rank(self.counts * links.sequence_widths)
         self.sequences_answered = (counts_in @ own_widths).tolist()
-        self.arrival = wire.send(self._sent, self.ids_out, self.ids_in)
+        self.arrival = comm.send(self._sent, self.ids_out, self.ids_in)
 
     def _by_rank(self, counts: np.ndarray) -> list[int]:
         return np.diff(np.append(0, counts.cumsum())[self.links.bounds]).tolist()  # type: ignore[no-any-return]
@@ -120,8 +120,10 @@ class Dispatch:
 class Dispatcher:
     """Keeps the ranks in step, and remembers the batches that are already on their way."""
 
-    def __init__(self, links_for: Callable[[tuple[Reading, ...]], Links], wire: Wire) -> None:
-        self._links_for, self._wire = links_for, wire
+    def __init__(
+        self, links_for: Callable[[tuple[TableRead, ...]], Links], comm: Communicator
+    ) -> None:
+        self._links_for, self._comm = links_for, comm
         self._prefetched: list[Dispatch] = []
         self.held_errors: list[Exception] = []
         """The next batch raises them, on every rank."""
@@ -144,7 +146,7 @@ class Dispatcher:
         self, selection: Selection, batch: object, call: Call, mode: int, earlier: list[Dispatch]
     ) -> tuple[Dispatch, bool, bool]:
         links = self._links_for(selection.readings)
-        with self._wire.together(call, 4 * links.digest + mode) as meeting:
+        with self._comm.together(call, 4 * links.digest + mode) as meeting:
             if self.held_errors:
                 raise self.held_errors.pop()
             ids = as_ids(batch)
@@ -162,5 +164,5 @@ class Dispatcher:
         if common := functools.reduce(operator.and_, masks):
             dispatch = earlier.pop((common & -common).bit_length() - 1)
         else:
-            dispatch.send(self._wire, max(sizes))
+            dispatch.send(self._comm, max(sizes))
         return dispatch, any(weighted), any(learning)

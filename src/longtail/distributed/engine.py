@@ -17,18 +17,18 @@ from longtail.core.errors import InputError, PeerError
 from longtail.core.ids import as_ids
 from longtail.core.table import Table
 from longtail.distributed.assembly import Assembly
+from longtail.distributed.communicator import Communicator, Scratch
 from longtail.distributed.dispatch import Dispatch, Dispatcher
 from longtail.distributed.host import ShardHost
 from longtail.distributed.links import Links, Shards
 from longtail.distributed.placement import Storages, local_table
 from longtail.distributed.replicas import Replicas
 from longtail.distributed.row_sums import RowSums
-from longtail.distributed.wire import Scratch, Wire
 from longtail.embeddings.engine import refuse_state_behind_a_cache
-from longtail.embeddings.holdings import Holding
 from longtail.embeddings.operator import Operator
 from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients, Waiting
 from longtail.embeddings.selection import Selection
+from longtail.embeddings.shards import LocalShard
 from longtail.kernels.routing import Outputs
 from longtail.planner import Plan
 from longtail.rules.program import trace
@@ -71,44 +71,44 @@ class ShardedEngine:
         rules: Sequence[Rule | None],
         plan: Plan,
         seed: int,
-        wire: Wire,
+        comm: Communicator,
         exchange_dtype: torch.dtype,
         ssd: str | os.PathLike[str] | None,
     ) -> None:
-        self.tables, self.rules, self.wire = tuple(tables), tuple(rules), wire
-        self._dtype, self._shards = exchange_dtype, Shards.of(tables, plan, wire.rank)
+        self.tables, self.rules, self.comm = tuple(tables), tuple(rules), comm
+        self._dtype, self._shards = exchange_dtype, Shards.of(tables, plan, comm.rank)
         named = {table.name: table for table in tables}
         rule_of = dict(zip(named, rules, strict=True))
         ssd_engine = plan.topology.ssd_engine
         self._host: ShardHost | None = None
         self._replicas: Replicas | None = None
-        self.holdings: list[Holding] = []
+        self.local_shards: list[LocalShard] = []
         self._copies: dict[str, list[tuple[Operator, int]]] = defaultdict(list)
         with torch.inference_mode(False):
-            self.pending = PendingGradients(wire.device, any(rules))
+            self.pending = PendingGradients(comm.device, any(rules))
         try:
-            if shards := self._shards.by_rank[wire.rank]:
-                storages = Storages(shards, named, rule_of, ssd, f"rank-{wire.rank}", ssd_engine)
-                self._host = ShardHost(shards, named, rule_of, storages, seed, wire)
+            if shards := self._shards.by_rank[comm.rank]:
+                storages = Storages(shards, named, rule_of, ssd, f"rank-{comm.rank}", ssd_engine)
+                self._host = ShardHost(shards, named, rule_of, storages, seed, comm)
                 self._hold(self._host.operator, named, is_primary=True)
             if shards := self._shards.replicas:
-                storages = Storages(shards, named, rule_of, ssd, f"replica-{wire.rank}", ssd_engine)
+                storages = Storages(shards, named, rule_of, ssd, f"replica-{comm.rank}", ssd_engine)
                 own = [local_table(named[shard.table], shard, storages)[0] for shard in shards]
-                self._replicas = Replicas(own, [rule_of[table.name] for table in own], seed, wire)
-                self._hold(self._replicas.operator, named, is_primary=wire.rank == 0)
+                self._replicas = Replicas(own, [rule_of[table.name] for table in own], seed, comm)
+                self._hold(self._replicas.operator, named, is_primary=comm.rank == 0)
         except BaseException:
             self.close()
             raise
         self._row_sums = self._new_row_sums()
-        links_for = functools.partial(Links, self.tables, self._shards, wire.rank)
-        self._dispatcher = Dispatcher(functools.lru_cache(_SELECTIONS_REMEMBERED)(links_for), wire)
-        self._answered, self._asked = (Scratch(exchange_dtype, wire.device) for _ in range(2))
+        links_for = functools.partial(Links, self.tables, self._shards, comm.rank)
+        self._dispatcher = Dispatcher(functools.lru_cache(_SELECTIONS_REMEMBERED)(links_for), comm)
+        self._answered, self._asked = (Scratch(exchange_dtype, comm.device) for _ in range(2))
         self._trips, self._is_closed = itertools.count(), False
 
     def prefetch(self, selection: Selection, batch: object) -> None:
         self.check()
         dispatch = self._dispatcher.prefetch(selection, batch)
-        if self._host is not None and dispatch.links.to[self.wire.rank]:
+        if self._host is not None and dispatch.links.to[self.comm.rank]:
             try:
                 self._host.prefetch(dispatch)
             except PeerError:
@@ -129,18 +129,18 @@ class ShardedEngine:
                 sent = weights.detach().float()[dispatch.origins]
             else:
                 sent = self.pending.probe.new_ones(sum(dispatch.ids_out))
-            arrived = self.wire.send(sent, dispatch.ids_out, dispatch.ids_in).wait()
-        assembly = Assembly(dispatch, self.wire.device)
+            arrived = self.comm.send(sent, dispatch.ids_out, dispatch.ids_in).wait()
+        assembly = Assembly(dispatch, self.comm.device)
         return Trip(next(self._trips), dispatch, assembly, training, weights_learn), arrived
 
     def finish(self, trip: Trip, weights: Tensor | None, arrived: Tensor | None) -> Outputs:
         """Answers all ranks' ids, and gathers the answers to this rank's."""
         dispatch = trip.dispatch
-        nothing = torch.empty(0, dtype=self._dtype, device=self.wire.device)
+        nothing = torch.empty(0, dtype=self._dtype, device=self.comm.device)
         answers, replicas = Outputs(nothing, nothing), Outputs(nothing.float(), nothing.float())
         dispatch.arrival.wait()
-        with self.wire.together("forward"):
-            if self._host is not None and dispatch.links.to[self.wire.rank]:
+        with self.comm.together("forward"):
+            if self._host is not None and dispatch.links.to[self.comm.rank]:
                 trip.hosted = self._host.resolve(dispatch, arrived)
                 answers = self._host.pool(trip.hosted, self._answered, trip.training)
             if self._replicas is not None and dispatch.links.to[-1]:
@@ -161,14 +161,14 @@ class ShardedEngine:
         `grads` is `None` where this rank's loss did not use the lookup.
         """
         self.check()
-        wire, host, dispatch = self.wire, self._host, trip.dispatch
+        comm, host, dispatch = self.comm, self._host, trip.dispatch
         replicas_train = trip.replicated is not None and trip.replicated.batch.routing.trains.any()
         replicas = self._replicas if tables_learn and replicas_train else None
-        with wire.together("backward", 2 * trip.number + tables_learn) as meeting:
+        with comm.together("backward", 2 * trip.number + tables_learn) as meeting:
             meeting.own = [grads is not None]
             grads = grads or trip.assembly.with_zeros()
             asked = self._asked.take(sum(trip.assembly.pooled_sizes))
-            answered = self._answered.take(wire.size * trip.assembly.own_size)
+            answered = self._answered.take(comm.size * trip.assembly.own_size)
             others, own = self._apart(trip, answered)
             sent, replica_grads = trip.assembly.scatter(grads, asked, own)
             if replicas is not None and trip.replicated is not None:
@@ -180,7 +180,7 @@ class ShardedEngine:
 
         health, weight_grad = self.pending.new_health(), None
         gradients = [(_Source(None), health.new_empty(0))]
-        with wire.together("backward") as meeting:
+        with comm.together("backward") as meeting:
             if trip.weights_learn:
                 hosted, weight_grad = self._weight_gradients(trip, arrived, replica_grads)
             if tables_learn and host is not None and trip.hosted is not None:
@@ -191,9 +191,9 @@ class ShardedEngine:
                 gradients.append((_Source(replicas.operator, lookup), packed))
             meeting.own = [math.isnan(health.item())]
         if weight_grad is not None:
-            returned = wire.send(hosted, dispatch.ids_in, dispatch.ids_out).wait()
+            returned = comm.send(hosted, dispatch.ids_in, dispatch.ids_out).wait()
             if dispatch.origins is not None:
-                weight_grad.index_put_((dispatch.origins.to(wire.device),), returned, True)
+                weight_grad.index_put_((dispatch.origins.to(comm.device),), returned, True)
         if not tables_learn:
             return None, weight_grad
         # An overflow anywhere has to skip the step everywhere, and lower every rank's loss scale.
@@ -209,10 +209,10 @@ class ShardedEngine:
 
     def give_rule(self, table: int, rule: Rule) -> None:
         copies = self._copies[self.tables[table].name]
-        with self.wire.together("set_trainable", table):
+        with self.comm.together("set_trainable", table):
             for operator, index in copies:
                 refuse_state_behind_a_cache(operator.tables[index])
-        with self.wire.together("set_trainable", table):
+        with self.comm.together("set_trainable", table):
             for operator, index in copies:
                 operator.give_rule(index, rule)
         self.rules = (*self.rules[:table], rule, *self.rules[table + 1 :])
@@ -225,30 +225,30 @@ class ShardedEngine:
             return 0.0
 
         self.check()
-        with self.wire.together("clip_grad_norm_", len(waiting)) as meeting:
+        with self.comm.together("clip_grad_norm_", len(waiting)) as meeting:
             norms = np.array([own(self._host), own(self._replicas)])
             meeting.own = norms.view(np.int64).tolist()
         hosted, replicated = np.array(meeting.numbers, np.int64).view(np.float64).tolist()
-        total = (sum(hosted) + replicated[0]) / self.wire.size**2
-        return torch.tensor(total, dtype=torch.float64, device=self.wire.device)
+        total = (sum(hosted) + replicated[0]) / self.comm.size**2
+        return torch.tensor(total, dtype=torch.float64, device=self.comm.device)
 
     def before_step(self) -> None:
         """With nothing to apply the optimizer skips `step`, while others may be in backward."""
         if not (self._is_closed or self.pending.waiting(warn=True)):
-            self.wire.agree("step with no gradient")
+            self.comm.agree("step with no gradient")
 
     def step(self, waiting: Waiting, scale: Tensor, raises: bool) -> None:
         self.check()
-        wire, host, stages = self.wire, self._host, self._row_sums.stages
-        scale = scale / wire.size
+        comm, host, stages = self.comm, self._host, self._row_sums.stages
+        scale = scale / comm.size
         hosted = [(own.lookup, own.bounds) for own, _ in waiting if own.bounds is not None]
         spans = host.spans(hosted) if host is not None and stages else []
 
         def add_sums(sums: Tensor, stage: int) -> None:
-            wire.agree("step", len(waiting))
+            comm.agree("step", len(waiting))
             self._row_sums.add(sums, stage, spans)
 
-        with wire.together("step", len(waiting)):
+        with comm.together("step", len(waiting)):
             if host is None or not hosted:
                 for stage in range(1, stages + 1):
                     add_sums(scale.new_empty(0, 0), stage)
@@ -267,7 +267,7 @@ class ShardedEngine:
     def check(self) -> None:
         if self._is_closed:
             raise InputError("These embeddings were closed; build them again to use them.")
-        if self.wire.step_failed:
+        if self.comm.step_failed:
             raise PeerError(
                 "A step did not finish on every rank, so these tables' shards may no longer belong "
                 "together. Build them again, and load a checkpoint."
@@ -278,7 +278,7 @@ class ShardedEngine:
 
     def close(self) -> None:
         owners = [owner for owner in (self._host, self._replicas) if owner is not None]
-        self._is_closed, self._host, self._replicas, self.holdings = True, None, None, []
+        self._is_closed, self._host, self._replicas, self.local_shards = True, None, None, []
         self._copies.clear()
         self.pending.drop()
         for owner in owners:
@@ -290,30 +290,30 @@ class ShardedEngine:
     def _new_row_sums(self) -> RowSums:
         rules = zip(self.tables, self.rules, strict=True)
         programs = {table.name: trace(rule) for table, rule in rules if rule is not None}
-        return RowSums(self._shards.by_rank, programs, self.wire)
+        return RowSums(self._shards.by_rank, programs, self.comm)
 
     def _hold(self, operator: Operator, named: dict[str, Table], is_primary: bool) -> None:
         for index, table in enumerate(operator.tables):
-            self.holdings.append(Holding(operator, index, named[table.name], is_primary))
+            self.local_shards.append(LocalShard(operator, index, named[table.name], is_primary))
             self._copies[table.name].append((operator, index))
 
     def _apart(self, trip: Trip, answered: Tensor) -> Sequence[Tensor]:
         """This rank's pooled answers to the other ranks, and to itself."""
         own = trip.assembly.own_size
-        return answered.view(-1).split_with_sizes([own * (self.wire.size - 1), own])
+        return answered.view(-1).split_with_sizes([own * (self.comm.size - 1), own])
 
     def _carry(self, trip: Trip, outputs: Outputs, into: Tensor, to_askers: bool) -> Outputs:
         """Carries answers to the ranks that asked, or their gradients the other way."""
-        dispatch, wire = trip.dispatch, self.wire
-        answered = [trip.assembly.own_size * (rank != wire.rank) for rank in range(wire.size)]
+        dispatch, comm = trip.dispatch, self.comm
+        answered = [trip.assembly.own_size * (rank != comm.rank) for rank in range(comm.size)]
         pooled = answered, trip.assembly.pooled_sizes
         sequences = dispatch.sequences_answered, dispatch.sequences_asked
         direction = 1 if to_askers else -1
         sizes_out, sizes_in = pooled[::direction]
-        arrival = wire.send(outputs.pooled, sizes_out, sizes_in, into)
+        arrival = comm.send(outputs.pooled, sizes_out, sizes_in, into)
         if dispatch.links.has_sequences:
             sizes_out, sizes_in = sequences[::direction]
-            arrived = wire.send(outputs.sequences, sizes_out, sizes_in).wait()
+            arrived = comm.send(outputs.sequences, sizes_out, sizes_in).wait()
             outputs = outputs._replace(sequences=arrived)
         return outputs._replace(pooled=arrival.wait())
 
@@ -321,7 +321,7 @@ class ShardedEngine:
         self, trip: Trip, arrived: Outputs, replica_grads: Outputs
     ) -> tuple[Tensor, Tensor]:
         """For the weights that came here, and for this rank's own as far as replicas used them."""
-        hosted = torch.empty(0, dtype=torch.float32, device=self.wire.device)
+        hosted = torch.empty(0, dtype=torch.float32, device=self.comm.device)
         if self._host is not None and trip.hosted is not None:
             hosted = self._host.operator.weight_gradient(trip.hosted, arrived, trip.training)
         if self._replicas is None or trip.replicated is None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from longtail.core.table import Table
+from longtail.distributed.communicator import Communicator, Scratch
 from longtail.distributed.dispatch import Dispatch
 from longtail.distributed.links import Links
 from longtail.distributed.placement import Storages, local_table
-from longtail.distributed.wire import Scratch, Wire
 from longtail.embeddings.operator import Operator
 from longtail.kernels.routing import SEQUENCE, SUM, Outputs, Routing
 from longtail.planner import Shard
@@ -31,14 +31,14 @@ class ShardHost:
         rules: Mapping[str, Rule | None],
         storages: Storages,
         seed: int,
-        wire: Wire,
+        comm: Communicator,
     ) -> None:
         own, blocks = zip(
             *(local_table(tables[shard.table], shard, storages) for shard in shards), strict=True
         )
-        self.operator = Operator(own, [rules[s.table] for s in shards], seed, wire.device, blocks)
+        self.operator = Operator(own, [rules[s.table] for s in shards], seed, comm.device, blocks)
         self._routing = functools.lru_cache(_SHAPES_REMEMBERED + len(tables))(
-            functools.partial(_routing, own, shards, wire)
+            functools.partial(_routing, own, shards, comm)
         )
 
     def resolve(self, dispatch: Dispatch, weights: Tensor | None) -> Lookup:
@@ -77,22 +77,26 @@ class ShardHost:
 
 
 def _routing(
-    tables: Sequence[Table], shards: Sequence[Shard], wire: Wire, links: Links, batch_size: int
+    tables: Sequence[Table],
+    shards: Sequence[Shard],
+    comm: Communicator,
+    links: Links,
+    batch_size: int,
 ) -> Routing:
     """This rank's own pooled answers come last, so that the others' can travel without them."""
     numbers = {id(shard): number for number, shard in enumerate(shards)}
     readings = []
-    for at, shard in links.to[wire.rank]:
+    for at, shard in links.to[comm.rank]:
         reading = links.features[at].reading._replace(table=numbers[id(shard)])
         readings += [
             reading._replace(pooling=SUM) if at in links.split_means else reading
-        ] * wire.size
-    positions = np.arange(len(readings)).reshape(wire.size, -1).T.ravel()
+        ] * comm.size
+    positions = np.arange(len(readings)).reshape(comm.size, -1).T.ravel()
     routing = Routing(
-        tables, tuple(readings), positions.tolist(), batch_size, wire.device, wire.size
+        tables, tuple(readings), positions.tolist(), batch_size, comm.device, comm.size
     )
-    routes, senders = routing.routes, positions // (len(positions) // wire.size)
-    places = np.where(senders == wire.rank, wire.size - 1, senders - (senders > wire.rank))
+    routes, senders = routing.routes, positions // (len(positions) // comm.size)
+    places = np.where(senders == comm.rank, comm.size - 1, senders - (senders > comm.rank))
     moves = (places - senders) * batch_size * routing.pooled_width
     routes["output"] += np.where(routes["pooling"] == SEQUENCE, 0, moves)
     routing.device_routes.copy_(torch.from_numpy(routes.view(np.int64).reshape(len(routes), -1)))

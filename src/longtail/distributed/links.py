@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from longtail.core.table import Table
+from longtail.distributed.communicator import digest
 from longtail.distributed.strips import Strip, Strips
-from longtail.distributed.wire import digest
 from longtail.kernels.cpu.buckets import FEATURE
-from longtail.kernels.routing import MEAN, SEQUENCE, Reading
+from longtail.kernels.routing import MEAN, SEQUENCE, TableRead
 from longtail.planner import Plan, Shard
 
 
-class Feature(NamedTuple):
-    reading: Reading
+class LinkedFeature(NamedTuple):
+    reading: TableRead
     table: Table
     column: int
     """Where a pooled feature starts in the module's output."""
@@ -57,13 +57,13 @@ class Links:
     """
 
     def __init__(
-        self, tables: Sequence[Table], shards: Shards, rank: int, readings: tuple[Reading, ...]
+        self, tables: Sequence[Table], shards: Shards, rank: int, readings: tuple[TableRead, ...]
     ) -> None:
-        self.features: list[Feature] = []
+        self.features: list[LinkedFeature] = []
         self.rank, self.pooled_width, self.digest = rank, 0, digest(readings)
         numbers: dict[str, list[int]] = {table.name: [] for table in tables}
         for reading in readings:
-            feature = Feature(reading, tables[reading.table], self.pooled_width)
+            feature = LinkedFeature(reading, tables[reading.table], self.pooled_width)
             numbers[feature.table.name].append(len(self.features))
             self.features.append(feature)
             self.pooled_width += feature.table.dim * feature.is_pooled

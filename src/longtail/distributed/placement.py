@@ -12,7 +12,7 @@ from longtail.core.block import Block
 from longtail.core.errors import CapacityError, InputError, StorageError
 from longtail.core.storage import SSD, HostMemory, SsdEngine, Storage
 from longtail.core.table import Table
-from longtail.distributed.wire import Wire
+from longtail.distributed.communicator import Communicator
 from longtail.kernels.catalog import signature_of
 from longtail.kernels.memory import device_memory
 from longtail.planner import Constraint, Plan, Shard, Topology, Workload, plan
@@ -22,15 +22,15 @@ _ASSUMED_BATCH = 1024
 _NO_LIMIT = 1 << 62
 
 
-def topology_of(wire: Wire) -> Topology:
+def topology_of(comm: Communicator) -> Topology:
     """Collective."""
-    memory = min(device_memory(wire.device), _NO_LIMIT)
-    hosts, memories = zip(*wire.share((socket.gethostname(), int(memory))), strict=True)
+    memory = min(device_memory(comm.device), _NO_LIMIT)
+    hosts, memories = zip(*comm.share((socket.gethostname(), int(memory))), strict=True)
     per_host = hosts.count(hosts[0])
     if hosts != tuple(host for host in dict.fromkeys(hosts) for _ in range(per_host)):
         per_host = 1  # Uneven hosts: no two ranks are taken to be neighbours.
-    sharing = max(map(hosts.count, hosts)) if wire.device.type == "cpu" else 1
-    return Topology(wire.size // per_host, per_host, wire.device, min(memories) // sharing)
+    sharing = max(map(hosts.count, hosts)) if comm.device.type == "cpu" else 1
+    return Topology(comm.size // per_host, per_host, comm.device, min(memories) // sharing)
 
 
 def plan_for(tables: Sequence[Table], rule: Rule | None, topology: Topology) -> Plan:

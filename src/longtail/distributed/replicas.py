@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from longtail.core.table import Table, Uniform
+from longtail.distributed.communicator import Communicator
 from longtail.distributed.dispatch import Dispatch
-from longtail.distributed.wire import Wire
 from longtail.embeddings.operator import Operator
 from longtail.kernels.catalog import MAX_SLOTS
-from longtail.kernels.routing import SEQUENCE, UNDECLARED, Outputs, Reading
+from longtail.kernels.routing import SEQUENCE, UNDECLARED, Outputs, TableRead
 from longtail.rules import SGD, Rule
 from longtail.stores.store import Lookup
 
@@ -36,20 +36,20 @@ class Summed(NamedTuple):
 
 class Replicas:
     def __init__(
-        self, tables: Sequence[Table], rules: Sequence[Rule | None], seed: int, wire: Wire
+        self, tables: Sequence[Table], rules: Sequence[Rule | None], seed: int, comm: Communicator
     ) -> None:
-        self._wire = wire
+        self._comm = comm
         self._numbers = {table.name: number for number, table in enumerate(tables)}
-        self.operator = Operator(tables, rules, seed, wire.device)
+        self.operator = Operator(tables, rules, seed, comm.device)
         # Empty tables of zeros: one step of SGD leaves each distinct row's summed gradient in them.
         blank = [Table(table.name, table.dim, init=Uniform(0, 0)) for table in tables]
-        self._sums = Operator(blank, [SGD(1.0)] * len(blank), 0, wire.device)
+        self._sums = Operator(blank, [SGD(1.0)] * len(blank), 0, comm.device)
 
     def resolve(self, dispatch: Dispatch, weights: Tensor | None) -> Lookup:
         return self._resolve(self.operator, dispatch, weights)
 
     def sum_by_row(self, dispatch: Dispatch, weights: Tensor | None, grads: Outputs) -> RankSums:
-        sums, device = self._sums, self._wire.device
+        sums, device = self._sums, self._comm.device
         lookup = self._resolve(sums, dispatch, weights)
         # What is not finite travels on, and is found on every rank.
         one = torch.ones(1, dtype=torch.float32, device=device)
@@ -66,7 +66,7 @@ class Replicas:
 
     def share(self, own: RankSums) -> Summed:
         """Collective. Every rank gets the same gradient, so the replicas stay the same."""
-        counts = self._wire.gather([len(ids) for ids in own.ids])
+        counts = self._comm.gather([len(ids) for ids in own.ids])
         dims = [self._sums.tables[index].dim for index in own.tables]
         sizes = [[count * dim for count, dim in zip(rank, dims, strict=True)] for rank in counts]
         ids, rows = self._from_all(own.ids, counts), self._from_all(own.rows, sizes)
@@ -75,7 +75,7 @@ class Replicas:
     def pack(self, summed: Summed, health: Tensor) -> tuple[Lookup, Tensor]:
         """The ranks' gradients come in as a batch of one sample, with a sequence for each table."""
         operator, (tables, ids, rows, counts) = self.operator, summed
-        readings = tuple(Reading(table, UNDECLARED, SEQUENCE, True) for table in tables)
+        readings = tuple(TableRead(table, UNDECLARED, SEQUENCE, True) for table in tables)
         offsets = torch.tensor([0, *map(sum, zip(*counts, strict=True))], device="cpu").cumsum(0)
         positions = tuple(range(len(tables)))
         routing = operator.router.route_by_position(readings, positions, 1, offsets, len(ids))
@@ -94,8 +94,8 @@ class Replicas:
 
     def _from_all(self, parts: list[Tensor], sizes: list[list[int]]) -> Tensor:
         """Every rank's parts, table by table."""
-        wire, own = self._wire, torch.cat(parts)
-        arrival = wire.send(own.repeat(wire.size), [len(own)] * wire.size, list(map(sum, sizes)))
+        comm, own = self._comm, torch.cat(parts)
+        arrival = comm.send(own.repeat(comm.size), [len(own)] * comm.size, list(map(sum, sizes)))
         pieces = arrival.wait().split_with_sizes([size for rank in sizes for size in rank])
         return torch.cat(
             [piece for table in range(len(parts)) for piece in pieces[table :: len(parts)]]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.distributed.wire import Wire
+from longtail.distributed.communicator import Communicator
 from longtail.planner import Shard
 from longtail.rules.program import Program
 
@@ -16,9 +16,9 @@ class RowSums:
     """`shards` are each rank's, and `programs` belong to the tables that train."""
 
     def __init__(
-        self, shards: Sequence[Sequence[Shard]], programs: Mapping[str, Program], wire: Wire
+        self, shards: Sequence[Sequence[Shard]], programs: Mapping[str, Program], comm: Communicator
     ) -> None:
-        self._wire, self._programs = wire, programs
+        self._comm, self._programs = comm, programs
         peers = defaultdict(list)
         for shard in (shard for own in shards for shard in own if shard.table in programs):
             peers[shard.table, shard.part].append(shard)
@@ -26,7 +26,7 @@ class RowSums:
         self.stages = max((programs[table].stages for table, _ in split), default=0)
         self._own = {
             index: shard
-            for index, shard in enumerate(shards[wire.rank])
+            for index, shard in enumerate(shards[comm.rank])
             if (shard.table, shard.part) in split
         }
         self._pairs = [
@@ -57,11 +57,11 @@ class RowSums:
 
         leaving = sorted(self._pairs, key=lambda pair: (pair[2].rank, route(pair[1], pair[2])))
         coming = sorted(self._pairs, key=lambda pair: (pair[2].rank, route(pair[2], pair[1])))
-        sizes = [0] * self._wire.size
+        sizes = [0] * self._comm.size
         for index, _, peer in leaving:
             sizes[peer.rank] += len(parts[index])
         sent = torch.cat([flat[:0], *(parts[index] for index, _, _ in leaving)])
-        received = self._wire.send(sent, sizes, sizes).wait()
+        received = self._comm.send(sent, sizes, sizes).wait()
         pieces = received.split_with_sizes([len(parts[index]) for index, _, _ in coming])
 
         # In the order of the columns, so that every shard gets the same bits.

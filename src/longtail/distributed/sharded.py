@@ -16,14 +16,14 @@ from longtail.core.errors import InputError
 from longtail.core.ids import Ids, as_ids
 from longtail.core.table import Table
 from longtail.distributed import ddp, row_access
+from longtail.distributed.communicator import Communicator, communicator_for, digest
 from longtail.distributed.engine import ShardedEngine, Trip
 from longtail.distributed.placement import explaining_folders, plan_for, topology_of
-from longtail.distributed.wire import Wire, digest, wire_for
 from longtail.embeddings import declaration, pruning
 from longtail.embeddings.base import TableModule
-from longtail.embeddings.holdings import Holding
-from longtail.embeddings.output import Bags, Embedded
+from longtail.embeddings.output import BagOffsets, Embedded
 from longtail.embeddings.selection import DIRECT, Selection
+from longtail.embeddings.shards import LocalShard
 from longtail.planner import Plan
 from longtail.rules.rule import Rule
 from longtail.stores.store import TableStats
@@ -58,8 +58,8 @@ class ShardedEmbeddings(TableModule):
         ssd: str | os.PathLike[str] | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
-        wire = wire_for(process_group, declaration.checked_device(device))
-        with wire.together("the constructor"):
+        comm = communicator_for(process_group, declaration.checked_device(device))
+        with comm.together("the constructor"):
             checked = declaration.checked_tables(tables)
             rules, seed = declaration.rules_of(checked, rule), declaration.checked_seed(seed)
             output_dtype = declaration.checked_output_dtype(output_dtype)
@@ -76,7 +76,7 @@ class ShardedEmbeddings(TableModule):
                     f"The plan is a {type(plan).__name__}; make one with longtail.plan."
                 )
         _require_agreement(
-            wire,
+            comm,
             # A folder's path may differ from host to host.
             tables=[(dataclasses.replace(t, storage=None), type(t.storage)) for t in checked],
             rules=rules,
@@ -85,21 +85,21 @@ class ShardedEmbeddings(TableModule):
             dtypes=exchange_dtype,
         )
         if plan is None:
-            topology = topology_of(wire)
-            with wire.together("the constructor"):
+            topology = topology_of(comm)
+            with comm.together("the constructor"):
                 plan = plan_for(checked, rule, topology)
             # Hosts with different versions of the planner may have made different plans.
-            _require_agreement(wire, plans=plan.shards)
+            _require_agreement(comm, plans=plan.shards)
         # If another rank fails, this one lets go of its folders, so that all can try again.
         with contextlib.ExitStack() as on_failure:
-            with wire.together("the constructor"):
-                plan.check(checked, wire.size)
+            with comm.together("the constructor"):
+                plan.check(checked, comm.size)
                 with explaining_folders(ssd):
-                    engine = ShardedEngine(checked, rules, plan, seed, wire, exchange_dtype, ssd)
+                    engine = ShardedEngine(checked, rules, plan, seed, comm, exchange_dtype, ssd)
                 on_failure.callback(engine.close)
             on_failure.pop_all()
         super().__init__(checked, rule, engine, output_dtype)
-        self.plan = plan
+        self.plan, self.comm = plan, comm
         self.optimizer.register_step_pre_hook(_before_step)
         ddp.keep_gradient(self._marker)
 
@@ -114,14 +114,14 @@ class ShardedEmbeddings(TableModule):
 
     def read_rows(self, table: str, ids: Any) -> dict[str, Tensor]:
         """As `Embeddings.read_rows`. Each rank asks for ids of its own, or for none."""
-        with self._engine.wire.together("read_rows"):
+        with self.comm.together("read_rows"):
             checked = self._checked_ids(table, ids)
         own = self._table_named(table)
         return counts.readable(row_access.read(self._engine, own, checked))
 
     def write_rows(self, table: str, ids: Any, weight: Any) -> None:
         """As `Embeddings.write_rows`. If ranks give the same id, the lowest rank's row counts."""
-        with self._engine.wire.together("write_rows"):
+        with self.comm.together("write_rows"):
             checked = self._checked_write(table, ids, weight)
         row_access.write(self._engine, self._table_named(table), *checked)
 
@@ -134,18 +134,18 @@ class ShardedEmbeddings(TableModule):
         max_rows: int | None = None,
     ) -> Tensor:
         """As `Embeddings.prune`. Every rank gets all the ids that were removed."""
-        wire, limits = self._engine.wire, pruning.Limits(min_uses, max_age, max_rows)
+        comm, limits = self.comm, pruning.Limits(min_uses, max_age, max_rows)
 
         def share(work: Callable[[], Any]) -> list[Any]:
-            with wire.together("prune"):
+            with comm.together("prune"):
                 result = work()
-            return wire.share(result)
+            return comm.share(result)
 
         # Before any row goes: blocks of the same rows have to lose the same ones.
-        wire.agree("prune", digest((table, limits)))
-        with wire.together("prune"):
-            holdings = self._holdings_to_prune(table, limits)
-        return pruning.prune(holdings, limits, share)
+        comm.agree("prune", digest((table, limits)))
+        with comm.together("prune"):
+            shards = self._shards_to_prune(table, limits)
+        return pruning.prune(shards, limits, share)
 
     def stats(self) -> dict[str, TableStats]:
         """Each table's figures, summed over the ranks."""
@@ -161,7 +161,7 @@ class ShardedEmbeddings(TableModule):
         *outputs, tie = _Lookup.apply(self._marker, weights, anchor, self._engine, trip, arrived)  # type: ignore[no-untyped-call]
         ddp.tie_to_outputs(tie)
         pooled, sequences = (output.to(dtype) for output in outputs)
-        bags = Bags(trip.dispatch.features, trip.dispatch.offsets)
+        bags = BagOffsets(trip.dispatch.features, trip.dispatch.offsets)
         return Embedded(selection, pooled, sequences, trip.assembly.sequence_lengths, bags)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -178,15 +178,15 @@ class ShardedEmbeddings(TableModule):
     def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
         return row_access.learnt_ids(self._engine, table)
 
-    def _holdings(self) -> list[Holding]:
+    def local_shards(self) -> list[LocalShard]:
         self.check()
-        return self._engine.holdings
+        return self._engine.local_shards
 
-    def _has_pending(self) -> bool:
+    def has_pending(self) -> bool:
         self.check()
-        return super()._has_pending()
+        return super().has_pending()
 
-    def _live_weights(self, index: int) -> Tensor:
+    def live_weights(self, index: int) -> Tensor:
         raise _no_state_dict()
 
     def _save_to_state_dict(self, _: Any, prefix: str, *__: Any) -> None:
@@ -238,9 +238,9 @@ def _before_step(optimizer: Any, *_: object) -> None:
     optimizer._engine.before_step()
 
 
-def _require_agreement(wire: Wire, **settings: object) -> None:
+def _require_agreement(comm: Communicator, **settings: object) -> None:
     digests = [digest(value) for value in settings.values()]
-    first, *others = wire.gather(digests)
+    first, *others = comm.gather(digests)
     for rank, own in enumerate(others, start=1):
         for name, expected, found in zip(settings, first, own, strict=True):
             if expected != found:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES
 from longtail.core.table import Pooling, Table
-from longtail.embeddings.holdings import ROWS_AT_ONCE
+from longtail.embeddings.shards import ROWS_AT_ONCE
 
 TorchTable = nn.Embedding | nn.EmbeddingBag
 

@@ -15,11 +15,11 @@ from torch.autograd.function import once_differentiable
 from longtail.core.errors import InputError
 from longtail.core.ids import Ids
 from longtail.embeddings.engine import BY_HANDLE, LocalEngine
-from longtail.embeddings.output import Bags, Embedded
+from longtail.embeddings.output import BagOffsets, Embedded
 from longtail.embeddings.router import positions_of
 from longtail.embeddings.selection import Selection
 from longtail.kernels.memory import with_memory
-from longtail.kernels.routing import Outputs, Reading
+from longtail.kernels.routing import Outputs, TableRead
 from longtail.stores.store import Lookup
 
 
@@ -37,7 +37,7 @@ def look_up(
         else:
             pooled, flat = operator.pool(lookup, dtype, training)
             sequences = shape.split(flat, routing.sequence_lengths)
-    bags = Bags(ids.features, lookup.batch.offsets)
+    bags = BagOffsets(ids.features, lookup.batch.offsets)
     return Embedded(shape, pooled, sequences, routing.sequence_lengths, bags)
 
 
@@ -68,7 +68,7 @@ def traced_look_up(
         *(_marker_for(engine, shape), ids.weights, ids.values, ids.offsets, engine.handle),
         *(routes, size, training, shape.pooled_width, elements, dtype),
     )
-    return Embedded(shape, pooled, sequences, lengths, Bags(ids.features, ids.offsets))
+    return Embedded(shape, pooled, sequences, lengths, BagOffsets(ids.features, ids.offsets))
 
 
 def _marker_for(engine: LocalEngine, shape: Selection) -> Tensor:
@@ -111,10 +111,10 @@ class _Pool(torch.autograd.Function):
 
 
 @functools.lru_cache(1024)
-def _unflattened(routes: tuple[int, ...]) -> tuple[tuple[Reading, ...], tuple[int, ...]]:
-    """An operator takes only numbers: for each feature a `Reading`, and its place in the batch."""
+def _unflattened(routes: tuple[int, ...]) -> tuple[tuple[TableRead, ...], tuple[int, ...]]:
+    """An operator takes only numbers: each feature's `TableRead`, and its place in the batch."""
     *fields, trains, positions = (routes[at::5] for at in range(5))
-    return tuple(map(Reading, *fields, map(bool, trains))), positions
+    return tuple(map(TableRead, *fields, map(bool, trains))), positions
 
 
 def _resolve(

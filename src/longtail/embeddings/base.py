@@ -15,11 +15,11 @@ from longtail.core.ids import Ids, checked_padding_id, with_padding_aside
 from longtail.core.table import Pooling, Table
 from longtail.embeddings import declaration
 from longtail.embeddings.engine import Engine
-from longtail.embeddings.holdings import ROWS_AT_ONCE, Holding
 from longtail.embeddings.optimizer import EmbeddingOptimizer
 from longtail.embeddings.output import Embedded
 from longtail.embeddings.pruning import Limits
 from longtail.embeddings.selection import DIRECT, Selection, select_features, select_table
+from longtail.embeddings.shards import ROWS_AT_ONCE, LocalShard
 from longtail.rules.rule import Rule, settings_of
 
 _SELECTIONS_REMEMBERED = 1024
@@ -53,7 +53,7 @@ class TableModule(nn.Module, ABC):
         self._indexes = {table.name: index for index, table in enumerate(tables)}
         self._marker = engine.pending.marker
         self._switches: dict[int, nn.Parameter] = {}
-        self._is_streamed = self._is_behind_model = False
+        self.is_streamed = self._is_behind_model = False
 
     @property
     def device(self) -> torch.device:
@@ -64,7 +64,7 @@ class TableModule(nn.Module, ABC):
 
         Ids equal to `padding_id` give zeros, and reach no row.
         """
-        return self._rows_of(table, ids, padding_id, self.output_dtype)
+        return self.rows_of(table, ids, padding_id, self.output_dtype)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def learnt_ids(self, table: str) -> Iterator[Tensor]:
@@ -117,9 +117,54 @@ class TableModule(nn.Module, ABC):
             for table in self.tables
         )
 
+    # For longtail's other packages. The manual leaves these out, and they may change.
+
     @abstractmethod
-    def _holdings(self) -> list[Holding]:
+    def local_shards(self) -> list[LocalShard]:
         """The blocks that this process holds."""
+
+    @abstractmethod
+    def live_weights(self, index: int) -> Tensor:
+        """For a state dict."""
+
+    def new_switch(self, index: int, flag: bool, dtype: torch.dtype | None = None) -> nn.Parameter:
+        """An empty parameter in place of a torch module's weight. The table follows its flag."""
+        self._switches[index] = nn.Parameter(torch.empty(0, dtype=dtype, device=self.device), flag)
+        return self._switches[index]
+
+    def rows_of(self, table: str, ids: Any, padding_id: int | None, dtype: torch.dtype) -> Tensor:
+        if not (isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)):
+            ids = as_id_tensor(ids, f"The ids for table {table!r}")
+        if ids.is_nested:
+            return per_value(lambda values: self.rows_of(table, values, padding_id, dtype), ids)
+        padding_id = checked_padding_id(padding_id)
+        rows = self._flat_rows(self._index_of(table), ids.reshape(-1), padding_id, dtype)
+        return rows if ids.ndim == 1 else rows.view(*ids.shape, rows.shape[1])
+
+    def pool_bags(
+        self, index: int, pooling: Pooling, bags: Ids, padding_id: int | None, dtype: torch.dtype
+    ) -> Tensor:
+        """`bags` has the one feature `DIRECT`."""
+        bags = bags if padding_id is None else with_padding_aside(bags, padding_id)
+        return self._look_up(self._select_table(index, pooling), bags, dtype).pooled
+
+    def has_pending(self) -> bool:
+        return bool(self._engine.pending.waiting())
+
+    @contextlib.contextmanager
+    def streamed(self) -> Iterator[None]:
+        """Inside this, the module has no part in state dicts: its rows travel by `local_shards`."""
+        before = self.is_streamed, self.optimizer._holds_state
+        self.is_streamed, self.optimizer._holds_state = True, False
+        try:
+            yield
+        finally:
+            self.is_streamed, self.optimizer._holds_state = before
+
+    def stand_behind_model(self, watches_marker: bool) -> None:
+        """From here on a converted model's state dict has the weights."""
+        self._is_behind_model = self.optimizer._holds_state = True
+        self._engine.pending.watches_marker = watches_marker
 
     @abstractmethod
     def _look_up(self, selection: Selection, ids: Ids, dtype: torch.dtype) -> Embedded: ...
@@ -127,15 +172,6 @@ class TableModule(nn.Module, ABC):
     @abstractmethod
     def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
         """Of a growing table."""
-
-    @abstractmethod
-    def _live_weights(self, index: int) -> Tensor:
-        """For a state dict."""
-
-    def _new_switch(self, index: int, flag: bool, dtype: torch.dtype | None = None) -> nn.Parameter:
-        """An empty parameter in place of a torch module's weight. The table follows its flag."""
-        self._switches[index] = nn.Parameter(torch.empty(0, dtype=dtype, device=self.device), flag)
-        return self._switches[index]
 
     def _trains(self, index: int) -> bool:
         if (switch := self._switches.get(index)) is None:
@@ -193,45 +229,16 @@ class TableModule(nn.Module, ABC):
             )
         return selection
 
-    def _rows_of(self, table: str, ids: Any, padding_id: int | None, dtype: torch.dtype) -> Tensor:
-        if not (isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)):
-            ids = as_id_tensor(ids, f"The ids for table {table!r}")
-        if ids.is_nested:
-            return per_value(lambda values: self._rows_of(table, values, padding_id, dtype), ids)
-        padding_id = checked_padding_id(padding_id)
-        rows = self._flat_rows(self._index_of(table), ids.reshape(-1), padding_id, dtype)
-        return rows if ids.ndim == 1 else rows.view(*ids.shape, rows.shape[1])
-
     def _flat_rows(
         self, index: int, ids: Tensor, padding_id: int | None, dtype: torch.dtype
     ) -> Tensor:
         """Each id is a bag, which padding leaves empty. No shape then depends on the data."""
         offsets = torch.arange(ids.shape[0] + 1, device=ids.device)
-        return self._pool_bags(index, "sum", Ids([DIRECT], ids, offsets), padding_id, dtype)
-
-    def _pool_bags(
-        self, index: int, pooling: Pooling, bags: Ids, padding_id: int | None, dtype: torch.dtype
-    ) -> Tensor:
-        """`bags` has the one feature `DIRECT`."""
-        bags = bags if padding_id is None else with_padding_aside(bags, padding_id)
-        return self._look_up(self._select_table(index, pooling), bags, dtype).pooled
-
-    def _has_pending(self) -> bool:
-        return bool(self._engine.pending.waiting())
-
-    @contextlib.contextmanager
-    def _streamed(self) -> Iterator[None]:
-        """Inside this, the module has no part in state dicts: its rows travel by `_holdings`."""
-        before = self._is_streamed, self.optimizer._holds_state
-        self._is_streamed, self.optimizer._holds_state = True, False
-        try:
-            yield
-        finally:
-            self._is_streamed, self.optimizer._holds_state = before
+        return self.pool_bags(index, "sum", Ids([DIRECT], ids, offsets), padding_id, dtype)
 
     def _has_state_under(self, prefix: str) -> bool:
         """A converted model has the weights under its own keys, and the optimizer the rest."""
-        return not (self._is_streamed or (self._is_behind_model and prefix))
+        return not (self.is_streamed or (self._is_behind_model and prefix))
 
     def _index_of(self, name: str) -> int:
         if not isinstance(name, str) or name not in self._indexes:
@@ -265,7 +272,7 @@ class TableModule(nn.Module, ABC):
             raise InputError(f"An id occurs twice in a write to table {name!r}; give each once.")
         return checked, weight.detach()
 
-    def _holdings_to_prune(self, name: str, limits: Limits) -> list[Holding]:
+    def _shards_to_prune(self, name: str, limits: Limits) -> list[LocalShard]:
         table = self._table_named(name)
         if not table.track_usage or self._engine.rules[self._index_of(name)] is None:
             raise InputError(
@@ -274,7 +281,7 @@ class TableModule(nn.Module, ABC):
             )
         limits.check()
         self.check()
-        return [holding for holding in self._holdings() if holding.table is table]
+        return [shard for shard in self.local_shards() if shard.table is table]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `to`, `half` and the like. A device moves the rows; a dtype is the output's."""

@@ -17,9 +17,9 @@ from longtail.embeddings import adoption, declaration, pruning, state
 from longtail.embeddings.autograd import look_up, traced_look_up
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.engine import LocalEngine
-from longtail.embeddings.holdings import Holding
 from longtail.embeddings.output import Embedded
 from longtail.embeddings.selection import Selection
+from longtail.embeddings.shards import LocalShard
 from longtail.rules.rule import Rule
 from longtail.stores.store import TableStats
 
@@ -120,12 +120,12 @@ class Embeddings(TableModule):
 
         An absent row gives its first value, and is not created.
         """
-        return counts.readable(self._holding(table).read(self._checked_ids(table, ids)))
+        return counts.readable(self._shard_of(table).read(self._checked_ids(table, ids)))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def write_rows(self, table: str, ids: Any, weight: Any) -> None:
         """Sets the weights of distinct `ids`, and zeroes their state."""
-        self._holding(table).write_weights(*self._checked_write(table, ids, weight))
+        self._shard_of(table).write_weights(*self._checked_write(table, ids, weight))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prune(
@@ -142,17 +142,17 @@ class Embeddings(TableModule):
         ids. The table needs `track_usage`. Returns the ids that were removed, in order.
         """
         limits = pruning.Limits(min_uses, max_age, max_rows)
-        return pruning.prune(self._holdings_to_prune(table, limits), limits, lambda work: [work()])
+        return pruning.prune(self._shards_to_prune(table, limits), limits, lambda work: [work()])
 
     def stats(self) -> dict[str, TableStats]:
-        return {holding.table.name: holding.stats() for holding in self._holdings()}
+        return {shard.table.name: shard.stats() for shard in self.local_shards()}
 
     def _adopt(self, index: int, names: Sequence[str], weight: Tensor) -> None:
         self._indexes.update(dict.fromkeys(names, index))
         if not weight.is_meta:
             adoption.in_pieces(weight, functools.partial(self.write_rows, names[0]))
         if not weight.requires_grad:
-            self.register_parameter(f"switch_{index}", self._new_switch(index, False))
+            self.register_parameter(f"switch_{index}", self.new_switch(index, False))
 
     def _look_up(self, selection: Selection, ids: Ids, dtype: torch.dtype) -> Embedded:
         if DistributedDataParallel._active_ddp_module is not None:
@@ -170,10 +170,10 @@ class Embeddings(TableModule):
 
     def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
         def count() -> int:
-            return self._holding(table.name).stats().rows
+            return self._shard_of(table.name).stats().rows
 
         rows = count()
-        for ids in self._holding(table.name).learnt_ids():
+        for ids in self._shard_of(table.name).learnt_ids():
             yield ids
             if count() != rows:
                 raise InputError(
@@ -181,15 +181,15 @@ class Embeddings(TableModule):
                     "take list(learnt_ids(...)) first."
                 )
 
-    def _holdings(self) -> list[Holding]:
+    def local_shards(self) -> list[LocalShard]:
         operator = self._engine.operator
-        return [Holding(operator, index, table) for index, table in enumerate(self.tables)]
+        return [LocalShard(operator, index, table) for index, table in enumerate(self.tables)]
 
-    def _holding(self, name: str) -> Holding:
+    def _shard_of(self, name: str) -> LocalShard:
         index = self._index_of(name)
-        return Holding(self._engine.operator, index, self.tables[index])
+        return LocalShard(self._engine.operator, index, self.tables[index])
 
-    def _live_weights(self, index: int) -> Tensor:
+    def live_weights(self, index: int) -> Tensor:
         return state.live_weights(self._engine.operator, index)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -21,7 +21,7 @@ from longtail.embeddings.selection import Selection
 from longtail.kernels import kernels_for
 from longtail.kernels.catalog import MAX_SLOTS, Catalog, signature_of
 from longtail.kernels.cpu.backend import checked_offsets
-from longtail.kernels.interface import ABSENT, Batch, Gradient, capturing
+from longtail.kernels.interface import ABSENT, Gradient, KernelBatch, capturing
 from longtail.kernels.memory import CPU, Recycler, copy_to, with_memory
 from longtail.kernels.routing import Outputs, Routing
 from longtail.rules.rule import Rule
@@ -120,7 +120,7 @@ class Operator:
         has_twin = self._host_stores and self.kernels.asynchronous
         host = self._host_twin(routing, ids, offsets) if has_twin else None
         slots = torch.empty(count, dtype=torch.int32, device=self.device)
-        batch = Batch(routing, self.kernels.checked_offsets(offsets, count), weights, slots)
+        batch = KernelBatch(routing, self.kernels.checked_offsets(offsets, count), weights, slots)
         if self._host_stores:
             batch.ids = copy_to(ids, self.device, torch.int64)
             self.catalog.start_admission()
@@ -228,7 +228,7 @@ class Operator:
         first = [Gradient(lookup.batch, packed) for lookup, packed in waiting]
         return itertools.chain([first], map(with_slots, itertools.chain(*further)))
 
-    def _host_twin(self, routing: Routing, ids: Tensor, offsets: Tensor) -> Batch:
+    def _host_twin(self, routing: Routing, ids: Tensor, offsets: Tensor) -> KernelBatch:
         if capturing(self.device):
             raise InputError(
                 "A CUDA graph can hold only fixed tables in the GPU's memory, because other "
@@ -236,7 +236,7 @@ class Operator:
             )
         host_ids = copy_to(with_memory(ids), CPU, torch.int64)
         slots = torch.full((len(ids),), _FOUND_ON_DEVICE, dtype=torch.int32, device=CPU)
-        return Batch(routing, checked_offsets(offsets, len(ids)), None, slots, host_ids)
+        return KernelBatch(routing, checked_offsets(offsets, len(ids)), None, slots, host_ids)
 
     def _send_slots(self, lookup: Lookup) -> None:
         if lookup.host is not lookup.batch:

@@ -16,7 +16,7 @@ class OutputShape:
     """Only for opening modules that the first release pickled, which name it."""
 
 
-class Bags(NamedTuple):
+class BagOffsets(NamedTuple):
     """Where a batch's bags lie, as in `Ids`."""
 
     features: Sequence[str]
@@ -35,7 +35,7 @@ class Embedded(Mapping[str, Tensor]):
         pooled: Tensor,
         sequences: Tensor | Sequence[Tensor],
         lengths: Sequence[int],
-        bags: Bags | None = None,
+        bags: BagOffsets | None = None,
     ) -> None:
         self.pooled = pooled
         self._shape, self._bags = shape, bags

@@ -10,7 +10,7 @@ from torch import Tensor
 from longtail.core import counts
 from longtail.core.errors import InputError
 from longtail.core.table import is_count
-from longtail.embeddings.holdings import ROWS_AT_ONCE, Holding, joined
+from longtail.embeddings.shards import ROWS_AT_ONCE, LocalShard, joined
 from longtail.rules.rule import is_number
 
 Share = Callable[[Callable[[], Any]], list[Any]]
@@ -62,9 +62,9 @@ class _Weakest:
         return merits[order], ids[order]
 
 
-def prune(holdings: Sequence[Holding], limits: Limits, share: Share) -> Tensor:
-    """`holdings` are this rank's blocks of one table. Returns all the ids that went, in order."""
-    listed, excess = [holding for holding in holdings if holding.lists_ids], 0
+def prune(shards: Sequence[LocalShard], limits: Limits, share: Share) -> Tensor:
+    """`shards` are this rank's blocks of one table. Returns all the ids that went, in order."""
+    listed, excess = [shard for shard in shards if shard.lists_ids], 0
     if limits.max_rows is not None:
         excess = sum(share(lambda: sum(own.stats().rows for own in listed))) - limits.max_rows
     found = share(lambda: _scan(listed, limits, excess))
@@ -73,26 +73,26 @@ def prune(holdings: Sequence[Holding], limits: Limits, share: Share) -> Tensor:
     for _, candidates in found:
         weakest.offer(*candidates)
     removed = joined([stale, weakest.rows()[1]]).sort().values
-    share(lambda: _remove(holdings, removed))
+    share(lambda: _remove(shards, removed))
     return removed
 
 
-def _remove(holdings: Sequence[Holding], ids: Tensor) -> None:
-    for holding in holdings:
-        holding.remove(ids[holding.owns(ids)])
+def _remove(shards: Sequence[LocalShard], ids: Tensor) -> None:
+    for shard in shards:
+        shard.remove(ids[shard.owns(ids)])
 
 
 def _scan(
-    holdings: Sequence[Holding], limits: Limits, excess: int
+    shards: Sequence[LocalShard], limits: Limits, excess: int
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The ids of the stale rows, and the weakest `excess` of the others."""
     stale, weakest = [], _Weakest(excess)
     if limits.min_uses is None and limits.max_age is None and excess <= 0:
-        holdings = []
-    for holding in holdings:
-        step = min(holding.step, counts.MOST)
+        shards = []
+    for shard in shards:
+        step = min(shard.step, counts.MOST)
         oldest = 0 if limits.max_age is None else step - limits.max_age + 1
-        for ids, rows in holding.scan(ROWS_AT_ONCE):
+        for ids, rows in shard.scan(ROWS_AT_ONCE):
             uses, last = (counts.decoded(rows[name].cpu()) for name in counts.FIELDS)
             # In float64, since a limit may be a float, and torch would compare in float32.
             goes = (uses.double() < (limits.min_uses or 0)) | (last.double() < oldest)

@@ -11,7 +11,7 @@ from longtail.embeddings.selection import Selection
 from longtail.kernels import faults
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.interface import capturing
-from longtail.kernels.routing import Reading, Routing
+from longtail.kernels.routing import Routing, TableRead
 
 _SHAPES_REMEMBERED, _MORE_FOR_EACH_TABLE = 64, 4
 
@@ -46,7 +46,7 @@ class Router:
 
     def route_by_position(
         self,
-        readings: tuple[Reading, ...],
+        readings: tuple[TableRead, ...],
         positions: tuple[int, ...],
         batch_size: int,
         offsets: Tensor,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longtail.core.errors import InputError
 from longtail.core.table import Pooling, Table
-from longtail.kernels.routing import MEAN, SEQUENCE, SUM, UNDECLARED, Reading
+from longtail.kernels.routing import MEAN, SEQUENCE, SUM, UNDECLARED, TableRead
 
 # Kernels give a maximum's rows one by one, and `Embedded` reduces them.
 _KERNEL_POOLINGS = {"sum": SUM, "mean": MEAN, "max": SEQUENCE, None: SEQUENCE}
@@ -16,17 +16,17 @@ DIRECT = "ids"
 """The feature of a batch that goes to one table, whatever features that declares."""
 
 
-class Feature(NamedTuple):
+class SelectedFeature(NamedTuple):
     name: str
     pooling: Pooling
     dim: int
-    reading: Reading
+    reading: TableRead
 
 
 class Selection:
     """`features` are in the order of their tables, and `order` is that of the user's output."""
 
-    def __init__(self, features: Sequence[Feature], order: Sequence[str]) -> None:
+    def __init__(self, features: Sequence[SelectedFeature], order: Sequence[str]) -> None:
         self.order = list(order)
         self.names = tuple(feature.name for feature in features)
         self.readings = tuple(feature.reading for feature in features)
@@ -61,7 +61,9 @@ def select_features(
         order = [name for name in order if name in only]
     wanted = set(order)
     features = [
-        Feature(name, how, table.dim, Reading(index, number, _KERNEL_POOLINGS[how], trains[index]))
+        SelectedFeature(
+            name, how, table.dim, TableRead(index, number, _KERNEL_POOLINGS[how], trains[index])
+        )
         for index, table in enumerate(tables)
         for number, (name, how) in enumerate(table.features.items())
         if name in wanted
@@ -70,5 +72,5 @@ def select_features(
 
 
 def select_table(tables: Sequence[Table], index: int, pooling: Pooling, trains: bool) -> Selection:
-    reading = Reading(index, UNDECLARED, _KERNEL_POOLINGS[pooling], trains)
-    return Selection([Feature(DIRECT, pooling, tables[index].dim, reading)], [DIRECT])
+    reading = TableRead(index, UNDECLARED, _KERNEL_POOLINGS[pooling], trains)
+    return Selection([SelectedFeature(DIRECT, pooling, tables[index].dim, reading)], [DIRECT])

@@ -21,7 +21,7 @@ NEW_ROWS = np.dtype([(name, "i8") for name in ("table", "slot", "count", "positi
 
 
 @dataclass(slots=True)
-class Batch:
+class KernelBatch:
     """A batch as kernels see it. Nothing in it is shared with the caller's tensors."""
 
     routing: Routing
@@ -38,7 +38,7 @@ class Batch:
 class Gradient(NamedTuple):
     """The gradient of one lookup, waiting for a step."""
 
-    batch: Batch
+    batch: KernelBatch
     packed: Tensor
     """float32, feature after feature, and already divided by the length for a mean."""
 
@@ -52,24 +52,24 @@ class Kernels(Protocol):
     def checked_offsets(self, offsets: Tensor, id_count: int) -> Tensor:
         """Returns an int64 copy, which rises from 0 to `id_count`."""
 
-    def use_ids_as_slots(self, batch: Batch, ids: Tensor) -> None:
+    def use_ids_as_slots(self, batch: KernelBatch, ids: Tensor) -> None:
         """Fills in the slots of fixed tables, checking that each id is in range."""
 
     def create_rows(self, new_rows: np.ndarray, ids: Tensor | None) -> None:
         """Writes first values, and each slot's id from the host's `ids`, if slots are not ids."""
 
-    def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
+    def pool(self, batch: KernelBatch, outputs: Outputs, training: bool) -> None:
         """Fills `outputs`.
 
         An absent row gives its first value. In a growing table it gives zeros instead, unless
         both `training` and its route trains.
         """
 
-    def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
+    def weight_gradient(self, batch: KernelBatch, grads: Outputs, training: bool) -> Tensor:
         """Returns the gradient of the per-id weights."""
 
     def pack(
-        self, batch: Batch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
     ) -> Tensor:
         """Copies the gradient, and sets `health` to NaN if any of it that counts is not finite.
 

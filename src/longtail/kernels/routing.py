@@ -14,7 +14,7 @@ SUM, MEAN, SEQUENCE = 0, 1, 2
 UNDECLARED = -1
 
 
-class Reading(NamedTuple):
+class TableRead(NamedTuple):
     """How one feature reads its table. A lookup has some of them, in the order of the tables."""
 
     table: int
@@ -65,7 +65,7 @@ class Routing:
     def __init__(
         self,
         tables: Sequence[Table],
-        readings: tuple[Reading, ...],
+        readings: tuple[TableRead, ...],
         positions: Sequence[int],
         batch_size: int,
         device: torch.device,
@@ -73,7 +73,7 @@ class Routing:
     ) -> None:
         self.readings, self.batch_size, self._device = readings, batch_size, device
         self.routes = routes = np.zeros(len(readings), ROUTE)
-        for name, values in zip(Reading._fields, zip(*readings, strict=True), strict=True):
+        for name, values in zip(TableRead._fields, zip(*readings, strict=True), strict=True):
             routes[name] = values
         routes["position"], routes["length"] = positions, batch_size
         self.first_routes = routes["table"].searchsorted(np.arange(len(tables) + 1))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from longtail.kernels.catalog import MAX_SLOTS
-from longtail.planner.costs import Block, TableModel
+from longtail.planner.costs import ShardShape, TableModel
 from longtail.planner.inputs import Constraint
 
 
@@ -29,7 +29,7 @@ def share_given_caches(models: Sequence[TableModel], constraints: Sequence[Const
                 model.cache_share = need / sum(needs)
 
 
-def grow_caches(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[Block]:
+def grow_caches(shards: Sequence[tuple[TableModel, ShardShape]], spare: int) -> list[ShardShape]:
     """The search's cache sizes are coarse, so sharing everything out afresh is tried as well."""
     least, freed = [], 0
     for model, block in shards:
@@ -38,16 +38,16 @@ def grow_caches(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[
         freed += model.cost(block).cache_bytes - model.cost(smaller).cache_bytes
         least.append((model, smaller))
 
-    def total_ms(blocks: Sequence[Block]) -> float:
+    def total_ms(blocks: Sequence[ShardShape]) -> float:
         return sum(model.cost(b).total_ms for (model, _), b in zip(shards, blocks, strict=True))
 
     return min(_grown(shards, spare), _grown(least, spare + freed), key=total_ms)
 
 
-def _grown(shards: Sequence[tuple[TableModel, Block]], spare: int) -> list[Block]:
+def _grown(shards: Sequence[tuple[TableModel, ShardShape]], spare: int) -> list[ShardShape]:
     """Enlarges, step by step, the cache that saves the most time for each byte."""
     blocks = [block for _, block in shards]
-    queue: list[tuple[float, int, Block]] = []
+    queue: list[tuple[float, int, ShardShape]] = []
 
     def offer(index: int) -> None:
         model, block = shards[index][0], blocks[index]

@@ -41,7 +41,7 @@ SMALLEST_CACHE_ROWS = 1024
 READ_SPEEDS = {"rocksdb": 1, "log": 2}
 
 
-class Block(NamedTuple):
+class ShardShape(NamedTuple):
     """All that a shard's cost depends on. Its rank is not part of that: hosts are equal."""
 
     sharding: Sharding
@@ -165,7 +165,7 @@ class TableModel:
         counts = range(1, min(most, size) + 1)
         return bisect.bisect_right(counts, size, key=lambda rows: self.cache_size(columns, rows))
 
-    def folder_of(self, block: Block) -> SsdFolder | None:
+    def folder_of(self, block: ShardShape) -> SsdFolder | None:
         if block.tier != "ssd":
             return None
         owner = self.table.storage or self.layout(block.columns)
@@ -183,7 +183,7 @@ class TableModel:
         answers = (parts * self._pooled_rows + self._sequence_rows) * row * directions
         return math.ceil(size + sent + answers), (sent + answers + result) * self._memory_ms
 
-    def _cost(self, block: Block) -> Cost:
+    def _cost(self, block: ShardShape) -> Cost:
         topology, world = self.topology, self.topology.world_size
         batches = 1 if block.sharding == "replicated" else world
         share = 1 / block.parts if self.grows else block.rows / self.rows
@@ -231,7 +231,7 @@ class TableModel:
             ssd_ms=ssd_ms,
         )
 
-    def _sync(self, block: Block, ids: float) -> tuple[float, float]:
+    def _sync(self, block: ShardShape, ids: float) -> tuple[float, float]:
         """The bytes that a shard sends to the table's other shards, and how long that takes."""
         others = self.topology.world_size - 1
         if not (self.trains and others):
@@ -248,7 +248,7 @@ class TableModel:
             return size, 1e3 * size / self.topology.inter_host_bandwidth
         return size, size / others * self._broadcast_ms
 
-    def _memory(self, block: Block) -> tuple[int, int, int, int]:
+    def _memory(self, block: ShardShape) -> tuple[int, int, int, int]:
         """The bytes of the cache, and those on the device, on the host and on SSD."""
         layout = self.layout(block.columns)
         if block.tier == "device":

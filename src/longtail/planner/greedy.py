@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from longtail.planner.menu import FORBIDDEN, Menu
-from longtail.planner.packing import MEMORY_WEIGHT, SPLIT_WEIGHT, Aim, Packing, Placement, Solution
+from longtail.planner.packing import MEMORY_WEIGHT, SPLIT_WEIGHT, Aim, Assignment, Packing, Solution
 from longtail.planner.prices import Choices, priced
+from longtail.planner.search_space import FORBIDDEN, SearchSpace
 
 # A rank's time and device memory, as multiples of the least that the mean can be.
 _TARGETS = (
@@ -36,29 +36,29 @@ _MARGIN = 0.15
 _MEMORY_ALONE = 1e6
 
 
-def first_plan(menu: Menu) -> Solution | None:
+def first_plan(space: SearchSpace) -> Solution | None:
     """Of the nearly fastest plans, the one whose step times its fullest device is least."""
     found: list[Solution] = []
     fastest, effort = math.inf, 0
-    for choices, slack, spread in _attempts(menu):
+    for choices, slack, spread in _attempts(space):
         if choices.mean_ns > fastest:
             continue
-        target_bytes = max(spread * choices.mean_bytes, menu.empty.budget.device / 20)
-        if solution := _pack(menu, choices, slack * choices.mean_ns, target_bytes):
+        target_bytes = max(spread * choices.mean_bytes, space.empty.budget.device / 20)
+        if solution := _pack(space, choices, slack * choices.mean_ns, target_bytes):
             found.append(solution)
             fastest = min(fastest, solution.packing.slowest)
-        effort += len(menu.options)
+        effort += len(space.options)
         if effort >= _EFFORT * (1 if found else 2):
             break
     near = (solution for solution in found if solution.packing.slowest <= _PATIENCE * fastest)
     best = min(near, key=lambda solution: solution.packing.score(ceiling=0), default=None)
-    return best or _leanest_plan(menu)
+    return best or _leanest_plan(space)
 
 
-def _attempts(menu: Menu) -> Iterator[tuple[Choices, float, float]]:
+def _attempts(space: SearchSpace) -> Iterator[tuple[Choices, float, float]]:
     seen: dict[bytes, Choices] = {}
     for fill in _FILLS:
-        choices = priced(menu, fill)
+        choices = priced(space, fill)
         if seen.setdefault(choices.firsts.tobytes(), choices) is choices:
             yield choices, *_TARGETS[0]
     for target in _TARGETS[1:]:
@@ -66,28 +66,28 @@ def _attempts(menu: Menu) -> Iterator[tuple[Choices, float, float]]:
             yield choices, *target
 
 
-def _leanest_plan(menu: Menu) -> Solution | None:
+def _leanest_plan(space: SearchSpace) -> Solution | None:
     """Time no longer matters. Evens out the memory, or else fills each device in turn."""
-    budget = menu.empty.budget.device
-    sizes = (menu.total_bytes / np.maximum(menu.capacity, 1)[:, None, None]).sum(axis=0)
+    budget = space.empty.budget.device
+    sizes = (space.total_bytes / np.maximum(space.capacity, 1)[:, None, None]).sum(axis=0)
     for spread in (0.0, 0.1, 1.0):
-        costs = sizes + spread * menu.peak_bytes / budget
-        costs[menu.total_ns >= FORBIDDEN] = FORBIDDEN
+        costs = sizes + spread * space.peak_bytes / budget
+        costs[space.total_ns >= FORBIDDEN] = FORBIDDEN
         choices = Choices(costs, costs.argmin(axis=1), 0, budget)
         for byte_ns in (_MEMORY_ALONE, -_MEMORY_ALONE):
-            if solution := _pack(menu, choices, math.inf, budget, byte_ns):
+            if solution := _pack(space, choices, math.inf, budget, byte_ns):
                 return solution
     return None
 
 
 def _pack(
-    menu: Menu, choices: Choices, target_ns: float, target_bytes: float, byte_ns: float = 0
+    space: SearchSpace, choices: Choices, target_ns: float, target_bytes: float, byte_ns: float = 0
 ) -> Solution | None:
-    firsts = [offered[at] for offered, at in zip(menu.options, choices.firsts, strict=True)]
-    budget = menu.empty.budget
+    firsts = [offered[at] for offered, at in zip(space.options, choices.firsts, strict=True)]
+    budget = space.empty.budget
     target_bytes = min(target_bytes, budget.device)
     byte_ns = byte_ns or Aim.of(target_ns, target_bytes, choices.mean_bytes / budget.device).byte_ns
-    split_price = SPLIT_WEIGHT * choices.mean_ns * menu.world / len(firsts)
+    split_price = SPLIT_WEIGHT * choices.mean_ns * space.world / len(firsts)
 
     def urgency(table: int) -> tuple[bool, float]:
         """Tables with no choice of site go first, so that the others can fit around them."""
@@ -102,43 +102,43 @@ def _pack(
 
     order = sorted(range(len(firsts)), key=urgency)
     byte_price = 2 * MEMORY_WEIGHT * choices.mean_ns / target_bytes
-    packing = menu.empty.copy()
+    packing = space.empty.copy()
     # Every rank pays the local costs of the tables still to come, so room is kept for them.
     packing.promised = sum(option.local_bytes for option in firsts)
     target_ns -= sum(option.local_ns for option in firsts)
     target_bytes -= packing.promised
-    placements = {}
+    assignments = {}
     for table in order:
         first = firsts[table]
         packing.promised -= first.local_bytes
         packing.margin = _MARGIN * packing.promised if target_ns < math.inf else 0
         target_ns = max(target_ns, packing.slowest) + first.local_ns
         target_bytes = max(target_bytes, packing.fullest) + first.local_bytes
-        costs = choices.costs[table] + split_price * menu.is_split[table]
+        costs = choices.costs[table] + split_price * space.is_split[table]
         aim = Aim(byte_ns, target_ns, max(target_bytes, 1))
-        placed = _cheapest(menu, packing, table, costs, aim, byte_price)
+        placed = _cheapest(space, packing, table, costs, aim, byte_price)
         if placed is None:
             return None
-        packing, placements[table] = placed
-    return Solution(packing, [placements[table] for table in range(len(firsts))])
+        packing, assignments[table] = placed
+    return Solution(packing, [assignments[table] for table in range(len(firsts))])
 
 
 def _cheapest(
-    menu: Menu, packing: Packing, table: int, costs: np.ndarray, aim: Aim, byte_price: float
-) -> tuple[Packing, Placement] | None:
+    space: SearchSpace, packing: Packing, table: int, costs: np.ndarray, aim: Aim, byte_price: float
+) -> tuple[Packing, Assignment] | None:
     """Overshooting a target holds up every rank, so it costs as much as that work on each."""
-    ns, size = menu.at_best(packing, table)
+    ns, size = space.at_best(packing, table)
     over = np.maximum(ns - aim.target_ns, 0) + byte_price * np.maximum(size - aim.target_bytes, 0)
-    bounds = costs + menu.world * over
+    bounds = costs + space.world * over
     order = bounds.argsort(kind="stable")
     best, least, compared = None, math.inf, 0
     for at in order[size[order] <= packing.budget.device - packing.promised].tolist():
         if bounds[at] >= least or compared == _OPTIONS_COMPARED:
             break
-        if placed := packing.place(menu.options[table][at], aim):
+        if placed := packing.place(space.options[table][at], aim):
             compared += 1
             late = max(placed[0].slowest - aim.target_ns, 0)
             heavy = max(placed[0].fullest - aim.target_bytes, 0)
-            if (cost := costs[at] + menu.world * (late + byte_price * heavy)) < least:
+            if (cost := costs[at] + space.world * (late + byte_price * heavy)) < least:
                 best, least = placed, cost
     return best

@@ -16,7 +16,7 @@ import numpy as np
 from longtail.core.errors import CapacityError, InputError
 from longtail.core.sizes import format_bytes
 from longtail.kernels.catalog import MAX_SLOTS
-from longtail.planner.costs import Block, SsdFolder, TableModel
+from longtail.planner.costs import ShardShape, SsdFolder, TableModel
 from longtail.planner.inputs import BY_COLUMN, SHARDINGS, Constraint, Sharding, Tier, tier_of
 from longtail.planner.shards import rows_in_part
 
@@ -91,10 +91,12 @@ class Option:
             first.ssd_bytes * scale,
         )
 
-    def block(self, position: int, columns: int) -> Block:
+    def block(self, position: int, columns: int) -> ShardShape:
         """The shard at a position in its site."""
         rows = rows_in_part(self.model.rows, position % self.parts, self.parts)
-        return Block(self.sharding, rows, self.parts, columns, self.blocks, self.tier, *self._cache)
+        return ShardShape(
+            self.sharding, rows, self.parts, columns, self.blocks, self.tier, *self._cache
+        )
 
     @functools.cached_property
     def loads(self) -> list[Load]:

@@ -33,7 +33,7 @@ class Budget(NamedTuple):
         return cls(topology.rank_memory - dense_bytes, host, ssd)
 
 
-class Placement(NamedTuple):
+class Assignment(NamedTuple):
     option: Option
     sites: tuple[tuple[int, ...], ...]
     """For each of the option's runs, the site of each column block."""
@@ -117,11 +117,13 @@ class Packing:
         firsts = sites.host_of_part.searchsorted(np.arange(len(load.host)))
         return load.device, load.host + np.add.reduceat(buffers, firsts, axis=1)
 
-    def holding(self, placement: Placement, sign: int = 1, with_folders: bool = True) -> "Packing":
+    def holding(
+        self, assignment: Assignment, sign: int = 1, with_folders: bool = True
+    ) -> "Packing":
         """With the table added, or removed if `sign` is -1. Budgets are not checked."""
-        option = placement.option
+        option = assignment.option
         packing = self._with_local_costs(option, sign)
-        for load, sites in zip(option.loads, placement.sites, strict=True):
+        for load, sites in zip(option.loads, assignment.sites, strict=True):
             if not with_folders:
                 load = load._replace(folder=None)
             if option.tier == "device" and option.most_per_site == 1:
@@ -131,7 +133,7 @@ class Packing:
                     packing._add(option, load, site, sign)
         return packing
 
-    def place(self, option: Option, aim: Aim) -> tuple["Packing", Placement] | None:
+    def place(self, option: Option, aim: Aim) -> tuple["Packing", Assignment] | None:
         """Puts each column block on the least busy site with room, if there is one."""
         base = self._with_local_costs(option, 1)
         if base.fullest > self.budget.device - self.promised:
@@ -161,7 +163,7 @@ class Packing:
 
     def _spread(
         self, option: Option, room: np.ndarray, aim: Aim
-    ) -> tuple["Packing", Placement] | None:
+    ) -> tuple["Packing", Assignment] | None:
         """Changes this packing. `room` is how many more blocks each site may take."""
         runs = []
         for load, (_, count) in zip(option.loads, option.runs, strict=True):
@@ -183,7 +185,7 @@ class Packing:
                 room[best] -= 1
                 sites += best.tolist()
             runs.append(tuple(sorted(sites)))
-        return self, Placement(option, tuple(runs))
+        return self, Assignment(option, tuple(runs))
 
     def _busyness(self, option: Option, load: Load, aim: Aim) -> np.ndarray:
         """For each site, how busy its busiest rank would be. Infinite where there is no room."""
@@ -222,5 +224,5 @@ class Packing:
 
 class Solution(NamedTuple):
     packing: Packing
-    placements: list[Placement]
+    assignments: list[Assignment]
     """One for each table."""

@@ -10,7 +10,7 @@ from longtail.core.sizes import format_bytes
 from longtail.core.table import Table
 from longtail.kernels.catalog import Signature, signature_of
 from longtail.planner.caches import grow_caches, share_given_caches
-from longtail.planner.costs import Block, TableModel
+from longtail.planner.costs import ShardShape, TableModel
 from longtail.planner.inputs import ASSUMED_IDS, Constraint, Topology, Workload
 from longtail.planner.packing import Budget, Solution
 from longtail.planner.plans import Plan
@@ -124,7 +124,7 @@ def _signatures(tables: Sequence[Table], rule: Rule | None) -> Iterable[Signatur
 
 
 def _tables(solution: Solution) -> Iterable[PlannedTable]:
-    for option, _ in solution.placements:
+    for option, _ in solution.assignments:
         model = option.model
         yield PlannedTable(
             name=model.table.name,
@@ -140,9 +140,9 @@ def _tables(solution: Solution) -> Iterable[PlannedTable]:
 
 def _shards(solution: Solution) -> Iterable[Shard]:
     spots: list[tuple[TableModel, int, int, int]] = []
-    blocks: list[Block] = []
+    blocks: list[ShardShape] = []
     growable: dict[int, list[int]] = defaultdict(list)
-    for option, runs in solution.placements:
+    for option, runs in solution.assignments:
         first_column, block_at = 0, functools.cache(option.block)
         larger = option.model.rows % option.parts
         for (columns, _), sites in zip(option.runs, runs, strict=True):
@@ -163,7 +163,7 @@ def _shards(solution: Solution) -> Iterable[Shard]:
             blocks[index] = block
 
     @functools.cache
-    def shared(model: TableModel, block: Block) -> dict[str, Any]:
+    def shared(model: TableModel, block: ShardShape) -> dict[str, Any]:
         shape = {
             key: getattr(block, key) for key in ("sharding", "parts", "rows", "columns", "tier")
         }

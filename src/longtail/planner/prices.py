@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.planner.menu import FORBIDDEN, Menu
+from longtail.planner.search_space import FORBIDDEN, SearchSpace
 
 # The price of all of one kind of memory, as a multiple of all the work.
 _LOWEST, _HIGHEST = 1e-3, 1e7
@@ -21,26 +21,30 @@ class Choices(NamedTuple):
     mean_bytes: float
 
 
-def priced(menu: Menu, fill: float) -> Choices:
+def priced(space: SearchSpace, fill: float) -> Choices:
     """Finds the lowest prices at which the cheapest options take at most `fill` of each memory."""
-    tables = np.arange(len(menu.options))
+    tables = np.arange(len(space.options))
     # An option with too slow a shard will not be taken in the end, and large shards pack badly.
-    excess = menu.world * np.maximum(menu.peak_ns + menu.local_ns - 1.1 * menu.least_ns, 0)
-    if menu.world > 1:
-        excess += menu.total_ns * np.clip(4 * menu.peak_bytes / menu.empty.budget.device - 1, 0, 3)
-    excess[menu.total_ns >= FORBIDDEN] = 0
+    excess = space.world * np.maximum(space.peak_ns + space.local_ns - 1.1 * space.least_ns, 0)
+    if space.world > 1:
+        excess += space.total_ns * np.clip(
+            4 * space.peak_bytes / space.empty.budget.device - 1, 0, 3
+        )
+    excess[space.total_ns >= FORBIDDEN] = 0
 
     def fits(costs: np.ndarray, kind: int) -> bool:
-        used = menu.total_bytes[kind][tables, costs.argmin(axis=1)].sum()
-        return bool(used <= fill * menu.capacity[kind])
+        used = space.total_bytes[kind][tables, costs.argmin(axis=1)].sum()
+        return bool(used <= fill * space.capacity[kind])
 
     def settle(costs: np.ndarray, kind: int) -> np.ndarray:
         """Tables priced out of one tier crowd the next, so each price settles those below it."""
-        if kind == len(menu.capacity):
+        if kind == len(space.capacity):
             return costs
         if fits(free := settle(costs, kind + 1), kind):
             return free
-        unit = menu.total_bytes[kind] * (menu.least_ns * menu.world / max(menu.capacity[kind], 1))
+        unit = space.total_bytes[kind] * (
+            space.least_ns * space.world / max(space.capacity[kind], 1)
+        )
         low, high = _LOWEST, _HIGHEST
         best = settle(costs + high * unit, kind + 1)
         for _ in range(_HALVINGS if fits(best, kind) else 0):
@@ -51,8 +55,8 @@ def priced(menu: Menu, fill: float) -> Choices:
                 low = price
         return best
 
-    costs = settle(menu.total_ns + excess, 0)
+    costs = settle(space.total_ns + excess, 0)
     firsts = costs.argmin(axis=1)
-    mean_ns = max(menu.least_ns, menu.total_ns[tables, firsts].sum() / menu.world)
-    mean_bytes = menu.total_bytes[0][tables, firsts].sum() / menu.world
+    mean_ns = max(space.least_ns, space.total_ns[tables, firsts].sum() / space.world)
+    mean_bytes = space.total_bytes[0][tables, firsts].sum() / space.world
     return Choices(costs - excess, firsts, float(mean_ns), float(mean_bytes))

@@ -8,9 +8,9 @@ from longtail.planner.exact import refine
 from longtail.planner.greedy import first_plan
 from longtail.planner.improve import improve
 from longtail.planner.inputs import Constraint
-from longtail.planner.menu import Menu
 from longtail.planner.options import options_for, tiers_for
 from longtail.planner.packing import Budget, Packing, Solution
+from longtail.planner.search_space import SearchSpace
 from longtail.planner.shortage import pack_or_explain
 
 # Up to this share of the devices' memory, no table gains by another's leaving for a lower tier.
@@ -28,17 +28,17 @@ def search(
     empty = Packing(topology, budget, floor=(1 if fastest else _NEARLY_EMPTY) * budget.device)
     first = None
     if tiers != highest and _roomy(models, budget):
-        menu = Menu(list(map(options_for, models, constraints, highest)), empty)
-        if menu.total_bytes[0].min(axis=1).sum() <= _ROOMY * menu.capacity[0]:
-            first = first_plan(menu)
+        space = SearchSpace(list(map(options_for, models, constraints, highest)), empty)
+        if space.total_bytes[0].min(axis=1).sum() <= _ROOMY * space.capacity[0]:
+            first = first_plan(space)
     if first is None:
         if tiers != highest:
             # Memory left free is no gain where it could keep a table out of a slower tier.
             empty = Packing(topology, budget, floor=budget.device)
-        menu = Menu(list(map(options_for, models, constraints, tiers)), empty)
-        first = first_plan(menu) or refine(menu, None) or pack_or_explain(menu, constraints)
-    solution = improve(menu, first)
-    return refine(menu, solution) or solution
+        space = SearchSpace(list(map(options_for, models, constraints, tiers)), empty)
+        first = first_plan(space) or refine(space, None) or pack_or_explain(space, constraints)
+    solution = improve(space, first)
+    return refine(space, solution) or solution
 
 
 def _roomy(models: Sequence[TableModel], budget: Budget) -> bool:

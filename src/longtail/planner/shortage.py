@@ -9,9 +9,9 @@ import torch
 from longtail.core.errors import CapacityError
 from longtail.core.sizes import format_bytes
 from longtail.planner.inputs import Constraint
-from longtail.planner.menu import Menu
 from longtail.planner.options import Option
-from longtail.planner.packing import Aim, Packing, Placement, Solution
+from longtail.planner.packing import Aim, Assignment, Packing, Solution
+from longtail.planner.search_space import SearchSpace
 
 _EVEN_MEMORY = Aim(byte_ns=1e6)
 
@@ -25,23 +25,23 @@ class _Need(NamedTuple):
     available: float
 
 
-def pack_or_explain(menu: Menu, constraints: Sequence[Constraint]) -> Solution:
+def pack_or_explain(space: SearchSpace, constraints: Sequence[Constraint]) -> Solution:
     """Places the tables in the user's order, each as leanly as it goes, until one does not fit."""
     # A table that does not fit even alone is the one to blame.
-    for options, constraint in zip(menu.options, constraints, strict=True):
-        if not any(menu.empty.place(option, _EVEN_MEMORY) for option in options):
-            raise _error(menu, menu.empty, options, constraint, 0)
-    packing = menu.empty
-    placements: list[Placement] = []
-    capacity = np.maximum(menu.capacity, 1)
-    for options, constraint in zip(menu.options, constraints, strict=True):
+    for options, constraint in zip(space.options, constraints, strict=True):
+        if not any(space.empty.place(option, _EVEN_MEMORY) for option in options):
+            raise _error(space, space.empty, options, constraint, 0)
+    packing = space.empty
+    assignments: list[Assignment] = []
+    capacity = np.maximum(space.capacity, 1)
+    for options, constraint in zip(space.options, constraints, strict=True):
         ranked = sorted(options, key=lambda option: (option.total_bytes / capacity).sum())
         placed = next(filter(None, (packing.place(o, _EVEN_MEMORY) for o in ranked)), None)
         if placed is None:
-            raise _error(menu, packing, options, constraint, len(placements))
+            raise _error(space, packing, options, constraint, len(assignments))
         packing = placed[0]
-        placements.append(placed[1])
-    return Solution(packing, placements)
+        assignments.append(placed[1])
+    return Solution(packing, assignments)
 
 
 def _need(packing: Packing, option: Option) -> _Need:
@@ -75,7 +75,11 @@ def _need(packing: Packing, option: Option) -> _Need:
 
 
 def _error(
-    menu: Menu, packing: Packing, options: Sequence[Option], constraint: Constraint, before: int
+    space: SearchSpace,
+    packing: Packing,
+    options: Sequence[Option],
+    constraint: Constraint,
+    before: int,
 ) -> CapacityError:
     option = min(options, key=lambda option: _need(packing, option).share)
     need, model = _need(packing, option), option.model
@@ -101,11 +105,11 @@ def _error(
         f"Table {model.table.name!r} ({size} of weights and state) does not fit. "
         f"At best ({option.sharding}, {option.tier} tier) it needs {format_bytes(need.needed)} "
         f"{place}, and {format_bytes(need.available)} is available{after}. "
-        f"Any of these would help: {'; '.join(_remedies(menu, option, constraint, need))}."
+        f"Any of these would help: {'; '.join(_remedies(space, option, constraint, need))}."
     )
 
 
-def _remedies(menu: Menu, option: Option, constraint: Constraint, need: _Need) -> list[str]:
+def _remedies(space: SearchSpace, option: Option, constraint: Constraint, need: _Need) -> list[str]:
     model = option.model
     table, topology = model.table, model.topology
     remedies = []
@@ -120,8 +124,8 @@ def _remedies(menu: Menu, option: Option, constraint: Constraint, need: _Need) -
                 remedies.append("give it an SSD for storage, since HostMemory saves a CPU nothing")
         else:
             buffers += cost.cache_bytes
-        shared = menu.local_bytes.min(axis=1).sum()
-        if buffers > need.needed / 4 or shared > menu.empty.budget.device / 4:
+        shared = space.local_bytes.min(axis=1).sum()
+        if buffers > need.needed / 4 or shared > space.empty.budget.device / 4:
             remedies.append("lower batch_size, on which its buffers depend")
         if option.tier == "device" and constraint.tier is None:
             if topology.device == "cuda" and not topology.host_memory:

@@ -11,7 +11,7 @@ from longtail.stores.footprint import cache_bytes
 _MOST_SLOTS = MAX_SLOTS // 2
 
 
-class Budget:
+class CacheBudget:
     """Divides bytes among layouts, so that each table brings the same share of rows.
 
     A small fixed table brings only the rows that it has.

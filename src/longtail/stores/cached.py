@@ -14,9 +14,9 @@ from longtail.core.sizes import format_bytes
 from longtail.kernels import faults
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu.cache import MAX_TABLES, WANTED
-from longtail.kernels.interface import ABSENT, Batch, Kernels
+from longtail.kernels.interface import ABSENT, KernelBatch, Kernels
 from longtail.kernels.memory import CPU, device_memory
-from longtail.stores.budget import Budget
+from longtail.stores.budget import CacheBudget
 from longtail.stores.cache import Cache, OutOfRange, Tallies
 from longtail.stores.footprint import cache_bytes
 from longtail.stores.host import HostBacking
@@ -43,25 +43,25 @@ class CachedStore(Store):
         super().__init__(catalog, kernels, tables)
         storage = catalog.tables[tables[0]].storage
         assert storage is not None
-        self._size, self._budget = storage.cache, Budget(catalog, tables)
+        self._size, self._budget = storage.cache, CacheBudget(catalog, tables)
         share = self._budget.share_within(storage.cache)
         self._refuse_what_cannot_fit(share)
-        self._tallies, self._threads = Tallies(catalog), IoThreads(catalog.device)
+        self.tallies, self.threads = Tallies(catalog), IoThreads(catalog.device)
         self._user = threading.get_ident()
-        self._hints: deque[Batch] = deque(maxlen=_MOST_HINTS)
+        self._hints: deque[KernelBatch] = deque(maxlen=_MOST_HINTS)
         try:
-            self._caches = [
+            self.caches = [
                 Cache(
-                    catalog, own, self._budget.capacity(layout, share), self._threads, self._tallies
+                    catalog, own, self._budget.capacity(layout, share), self.threads, self.tallies
                 )
                 for layout, own in self._budget.groups.items()
             ]
-            self._cache_of = {table: cache for cache in self._caches for table in cache.tables}
-            self._open()
+            self.cache_of = {table: cache for cache in self.caches for table in cache.tables}
+            self.open_backing()
         except BaseException:
-            self._threads.stop()
+            self.threads.stop()
             raise
-        self._chosen = {own: chosen_among(len(catalog.tables), own.tables) for own in self._caches}
+        self._chosen = {own: chosen_among(len(catalog.tables), own.tables) for own in self.caches}
         catalog.publish()
 
     def find(self, lookup: Lookup, ids: Tensor) -> None:
@@ -75,8 +75,8 @@ class CachedStore(Store):
         self._find(lookup, is_lookup=False)
         return True
 
-    def prefetch(self, host: Batch) -> None:
-        self._threads.check()
+    def prefetch(self, host: KernelBatch) -> None:
+        self.threads.check()
         if threading.get_ident() != self._user:
             # It could take slots from under a running kernel, so it waits for the next lookup.
             self._hints.append(host)
@@ -94,7 +94,7 @@ class CachedStore(Store):
             if not users:
                 continue
             if keep:
-                self._before_change()
+                self.before_change()
             if all(cache in own.found and cache.still_holds(own.found[cache]) for own in users):
                 held = [
                     (own.found[cache], segments_of([own.host], chosen), own.host.routing.trains)
@@ -112,14 +112,14 @@ class CachedStore(Store):
         return (slots for cache in too_small for slots in self._passes(cache, hosts, keep))
 
     def read(self, table: int, ids: Tensor) -> dict[str, Tensor]:
-        cache = self._cache_of[table]
+        cache = self.cache_of[table]
         chunks = torch.split(ids, cache.rows_at_once)
         parts = [cache.slab.read(self._bring(table, own)) for own in chunks]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def write(self, table: int, ids: Tensor, rows: Rows) -> None:
-        cache = self._cache_of[table]
-        self._before_change()
+        cache = self.cache_of[table]
+        self.before_change()
         for start in range(0, len(ids), cache.rows_at_once):
             span = slice(start, start + cache.rows_at_once)
             slots = self._bring(table, ids[span])
@@ -129,18 +129,18 @@ class CachedStore(Store):
     def scan(
         self, table: int, rows_at_once: int, ascending: bool = False
     ) -> Iterator[tuple[Tensor, Rows]]:
-        return self._cache_of[table].scan(table, rows_at_once, ascending)
+        return self.cache_of[table].scan(table, rows_at_once, ascending)
 
     def remove(self, table: int, ids: Tensor) -> None:
-        self._before_change()
-        self._cache_of[table].remove(table, ids.numpy())
+        self.before_change()
+        self.cache_of[table].remove(table, ids.numpy())
 
     def reset(self, table: int) -> None:
-        self._before_change()
-        self._cache_of[table].clear(table)
+        self.before_change()
+        self.cache_of[table].clear(table)
 
     def stats(self, table: int) -> TableStats:
-        cache, tallies = self._cache_of[table], self._tallies
+        cache, tallies = self.cache_of[table], self.tallies
         size = cache_bytes(cache.layout, cache.capacity) // len(cache.tables)
         for backing, prefixes, _, _ in cache.mover.shares:
             size += backing.bytes_in_memory(int(prefixes[table]))
@@ -157,35 +157,35 @@ class CachedStore(Store):
         )
 
     def close(self) -> None:
-        if self._threads.is_forked:
+        if self.threads.is_forked:
             return
-        if self._threads.is_current_thread:
+        if self.threads.is_current_thread:
             # The garbage collector has struck in a background thread, which closing waits for.
             threading.Thread(target=self.close, daemon=False).start()
             return
         with signals_deferred():
-            self._close()
+            self.close_backing()
 
-    def _close(self) -> None:
-        self._threads.stop()
+    def close_backing(self) -> None:
+        self.threads.stop()
 
-    def _before_change(self) -> None:
+    def before_change(self) -> None:
         """Called before any row, step count or origin changes."""
 
-    def _open(self) -> None:
+    def open_backing(self) -> None:
         """Puts backings behind the caches."""
-        backing = HostBacking({at: cache.record_bytes for at, cache in self._cache_of.items()})
+        backing = HostBacking({at: cache.record_bytes for at, cache in self.cache_of.items()})
         prefixes = np.arange(len(self.catalog.tables))
-        for cache in self._caches:
+        for cache in self.caches:
             cache.mover.shares = [Share(backing, prefixes, 0, cache.record_bytes)]
 
-    def _segments(self, host: Batch) -> Iterator[tuple[Cache, np.ndarray]]:
+    def _segments(self, host: KernelBatch) -> Iterator[tuple[Cache, np.ndarray]]:
         """For each cache that the batch reads."""
         for cache, chosen in self._chosen.items():
             if len(segments := segments_of([host], chosen)):
                 yield cache, segments
 
-    def _bad_id(self, host: Batch, cache: Cache, stray: OutOfRange) -> IdError:
+    def _bad_id(self, host: KernelBatch, cache: Cache, stray: OutOfRange) -> IdError:
         reading = [own for own in host.routing.readings if own.table in cache.tables][stray.segment]
         return faults.bad_id(self.catalog.tables[reading.table], reading.feature, stray.id)
 
@@ -199,7 +199,7 @@ class CachedStore(Store):
                 raise self._too_small(lookup.host)
             lookup.found[cache] = found
 
-    def _too_small(self, host: Batch) -> CapacityError:
+    def _too_small(self, host: KernelBatch) -> CapacityError:
         counts = {cache: number_rows(segments)[0] for cache, segments in self._segments(host)}
         sizes = {own: self._budget.bytes_to_hold(own.layout, rows) for own, rows in counts.items()}
         cache = max(sizes, key=sizes.__getitem__)
@@ -210,10 +210,12 @@ class CachedStore(Store):
             f"give at least cache={sizes[cache]}."
         )
 
-    def _passes(self, cache: Cache, hosts: Sequence[Batch], keep: bool) -> Iterator[list[Tensor]]:
+    def _passes(
+        self, cache: Cache, hosts: Sequence[KernelBatch], keep: bool
+    ) -> Iterator[list[Tensor]]:
         """Takes the rows of accumulated batches a cacheful at a time."""
         twins = [
-            Batch(host.routing, host.offsets, None, torch.empty_like(host.slots), host.ids)
+            KernelBatch(host.routing, host.offsets, None, torch.empty_like(host.slots), host.ids)
             for host in hosts
         ]
         segments = segments_of(twins, self._chosen[cache], only_trained=True)
@@ -230,7 +232,7 @@ class CachedStore(Store):
     def _bring(self, table: int, ids: Tensor) -> Tensor:
         ids = ids.to(CPU).contiguous()
         slots = torch.empty(len(ids), dtype=torch.int32, device=CPU)
-        fits = self._cache_of[table].bring(segment_of(table, ids, slots), counted=False)
+        fits = self.cache_of[table].bring(segment_of(table, ids, slots), counted=False)
         assert fits
         return slots
 

@@ -45,7 +45,7 @@ if sys.platform != "win32":
 
 
 @dataclass(frozen=True)
-class Progress:
+class TableProgress:
     """What a table has beside its rows."""
 
     seed: int
@@ -117,7 +117,7 @@ class Folder:
             with self._explained():
                 shutil.rmtree(self.path / ROWS)
 
-    def mark_closed(self, progress: list[Progress], sequence: int) -> None:
+    def mark_closed(self, progress: list[TableProgress], sequence: int) -> None:
         """`sequence` is the engine's count of writes, which ties the manifest to its files."""
         self._write_manifest(progress, sequence)
 
@@ -161,7 +161,7 @@ class Folder:
         with (self.path / MANIFEST).open("rb") as file:
             return json.loads(file.read(_LARGEST_MANIFEST))
 
-    def _progress_left(self) -> list[Progress] | None:
+    def _progress_left(self) -> list[TableProgress] | None:
         if self._ssd.fresh or not (self.path / MANIFEST).exists():
             return None
         try:
@@ -171,7 +171,7 @@ class Folder:
                 f"{self.path / MANIFEST} is damaged; restore it, or {_START_OVER}."
             ) from error
 
-    def _read(self, manifest: dict[str, Any]) -> list[Progress]:
+    def _read(self, manifest: dict[str, Any]) -> list[TableProgress]:
         if manifest["version"] > VERSION or manifest["generator"] > generator.VERSION:
             raise StorageError(f"{self.path} was written by a newer longtail; upgrade.")
         if manifest["progress"] is None:
@@ -196,7 +196,9 @@ class Folder:
             )
         self._sequence = int(manifest["sequence"])
         return [
-            Progress(int(own["seed"]), Uniform(*own["init"]), int(own["step"]), int(own["learnt"]))
+            TableProgress(
+                int(own["seed"]), Uniform(*own["init"]), int(own["step"]), int(own["learnt"])
+            )
             for own, _ in zip(manifest["progress"], self._tables, strict=True)
         ]
 
@@ -212,7 +214,7 @@ class Folder:
                     return f"{wanted['name']!r} has {key} {stored[key]}, not {wanted[key]}"
         return None
 
-    def _write_manifest(self, progress: list[Progress] | None, sequence: int | None) -> None:
+    def _write_manifest(self, progress: list[TableProgress] | None, sequence: int | None) -> None:
         manifest = {
             "version": _VERSIONS[self.engine],
             "engine": self.engine,

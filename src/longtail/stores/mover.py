@@ -44,7 +44,7 @@ class _Fetched(NamedTuple):
     is_warm: bool = True
 
 
-class Load(NamedTuple):
+class Fetch(NamedTuple):
     moves: np.ndarray
     ready: _Fetched
     reads: list[Request[_Fetched]]
@@ -62,7 +62,7 @@ class Mover:
         self._is_warm = False
         """Whether the last load found nearly all its rows in memory, as the next probably will."""
         self.shares: list[Share] = []
-        self.loads: deque[Load] = deque()
+        self.loads: deque[Fetch] = deque()
         """Oldest first. Until a load is finished, nothing else may touch its slots."""
 
     @property
@@ -107,7 +107,7 @@ class Mover:
                 self._get(others, np.full(len(ids), table), ids, RowBuffer.of_records(records))
             yield ids, records
 
-    def _load(self, moves: np.ndarray) -> Load:
+    def _load(self, moves: np.ndarray) -> Fetch:
         (backing, prefixes, _, _), *others = self.shares
         unwritten, is_ready = self._outbox.unwritten(), np.zeros(len(moves), bool)
         if self._planes is not None and not others:
@@ -121,7 +121,7 @@ class Mover:
         readers = max(1, min(most, len(rest) // _FEWEST_ROWS_A_READER))
         pieces = np.array_split(rest, readers) if len(rest) else []
         reads = self._threads.read([functools.partial(self._fetch, unwritten, p) for p in pieces])
-        return Load(moves, _Fetched(ready, np.ones(len(ready), bool), None), reads)
+        return Fetch(moves, _Fetched(ready, np.ones(len(ready), bool), None), reads)
 
     def _departure(self, moves: np.ndarray) -> Departure:
         if self._planes is not None:

@@ -12,7 +12,7 @@ from longtail.kernels.cpu import admission, index, threads
 from longtail.kernels.cpu.cache import UNLEARNT
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.records import batch_fields
-from longtail.kernels.interface import Batch
+from longtail.kernels.interface import KernelBatch
 
 
 def chosen_among(table_count: int, tables: Sequence[int]) -> np.ndarray:
@@ -21,7 +21,7 @@ def chosen_among(table_count: int, tables: Sequence[int]) -> np.ndarray:
 
 
 def segments_of(
-    batches: Sequence[Batch], chosen: np.ndarray, only_trained: bool = False
+    batches: Sequence[KernelBatch], chosen: np.ndarray, only_trained: bool = False
 ) -> np.ndarray:
     """The ids and slots that host batches have for the chosen tables, ordered by table."""
     segments = np.empty(sum(len(batch.routing.routes) for batch in batches), index.SEGMENT)

@@ -11,7 +11,7 @@ from torch import Tensor
 from longtail.core.layout import WEIGHT, RowLayout
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu.creation import first_values
-from longtail.kernels.interface import Batch, Kernels
+from longtail.kernels.interface import KernelBatch, Kernels
 from longtail.stores.slab import Rows
 
 
@@ -46,8 +46,8 @@ class TableStats:
 class Lookup:
     """A batch, and what the stores need in order to check its slots again."""
 
-    batch: Batch
-    host: Batch
+    batch: KernelBatch
+    host: KernelBatch
     """The same on the host, where ids are looked up. On a CPU it is `batch` itself."""
     epochs: dict["Store", int] = field(default_factory=dict)
     """Slots are hints, which hold while a store's epoch stays as it was."""
@@ -81,7 +81,7 @@ class Store(ABC):
         """
         return ()
 
-    def prefetch(self, host: Batch) -> None:
+    def prefetch(self, host: KernelBatch) -> None:
         """Starts loading a later batch's rows. It may overwrite the batch's slots."""
         return None
 

@@ -23,7 +23,7 @@ _LARGE_BYTES = 1 << 30
 
 def is_large(module: TableModule, team: Team) -> bool:
     """Whether any table is on SSD, or they are large in memory. Collective."""
-    stats = [holding.stats() for holding in module._holdings()]
+    stats = [shard.stats() for shard in module.local_shards()]
     own = sum(_LARGE_BYTES if each.cache else each.bytes for each in stats)
     return sum(team.gather(own)) >= _LARGE_BYTES
 

@@ -10,7 +10,7 @@ import torch
 
 from longtail.core.layout import WEIGHT
 from longtail.embeddings.base import TableModule
-from longtail.embeddings.holdings import Holding
+from longtail.embeddings.shards import LocalShard
 from longtail.training.team import Team
 
 Rows = Iterator[tuple[np.ndarray, np.ndarray]]
@@ -31,11 +31,11 @@ class Gatherer:
     """Rank 0 asks for pieces as it needs them, and the other ranks answer. Collective."""
 
     def __init__(self, module: TableModule, team: Team) -> None:
-        holdings = [holding for holding in module._holdings() if holding.is_primary]
-        self._team, self._streams = team, [_ascending(holding) for holding in holdings]
+        shards = [shard for shard in module.local_shards() if shard.is_primary]
+        self._team, self._streams = team, [_ascending(shard) for shard in shards]
         own = [
-            _Block(holding.table.name, holding.first_column, holding.stats().rows, team.rank, at)
-            for at, holding in enumerate(holdings)
+            _Block(shard.table.name, shard.first_column, shard.stats().rows, team.rank, at)
+            for at, shard in enumerate(shards)
         ]
         self._blocks: dict[str, dict[int, list[_Block]]] = defaultdict(lambda: defaultdict(list))
         for block in sorted(itertools.chain(*team.gather(own))):
@@ -78,35 +78,35 @@ class Gatherer:
             yield piece
 
 
-def _ascending(holding: Holding) -> Rows:
+def _ascending(shard: LocalShard) -> Rows:
     """Every row of a fixed block, or the learnt rows of a growing one."""
-    table, size = holding.table, max(1, min(_MOST_ROWS, _MOST_VALUES // holding.layout.dim))
+    table, size = shard.table, max(1, min(_MOST_ROWS, _MOST_VALUES // shard.layout.dim))
 
     def read(ids: np.ndarray) -> np.ndarray:
-        return holding.read(torch.from_numpy(ids))[WEIGHT].cpu().numpy()
+        return shard.read(torch.from_numpy(ids))[WEIGHT].cpu().numpy()
 
-    if table.rows is not None and holding.part >= table.rows:
+    if table.rows is not None and shard.part >= table.rows:
         return  # more parts than rows
     if table.rows is None and table.storage is None:
-        for piece in holding.learnt_ids():
+        for piece in shard.learnt_ids():
             for ids in np.split(piece.numpy(), range(size, len(piece), size)):
                 yield ids, read(ids)
         return
-    pieces = holding.scan(size, ascending=table.storage is not None)
+    pieces = shard.scan(size, ascending=table.storage is not None)
     stored = ((ids.cpu().numpy(), rows[WEIGHT].cpu().numpy()) for ids, rows in pieces)
     if table.rows is None or table.storage is None:
         yield from stored
         return
     # On SSD, the rows that were never trained are absent, and reading makes their first values.
-    queue, span = _Queue(stored), size * holding.parts
-    for start in range(holding.part, table.rows, span):
-        ids = np.arange(start, min(start + span, table.rows), holding.parts)
+    queue, span = _Queue(stored), size * shard.parts
+    for start in range(shard.part, table.rows, span):
+        ids = np.arange(start, min(start + span, table.rows), shard.parts)
         weights, absent = (
-            np.empty((len(ids), holding.layout.dim), np.float32),
+            np.empty((len(ids), shard.layout.dim), np.float32),
             np.ones(len(ids), bool),
         )
         for trained, values in queue.take(ids[-1]):
-            places = (trained - start) // holding.parts
+            places = (trained - start) // shard.parts
             weights[places], absent[places] = values, False
         if absent.any():
             weights[absent] = read(ids[absent])

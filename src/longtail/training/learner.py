@@ -157,9 +157,9 @@ class Learner:
     def bytes_in_memory(self) -> int:
         """Of this rank's tables of ids, with their indexes and their cache."""
         return sum(
-            holding.stats().bytes
-            for holding in self.embeddings._holdings()
-            if holding.table.name in self._of_ids
+            shard.stats().bytes
+            for shard in self.embeddings.local_shards()
+            if shard.table.name in self._of_ids
         )
 
     def compression(self) -> dict[str, float]:

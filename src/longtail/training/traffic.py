@@ -35,8 +35,8 @@ class Traffic:
 
     def _counts(self) -> np.ndarray:
         counts = np.zeros(4, np.int64)
-        for holding in self._module._holdings():
-            if cache := holding.stats().cache:
+        for shard in self._module.local_shards():
+            if cache := shard.stats().cache:
                 counts += cache.lookups, cache.misses, cache.bytes_read, cache.bytes_written
         return np.asarray(np.sum(self._team.gather(counts), axis=0))
 

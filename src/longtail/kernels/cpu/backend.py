@@ -17,7 +17,7 @@ from longtail.kernels.cpu import creation, grouping, lookup, threads, update
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.records import BATCH_FIELDS, batch_fields
 from longtail.kernels.cpu.row_ops import RowShape
-from longtail.kernels.interface import Batch, Gradient
+from longtail.kernels.interface import Gradient, KernelBatch
 from longtail.kernels.memory import CPU, Buffer, address_of, with_memory
 from longtail.kernels.routing import Outputs, Routing
 
@@ -69,7 +69,7 @@ class CpuKernels:
         self._scratch = Buffer((0,), torch.uint8).tensor
         self._spare_gradients: list[Tensor] = []
 
-    def use_ids_as_slots(self, batch: Batch, ids: Tensor) -> None:
+    def use_ids_as_slots(self, batch: KernelBatch, ids: Tensor) -> None:
         limits = self._catalog.entries["rows"]
         kernels = self._kernels(
             "slots", lambda table: limits[table] and compiled(lookup.ids_as_slots)
@@ -100,14 +100,14 @@ class CpuKernels:
         )
         threads.run(compiled(creation.create_rows), job, count)
 
-    def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
+    def pool(self, batch: KernelBatch, outputs: Outputs, training: bool) -> None:
         dtype = outputs.pooled.dtype
         kernels = self._kernels(
             ("pool", dtype), lambda table: lookup.pool_kernel(self._shapes[table], dtype)
         )
         self._each_span(kernels, batch, batch.ids, outputs, training=training)
 
-    def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
+    def weight_gradient(self, batch: KernelBatch, grads: Outputs, training: bool) -> Tensor:
         dtype = grads.pooled.dtype
         kernels = self._kernels(
             ("weights", dtype),
@@ -118,7 +118,7 @@ class CpuKernels:
         return result
 
     def pack(
-        self, batch: Batch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
     ) -> Tensor:
         dtype = grads.pooled.dtype
         kernels = self._kernels(
@@ -188,7 +188,7 @@ class CpuKernels:
     def _each_span(
         self,
         kernels: int,
-        batch: Batch,
+        batch: KernelBatch,
         ids: Tensor | None,
         outputs: Outputs | None = None,
         packed: int = 0,

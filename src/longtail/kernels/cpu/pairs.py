@@ -36,7 +36,7 @@ from longtail.kernels.cpu.row_ops import (
     new_total,
     store_row,
 )
-from longtail.kernels.cpu.vectors import CACHE_LINE, LANES, Block
+from longtail.kernels.cpu.vectors import CACHE_LINE, LANES, Tile
 from longtail.kernels.memory import CPU, Recycler, with_memory
 
 JOB = int64_record(
@@ -117,14 +117,14 @@ def _stride(dim: int) -> int:
     return 4 * (dim + -dim % _lanes(dim))
 
 
-def _column_groups(builder: Any, dim: int, most: int) -> Iterator[list[Block]]:
-    """Covers a padded vector, `most` blocks at a time. The caller's code may go inside a loop."""
+def _column_groups(builder: Any, dim: int, most: int) -> Iterator[list[Tile]]:
+    """Covers a padded vector, `most` tiles at a time. The caller's code may go inside a loop."""
     lanes = _lanes(dim)
     whole, rest = divmod(_stride(dim) // (4 * lanes), most)
 
-    def group(number: Any, count: int) -> list[Block]:
+    def group(number: Any, count: int) -> list[Tile]:
         first = builder.mul(number, I64(most * lanes))
-        return [Block(builder, lanes, builder.add(first, I64(at * lanes))) for at in range(count)]
+        return [Tile(builder, lanes, builder.add(first, I64(at * lanes))) for at in range(count)]
 
     if whole:
         with cgutils.for_range(builder, I64(whole)) as loop:
@@ -169,14 +169,14 @@ def _store_products(_: Any, shape: Any, target: Any, copy: Any, places: Any) -> 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _, target, copy, places = args
         dim = spec_for(shape).dim
-        lanes = Block(builder, _lanes(dim))
+        lanes = Tile(builder, _lanes(dim))
         rows = [
             builder.add(copy, _place(builder, places, I64(at))) for at in range(2 * lanes.width)
         ]
         sums = [cgutils.alloca_once_value(builder, lanes.constant(F32, -0.0)) for _ in rows[::2]]
-        for (block,) in _column_groups(builder, dim, 1):
+        for (tile,) in _column_groups(builder, dim, 1):
             for own, left, right in zip(sums, rows[::2], rows[1::2], strict=True):
-                more = block.multiply_add(block.load(left), block.load(right), builder.load(own))
+                more = tile.multiply_add(tile.load(left), tile.load(right), builder.load(own))
                 builder.store(more, own)
         lanes.store(target, lanes.totals([builder.load(own) for own in sums]))
 
@@ -200,17 +200,17 @@ def _store_gradients(
             ]
             with cgutils.for_range(builder, vectors) as loop:
                 partner = builder.add(copy, builder.mul(loop.index, I64(stride)))
-                values = [block.load(partner) for block in group]
+                values = [tile.load(partner) for tile in group]
                 for which in range(_TOGETHER):
                     at = builder.add(builder.mul(loop.index, I64(_TOGETHER)), I64(which))
                     factor = builder.load(builder.gep(factors, [_place(builder, places, at)]))
-                    for block, value, own in zip(group, values, sums[which], strict=True):
+                    for tile, value, own in zip(group, values, sums[which], strict=True):
                         builder.store(
-                            block.multiply_add(value, block.splat(factor), builder.load(own)), own
+                            tile.multiply_add(value, tile.splat(factor), builder.load(own)), own
                         )
             for which in range(_TOGETHER):
-                for block, own in zip(group, sums[which], strict=True):
-                    block.store(builder.add(target, I64(which * stride)), builder.load(own))
+                for tile, own in zip(group, sums[which], strict=True):
+                    tile.store(builder.add(target, I64(which * stride)), builder.load(own))
 
     floats = types.CPointer(types.float32)
     return types.void(shape, *[types.int64] * 3, floats, types.int64), emit

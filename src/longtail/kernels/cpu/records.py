@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from longtail.kernels.catalog import ENTRY
 from longtail.kernels.cpu.compiling import helper
 from longtail.kernels.cpu.pointers import int64_record, int64s, record_reader
-from longtail.kernels.interface import Batch
+from longtail.kernels.interface import KernelBatch
 from longtail.kernels.memory import address_of
 from longtail.kernels.routing import ROUTE, SEQUENCE
 
@@ -21,7 +21,7 @@ entry_at = record_reader(ENTRY)
 route_at = record_reader(ROUTE)
 
 
-def batch_fields(batch: Batch, packed: int) -> dict[str, int]:
+def batch_fields(batch: KernelBatch, packed: int) -> dict[str, int]:
     return {
         "routes": batch.routing.address,
         "first_routes": batch.routing.first_routes_address,
@@ -34,7 +34,7 @@ def batch_fields(batch: Batch, packed: int) -> dict[str, int]:
     }
 
 
-class Bags(NamedTuple):
+class FeatureBags(NamedTuple):
     """One feature's ids, a bag for each row of its output. A sequence has bags of one."""
 
     offsets: Any
@@ -43,13 +43,13 @@ class Bags(NamedTuple):
 
 
 @helper
-def bags_of(batch: Any, route: Any) -> Bags:
+def bags_of(batch: Any, route: Any) -> FeatureBags:
     offsets = int64s(batch.offsets + 8 * route.position * batch.batch_size)
-    return Bags(offsets, offsets[0], route.pooling == SEQUENCE)
+    return FeatureBags(offsets, offsets[0], route.pooling == SEQUENCE)
 
 
 @helper
-def bag_start(bags: Bags, bag: int) -> Any:
+def bag_start(bags: FeatureBags, bag: int) -> Any:
     return bags.first + bag if bags.is_sequence else bags.offsets[bag]
 
 

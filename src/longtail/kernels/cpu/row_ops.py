@@ -1,6 +1,6 @@
 """Operations on whole rows, for use inside kernels.
 
-Each takes the token of a `RowShape`. A `total` is a float32 row in the layout of `vectors.Block`.
+Each takes the token of a `RowShape`. A `total` is a float32 row in the layout of `vectors.Tile`.
 LLVM keeps one from `new_total` in registers when it is short enough.
 """
 
@@ -19,8 +19,8 @@ from longtail.kernels.cpu.vectors import (
     FUSABLE,
     Origin,
     RowSum,
-    blocks,
     prefetch_bytes,
+    tiles,
     total_size,
 )
 
@@ -52,8 +52,8 @@ def new_total(_: Any, shape: Any) -> Any:
 @intrinsic
 def clear(_: Any, shape: Any, total: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for block in blocks(builder, spec_for(shape).dim):
-            block.store_total(args[1], block.constant(F32, 0))
+        for tile in tiles(builder, spec_for(shape).dim):
+            tile.store_total(args[1], tile.constant(F32, 0))
 
     return types.void(shape, TOTAL), emit
 
@@ -64,16 +64,14 @@ def load_row(_: Any, shape: Any, total: Any, address: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         dim, dtype = spec_for(shape)
-        for block in blocks(builder, dim):
-            block.store_total(args[1], block.load(args[2], dtype))
+        for tile in tiles(builder, dim):
+            tile.store_total(args[1], tile.load(args[2], dtype))
 
     return types.void(shape, TOTAL, types.int64), emit
 
 
-def _add_scaled(block: Any, total: Any, value: Any, factor: Any) -> None:
-    block.store_total(
-        total, block.multiply_add(value, block.splat(factor), block.load_total(total))
-    )
+def _add_scaled(tile: Any, total: Any, value: Any, factor: Any) -> None:
+    tile.store_total(total, tile.multiply_add(value, tile.splat(factor), tile.load_total(total)))
 
 
 @intrinsic
@@ -82,8 +80,8 @@ def add_row(_: Any, shape: Any, total: Any, address: Any, factor: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         dim, dtype = spec_for(shape)
-        for block in blocks(builder, dim):
-            _add_scaled(block, args[1], block.load(args[2], dtype), args[3])
+        for tile in tiles(builder, dim):
+            _add_scaled(tile, args[1], tile.load(args[2], dtype), args[3])
 
     return types.void(shape, TOTAL, types.int64, types.float32), emit
 
@@ -93,8 +91,8 @@ def add_total(_: Any, shape: Any, total: Any, other: Any, factor: Any) -> Any:
     """`total += factor * other`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for block in blocks(builder, spec_for(shape).dim):
-            _add_scaled(block, args[1], block.load_total(args[2]), args[3])
+        for tile in tiles(builder, spec_for(shape).dim):
+            _add_scaled(tile, args[1], tile.load_total(args[2]), args[3])
 
     return types.void(shape, TOTAL, TOTAL, types.float32), emit
 
@@ -107,9 +105,9 @@ def add_first_row(_: Any, shape: Any, total: Any, origin: Any, id_: Any, factor:
         dim, dtype = spec_for(shape)
         origin = Origin(*cgutils.unpack_tuple(builder, args[2]))
         row_key = origin.row_key(builder, args[3])
-        for block in blocks(builder, dim):
-            stored = rounding.narrow(builder, block.first_values(row_key, origin), dtype)
-            _add_scaled(block, args[1], rounding.widen(builder, stored, dtype), args[4])
+        for tile in tiles(builder, dim):
+            stored = rounding.narrow(builder, tile.first_values(row_key, origin), dtype)
+            _add_scaled(tile, args[1], rounding.widen(builder, stored, dtype), args[4])
 
     return types.void(shape, TOTAL, ORIGIN, types.int64, types.float32), emit
 
@@ -120,9 +118,9 @@ def store_row(_: Any, shape: Any, address: Any, total: Any, factor: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         dim, dtype = spec_for(shape)
-        for block in blocks(builder, dim):
-            scaled = builder.fmul(block.load_total(args[2]), block.splat(args[3]))
-            block.store(args[1], scaled, dtype)
+        for tile in tiles(builder, dim):
+            scaled = builder.fmul(tile.load_total(args[2]), tile.splat(args[3]))
+            tile.store(args[1], scaled, dtype)
 
     return types.void(shape, types.int64, TOTAL, types.float32), emit
 
@@ -134,10 +132,10 @@ def copy_row(_: Any, shape: Any, target: Any, source: Any, factor: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         dim, dtype = spec_for(shape)
         zeros = RowSum(builder, dim)
-        for block in blocks(builder, dim):
-            value = block.load(args[2], dtype)
-            block.store(args[1], builder.fmul(value, block.splat(args[3])))
-            zeros.add(block, builder.fmul(value, block.constant(F32, 0), flags=FUSABLE))
+        for tile in tiles(builder, dim):
+            value = tile.load(args[2], dtype)
+            tile.store(args[1], builder.fmul(value, tile.splat(args[3])))
+            zeros.add(tile, builder.fmul(value, tile.constant(F32, 0), flags=FUSABLE))
         return zeros.result()
 
     return types.float32(shape, types.int64, types.int64, types.float32), emit
@@ -148,9 +146,9 @@ def dot(_: Any, shape: Any, left: Any, right: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         dim = spec_for(shape).dim
         products = RowSum(builder, dim)
-        for block in blocks(builder, dim):
-            left, right = (block.load_total(total) for total in args[1:])
-            products.add(block, builder.fmul(left, right, flags=FUSABLE))
+        for tile in tiles(builder, dim):
+            left, right = (tile.load_total(total) for total in args[1:])
+            products.add(tile, builder.fmul(left, right, flags=FUSABLE))
         return products.result()
 
     return types.float32(shape, TOTAL, TOTAL), emit

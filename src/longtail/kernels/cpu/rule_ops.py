@@ -14,14 +14,14 @@ from longtail.kernels.cpu.pointers import F32, F64, I32, I64, intrinsic
 from longtail.kernels.cpu.row_ops import ORIGIN, TOTAL
 from longtail.kernels.cpu.vectors import (
     FUSABLE,
-    Block,
     Origin,
     RowSum,
-    blocks,
-    last_blocks,
+    Tile,
+    last_tiles,
     prefetch_bytes,
     rounding_key,
-    whole_blocks,
+    tiles,
+    whole_tiles,
 )
 from longtail.rules.program import Instruction
 from longtail.rules.values import Level
@@ -45,7 +45,7 @@ def _arithmetic(builder: Any, op: str, args: list[Any]) -> Any:
     if op == "if_positive":
         return builder.select(builder.fcmp_ordered(">", args[0], kind(None)), *args[1:])
     if op == "next_count":
-        return Block(builder, 1).splat(_next_count(builder, _scalar(builder, args[0])))
+        return Tile(builder, 1).splat(_next_count(builder, _scalar(builder, args[0])))
     name = f"{_FUNCTIONS[op]}.v{kind.count}{kind.element.intrinsic_name}"
     function_type = ir.FunctionType(kind, [kind] * len(args))
     return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
@@ -76,7 +76,7 @@ def table_values(_: Any, token: Any, settings: Any, step: Any) -> Any:
     result_type = types.UniTuple(types.float32, len(program.instructions))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        one = Block(builder, 1)
+        one = Tile(builder, 1)
         setting_array = builder.inttoptr(args[1], F64.as_pointer())
         values: list[Any] = []
         for op, operands, number, level, _ in program.instructions:
@@ -111,7 +111,7 @@ class _RowUpdate:
         self.builder, self.layout, self.program = builder, signature.layout, signature.program
         _, shared, self.grad, self.grad_scale, planes, slot, origin, id_, self.step = args[:-2]
         self.sums, self.sums_stride = args[-2:]
-        self.one = Block(builder, 1)
+        self.one = Tile(builder, 1)
         self.origin = Origin(*cgutils.unpack_tuple(builder, origin))
         self.row_key = self.origin.row_key(builder, id_)
         self.addresses = _field_addresses(builder, signature, planes, slot)
@@ -137,13 +137,13 @@ class _RowUpdate:
             for at, step in now:
                 if step.level == Level.ROW and step.op != "sum":
                     self.scalars[at] = _scalar(self.builder, self._value(self.one, at, {}))
-        # The last block shares columns with the one before it, so it reads them first.
+        # The last tile shares columns with the one before it, so it reads them first.
         dim = self.layout.dim
-        last = [(block, self._results(block)) for block in last_blocks(self.builder, dim)]
-        for block in whole_blocks(self.builder, dim):
-            self._store(block, self._results(block))
-        for block, results in last:
-            self._store(block, results)
+        last = [(tile, self._results(tile)) for tile in last_tiles(self.builder, dim)]
+        for tile in whole_tiles(self.builder, dim):
+            self._store(tile, self._results(tile))
+        for tile, results in last:
+            self._store(tile, results)
         self._store(self.one, self._results(self.one))
 
     def _shared_sum(self, at: int) -> Any:
@@ -155,39 +155,39 @@ class _RowUpdate:
             return
         builder = self.builder
         totals = {at: RowSum(builder, self.layout.dim) for at, _ in sums}
-        for block in blocks(builder, self.layout.dim):
+        for tile in tiles(builder, self.layout.dim):
             known: dict[int, Any] = {}
             for at, step in sums:
-                totals[at].add(block, self._value(block, step.args[0], known))
+                totals[at].add(tile, self._value(tile, step.args[0], known))
         self.scalars.update({at: total.result() for at, total in totals.items()})
 
-    def _value(self, block: Block, at: int, known: dict[int, Any]) -> Any:
+    def _value(self, tile: Tile, at: int, known: dict[int, Any]) -> Any:
         if at in self.scalars:
-            return block.splat(self.scalars[at])
+            return tile.splat(self.scalars[at])
         if at not in known:
             op, operands, number, _, _ = self.program.instructions[at]
             if op == "grad":
                 known[at] = self.builder.fmul(
-                    block.load_total(self.grad), block.splat(self.grad_scale)
+                    tile.load_total(self.grad), tile.splat(self.grad_scale)
                 )
             elif op == "field":
                 field = int(number)
-                known[at] = block.load(self.addresses[field], self.layout.fields[field].dtype)
+                known[at] = tile.load(self.addresses[field], self.layout.fields[field].dtype)
             else:
-                args = [self._value(block, operand, known) for operand in operands]
+                args = [self._value(tile, operand, known) for operand in operands]
                 known[at] = _arithmetic(self.builder, op, args)
         return known[at]
 
-    def _results(self, block: Block) -> dict[int, Any]:
+    def _results(self, tile: Tile) -> dict[int, Any]:
         """All are computed before any is stored, because each may read the others' old values."""
         known: dict[int, Any] = {}
         return {
-            index: self._value(block, self.program.results[index], known)
+            index: self._value(tile, self.program.results[index], known)
             for index, field in enumerate(self.layout.fields)
-            if field.per_row == (block is self.one)
+            if field.per_row == (tile is self.one)
         }
 
-    def _store(self, block: Block, results: dict[int, Any]) -> None:
+    def _store(self, tile: Tile, results: dict[int, Any]) -> None:
         fields = self.layout.fields
         narrow = [index for index, field in enumerate(fields) if field.dtype != torch.float32]
         for index, value in results.items():
@@ -195,9 +195,9 @@ class _RowUpdate:
             if self.program.stochastic_rounding and index in narrow:
                 draw, half = divmod(narrow.index(index), 2)
                 key = rounding_key(self.builder, self.row_key, self.step, draw)
-                first_column = I64(0) if block is self.one else self.origin.first_column
-                noise = block.half_of(block.random_bits(key, first_column), half)
-            block.store(self.addresses[index], value, fields[index].dtype, noise)
+                first_column = I64(0) if tile is self.one else self.origin.first_column
+                noise = tile.half_of(tile.random_bits(key, first_column), half)
+            tile.store(self.addresses[index], value, fields[index].dtype, noise)
 
 
 def _field_addresses(builder: Any, signature: Signature, planes: Any, slot: Any) -> list[Any]:

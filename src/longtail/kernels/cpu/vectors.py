@@ -35,12 +35,12 @@ class Origin(NamedTuple):
         return _mix(builder, builder.add(self.key, builder.mul(id_, self.id_factor)))
 
 
-class Block:
+class Tile:
     """`width` adjacent columns of a row, from column `first`. Values are float32 vectors.
 
-    A row's last block ends where the row does, so its first `repeated` columns may belong to the
-    block before it too. That needs no masks, which AVX2 has only for some types and NEON for none.
-    In a *total*, a float32 row of a kernel's own, the blocks lie end to end instead.
+    A row's last tile ends where the row does, so its first `repeated` columns may belong to the
+    tile before it too. That needs no masks, which AVX2 has only for some types and NEON for none.
+    In a *total*, a float32 row of a kernel's own, the tiles lie end to end instead.
     """
 
     def __init__(self, builder: Any, width: int, first: Any = None, repeated: int = 0) -> None:
@@ -144,41 +144,41 @@ def total_size(dim: int) -> int:
     return 4 * (dim + -dim % _lanes(dim))
 
 
-def whole_blocks(builder: Any, dim: int) -> Iterator[Block]:
-    """The body of the caller's loop is emitted for each block, or once inside a loop."""
+def whole_tiles(builder: Any, dim: int) -> Iterator[Tile]:
+    """The body of the caller's loop is emitted for each tile, or once inside a loop."""
     lanes = _lanes(dim)
     if dim // lanes <= _MOST_BLOCKS_UNROLLED:
-        yield from (Block(builder, lanes, I64(at * lanes)) for at in range(dim // lanes))
+        yield from (Tile(builder, lanes, I64(at * lanes)) for at in range(dim // lanes))
         return
     with cgutils.for_range(builder, I64(dim // lanes)) as loop:
-        yield Block(builder, lanes, builder.mul(loop.index, I64(lanes)))
+        yield Tile(builder, lanes, builder.mul(loop.index, I64(lanes)))
 
 
-def last_blocks(builder: Any, dim: int) -> list[Block]:
-    """One block for the columns that the whole ones leave, if there are any."""
+def last_tiles(builder: Any, dim: int) -> list[Tile]:
+    """One tile for the columns that the whole ones leave, if there are any."""
     rest = dim % _lanes(dim)
     width = 1 << (rest - 1).bit_length()
-    return [Block(builder, width, I64(dim - width), width - rest)] if rest else []
+    return [Tile(builder, width, I64(dim - width), width - rest)] if rest else []
 
 
-def blocks(builder: Any, dim: int) -> Iterator[Block]:
+def tiles(builder: Any, dim: int) -> Iterator[Tile]:
     """Covers a row."""
-    yield from whole_blocks(builder, dim)
-    yield from last_blocks(builder, dim)
+    yield from whole_tiles(builder, dim)
+    yield from last_tiles(builder, dim)
 
 
 class RowSum:
     """Adds up a value for each column of a row: lane by lane, and across the lanes at the end."""
 
     def __init__(self, builder: Any, dim: int) -> None:
-        self._builder, self._lanes = builder, Block(builder, _lanes(dim))
+        self._builder, self._lanes = builder, Tile(builder, _lanes(dim))
         self._sums = cgutils.alloca_once_value(builder, self._lanes.constant(F32, -0.0))
 
-    def add(self, block: Block, value: Any) -> None:
+    def add(self, tile: Tile, value: Any) -> None:
         builder, lanes = self._builder, self._lanes
-        if block.width != lanes.width or block.repeated:
-            own = range(block.repeated, block.width)
-            mask = [I32(lane if lane in own else block.width) for lane in range(lanes.width)]
+        if tile.width != lanes.width or tile.repeated:
+            own = range(tile.repeated, tile.width)
+            mask = [I32(lane if lane in own else tile.width) for lane in range(lanes.width)]
             value = builder.shuffle_vector(value, value.type(None), lanes.vector(I32)(mask))
         builder.store(builder.fadd(builder.load(self._sums), value, flags=FUSABLE), self._sums)
 

@@ -15,7 +15,7 @@ from longtail.kernels.cuda import checks, launches, lookup, programs, records, u
 from longtail.kernels.cuda.launches import BLOCK, RouteGroup, TableGroup, Tiling, looping_grid
 from longtail.kernels.cuda.rows import KINDS
 from longtail.kernels.cuda.runs import Runs
-from longtail.kernels.interface import Batch, Gradient, capturing
+from longtail.kernels.interface import Gradient, KernelBatch, capturing
 from longtail.kernels.memory import CPU, copy_to
 from longtail.kernels.routing import Outputs, Routing
 
@@ -66,7 +66,7 @@ class CudaKernels:
         return copy
 
     @_on_own_device
-    def use_ids_as_slots(self, batch: Batch, ids: Tensor) -> None:
+    def use_ids_as_slots(self, batch: KernelBatch, ids: Tensor) -> None:
         routing = batch.routing
         ids = self._here(ids) if batch.ids is None else batch.ids
         checks.ids_as_slots[looping_grid(len(ids), BLOCK, len(routing.routes))](
@@ -91,7 +91,7 @@ class CudaKernels:
             )
 
     @_on_own_device
-    def pool(self, batch: Batch, outputs: Outputs, training: bool) -> None:
+    def pool(self, batch: KernelBatch, outputs: Outputs, training: bool) -> None:
         rows = self._catalog.device_entries, batch.slots, batch.ids
         for group in self._route_groups(batch.routing.readings):
             self._each_bag(
@@ -102,7 +102,7 @@ class CudaKernels:
             )
 
     @_on_own_device
-    def weight_gradient(self, batch: Batch, grads: Outputs, training: bool) -> Tensor:
+    def weight_gradient(self, batch: KernelBatch, grads: Outputs, training: bool) -> Tensor:
         result = torch.zeros_like(batch.slots, dtype=torch.float32)
         rows = self._catalog.device_entries, batch.slots, batch.ids
         for group in self._route_groups(batch.routing.readings):
@@ -115,7 +115,7 @@ class CudaKernels:
 
     @_on_own_device
     def pack(
-        self, batch: Batch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
     ) -> Tensor:
         grads = grads.with_parts(parts)
         packed = torch.empty(batch.routing.packed_elements, dtype=torch.float32, device=self.device)
@@ -221,7 +221,7 @@ class CudaKernels:
         kernel: Any,
         tiling: Tiling,
         group: RouteGroup,
-        batch: Batch,
+        batch: KernelBatch,
         outputs: Outputs,
         *arguments: Any,
         **constants: int,

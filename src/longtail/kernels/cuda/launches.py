@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longtail.kernels.catalog import Catalog, Signature
 from longtail.kernels.cuda.programs import encode
-from longtail.kernels.routing import SEQUENCE, Reading
+from longtail.kernels.routing import SEQUENCE, TableRead
 
 BLOCK = 1024
 """Ids for each program, in the kernels that walk ids and not rows."""
@@ -66,7 +66,7 @@ class TableGroup(NamedTuple):
     """Room for each member's table-wide values."""
 
 
-def route_groups(catalog: Catalog, readings: tuple[Reading, ...]) -> list[RouteGroup]:
+def route_groups(catalog: Catalog, readings: tuple[TableRead, ...]) -> list[RouteGroup]:
     routes = defaultdict(list)
     align = {False: 8, True: 8}
     for route, reading in enumerate(readings):

@@ -57,7 +57,7 @@ class Disk(Protocol):
     ) -> None: ...
 
 
-class Holding:
+class LocalShard:
     """Table `index` of an operator, which is all or part of `table`."""
 
     def __init__(

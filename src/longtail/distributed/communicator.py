@@ -85,7 +85,7 @@ class Meeting:
     """Afterwards: for each of those numbers, every rank's."""
 
 
-class Wire:
+class Communicator:
     """Every call starts with `agree`, whose message has one size whatever the call.
 
     Ranks that are doing different things can therefore still read each other, and say so.
@@ -206,7 +206,7 @@ def _out_of_step(doings: Sequence[tuple[int, int, int]]) -> PeerError:
     )
 
 
-def wire_for(group: dist.ProcessGroup | None, device: torch.device) -> Wire:
+def communicator_for(group: dist.ProcessGroup | None, device: torch.device) -> Communicator:
     if not dist.is_available() or not dist.is_initialized():
         raise InputError(
             "ShardedEmbeddings needs a process group: start the program with torchrun and call "
@@ -219,7 +219,7 @@ def wire_for(group: dist.ProcessGroup | None, device: torch.device) -> Wire:
         )
     if device.type == "cpu" and dist.get_backend(group) == "nccl":
         raise InputError("NCCL carries only tensors on a GPU; give device='cuda', or use gloo.")
-    return Wire(group or _own_group(device), device)
+    return Communicator(group or _own_group(device), device)
 
 
 def _own_group(device: torch.device) -> Any:

@@ -12,7 +12,7 @@ from longtail.planner.packing import Packing
 FORBIDDEN = 1e100
 
 
-class Menu:
+class SearchSpace:
     """Arrays are [tables, options], and are named as in `Option`."""
 
     def __init__(self, options: Sequence[Sequence[Option]], empty: Packing) -> None:
