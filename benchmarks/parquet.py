@@ -29,9 +29,9 @@ import torch
 from train import BAGS, BATCH, BOTTOM, DIM, NUMBERS, SIZES, TOP, ZIPF
 
 import longtail as lt
+from longtail.core.progress import Progress
 from longtail.models import DLRM
 from longtail.training import Config, train
-from longtail.training.progress import Progress
 
 # Each shape's ids a sample, and its rows.
 SHAPES = {

@@ -25,6 +25,7 @@ import numpy as np
 import torch
 from hardware import processor
 
+from longtail.core.settings import read_toml
 from longtail.core.table import Table
 from longtail.planner import Topology, Workload, plan
 from longtail.planner.config import read_config
@@ -160,7 +161,7 @@ def main():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", FutureWarning)
 
-    criteo = read_config(CRITEO)
+    criteo = read_config(read_toml(CRITEO))
     problem = criteo.tables, criteo.workload.ids_per_sample
     topology = Topology(args.hosts, 8, "cuda", DEVICE_MEMORY)
     case = f"26 tables, {topology.world_size} GPUs"

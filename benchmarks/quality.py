@@ -14,10 +14,10 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from longtail.data.options import Reading
+from longtail.core.progress import Progress
+from longtail.data.formats.reading import Reading
+from longtail.serving.scoring import evaluate
 from longtail.training import Config, export, train
-from longtail.training.progress import Progress
-from longtail.training.scoring import evaluate
 
 RATED = {"label": "rating", "threshold": 4}
 TASKS = {

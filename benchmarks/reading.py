@@ -48,42 +48,45 @@ def write_log(path: Path, rows: int) -> None:
 
 @contextmanager
 def dataset_of(path: Path):
+    from longtail.core.progress import Progress
+    from longtail.core.team import Team
+    from longtail.data.feed.dataset import open_dataset
     from longtail.training.config import Config
-    from longtail.training.dataset import open_dataset
-    from longtail.training.progress import Progress
-    from longtail.training.team import Team
+    from longtail.training.recipe import make_input
 
     config = Config(files=[path], label="c0", valid_fraction=0)
-    with open_dataset(config, path.parent, Progress(), Team()) as data:
+    with open_dataset(make_input(config), path.parent, Progress(), Team()) as data:
         yield data
 
 
 @functools.cache
 def schema_of(path: Path):
     with dataset_of(path) as data:
-        return data.schema
+        return data.estimates.schema
 
 
 def with_longtail(path: Path) -> int:
-    from longtail.data.batches import Batcher
-    from longtail.data.encode import Encoder
-    from longtail.data.labels import LabelReader
-    from longtail.data.options import Reading
+    from longtail.data.feed.batches import Batcher
+    from longtail.data.formats.reading import Reading
+    from longtail.data.schema.encode import Encoder
+    from longtail.data.schema.labels import NamedClasses
 
     schema = schema_of(path.with_name("0.tsv"))
-    encoder = Encoder(schema, Reading(), LabelReader(schema.label, learning=False))
-    windows = (part.rows for part in encoder.read(encoder.parts([path])))
+    encoder = Encoder(schema, Reading(), NamedClasses(schema.label, learning=False))
+    windows = (part.rows for part in encoder.read(encoder.fragments([path])))
     return sum(len(batch) for batch in Batcher(schema, None).batches(windows, BATCH))
 
 
 def with_shuffled(path: Path) -> int:
-    from longtail.data.batches import Batcher
-    from longtail.training.feeding import Feeder
-    from longtail.training.progress import Progress
-    from longtail.training.team import Team
+    from longtail.core.progress import Progress
+    from longtail.core.team import Team
+    from longtail.data.feed.batches import Batcher
+    from longtail.data.feed.feeding import Feeder
 
     with dataset_of(path) as data:
-        feeder = Feeder(data, Batcher(data.schema, None), BATCH, lambda b: b, Team(), Progress())
+        feeder = Feeder(
+            data, Batcher(data.estimates.schema, None), BATCH, lambda b: b, Team(), Progress()
+        )
         return sum(len(batch) for batch, _ in feeder.epoch(1, 0, 0, "cpu", idle=lambda: None))
 
 

@@ -1,6 +1,8 @@
 """The names, arguments and flags that programs rely on stay as they are."""
 
 import inspect
+import re
+from collections import Counter
 from pathlib import Path
 
 import typer
@@ -50,3 +52,10 @@ def test_the_public_surface_is_pinned():
     """Lines and flags may be added, and arguments with defaults at the ends. Nothing may go."""
     pinned = Path(__file__).with_name("public_surface.txt").read_text().splitlines()
     assert [*library(), *commands()] == pinned
+
+
+def test_no_class_name_means_two_things():
+    sources = Path(lt.__file__).parent.rglob("*.py")
+    found = (re.findall(r"^class ([A-Z]\w*)", path.read_text("utf-8"), re.M) for path in sources)
+    counts = Counter(name for names in found for name in names)
+    assert [name for name, count in counts.items() if count > 1] == []

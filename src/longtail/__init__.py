@@ -1,7 +1,10 @@
 """Train recommendation models whose embedding tables outgrow memory."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING
+
+from longtail.core.lazy import on_first_use
+from longtail.core.moved import MovedModules
 
 if TYPE_CHECKING:
     from longtail import optim, rules
@@ -58,39 +61,15 @@ __all__ = [
     "save",
 ]
 
-# Names load on first use, so that `longtail --help` does not wait for torch.
-_SUBPACKAGES = ("optim", "rules")
-_HOMES = {
-    "checkpoint": ("load", "save"),
-    "conversion": ("convert", "revert"),
-    "core.errors": (
-        "CapacityError",
-        "IdError",
-        "InputError",
-        "LongtailError",
-        "NonFiniteGradientError",
-        "PeerError",
-        "StorageError",
-    ),
-    "core.ids": ("Ids",),
-    "core.storage": ("SSD", "HostMemory"),
-    "distributed.sharded": ("ShardedEmbeddings",),
-    "distributed.powersgd": ("PowerSGD",),
-    "planner": ("Constraint", "Plan", "Shard", "Topology", "Workload", "plan"),
-    "core.table": ("Table", "Uniform"),
-    "embeddings": ("Embedded", "Embeddings", "clip_grad_norm_"),
-}
+sys.meta_path.append(MovedModules())
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name in _SUBPACKAGES:
-            return importlib.import_module(f"longtail.{name}")
-        for home, names in _HOMES.items():
-            if name in names:
-                globals()[name] = getattr(importlib.import_module(f"longtail.{home}"), name)
-                return globals()[name]
-        raise AttributeError(f"module 'longtail' has no attribute {name!r}")
+    __getattr__ = on_first_use(
+        __name__,
+        *(".core.errors", ".core.storage", ".core.ids", ".core.table", ".rules", ".embeddings"),
+        *(".optim", ".planner", ".checkpoint", ".distributed.sharded", ".distributed.powersgd"),
+        ".conversion",
+    )
 
 
 def __dir__() -> list[str]:

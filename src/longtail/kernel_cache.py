@@ -25,6 +25,8 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
+from longtail.core.disk import replacing
+
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
 _SECONDS_KEPT_UNUSED = 30 * 24 * 3600
@@ -62,7 +64,9 @@ class KernelCache(NullCache):  # type: ignore[misc]
         name, payload = self._file_name(signature, result.codegen), dumps(result._reduce())
         for folder in _folders(to_write=True):
             with contextlib.suppress(OSError):
-                _write(folder / name, payload)
+                folder.mkdir(parents=True, exist_ok=True)
+                with replacing(folder / name, f"draft-{secrets.token_hex(8)}{_SUFFIX}") as file:
+                    file.write(_checksum(name, payload) + payload)
                 _drop_unused(folder)
                 return
 
@@ -117,16 +121,6 @@ def _read(path: Path) -> bytes | None:
     with contextlib.suppress(OSError):
         os.utime(path)
     return payload
-
-
-def _write(path: Path, payload: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"draft-{secrets.token_hex(8)}{_SUFFIX}")
-    try:
-        draft.write_bytes(_checksum(path.name, payload) + payload)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @functools.cache

@@ -68,15 +68,15 @@ def _chunk(content):
     [
         (lambda m: m.update(version=3), "newer checkpoint format.*Upgrade"),
         (lambda m: _table(m).update(generator=2), "version 2 of the generator.*Upgrade"),
-        (lambda m: m.update(generation=".."), "the generation is '..'"),
-        (lambda m: _chunk(m)["file"].update(name="../../rows"), "a file's name"),
-        (lambda m: _chunk(m)["file"].update(name="/rows"), "a file's name"),
-        (lambda m: m["databases"].update({"..": []}), "a file's name"),
+        (lambda m: m.update(generation=".."), "generation is '..'"),
+        (lambda m: _chunk(m)["file"].update(name="../../rows"), r"\.\."),
+        (lambda m: _chunk(m)["file"].update(name="/rows"), "/rows"),
+        (lambda m: m["databases"].update({"..": []}), r"\.\."),
         (lambda m: m["objects"]["tables"].update(modules={"": 1}), "a module is 1"),
         (lambda m: _table(m)["parts"][0].update(parts=2), "do not cover"),
         (lambda m: _table(m)["parts"][0].update(columns=9), "do not cover"),
         (lambda m: _table(m)["parts"].append(_table(m)["parts"][0]), "do not cover"),
-        (lambda m: _table(m)["parts"][0].update(encoding="pickle"), "an encoding"),
+        (lambda m: _table(m)["parts"][0].update(encoding="pickle"), "encoding is"),
         (lambda m: _table(m).update(step="3"), "step"),
         (lambda m: _table(m).pop("seed"), "seed"),
         (lambda m: _chunk(m).update(rows=7), "does not hold what the manifest says"),
@@ -242,9 +242,9 @@ def test_a_load_that_is_overtaken_before_its_lock_takes_the_new_checkpoint(tmp_p
     def overtaken(*args):
         monkeypatch.undo()
         lt.save(tmp_path, {"box": Box("new")})
-        return folders._locked(*args)
+        return folders.locked(*args)
 
-    monkeypatch.setattr(folders, "_locked", overtaken)
+    monkeypatch.setattr(folders, "locked", overtaken)
     assert value_in(tmp_path) == "new"
 
 

@@ -7,8 +7,9 @@ import tracemalloc
 import pytest
 
 from longtail.core.sizes import parse_bytes
-from longtail.data.distinct import DistinctCount
-from longtail.training import exporting, gathering
+from longtail.data.feed.id_counts import DistinctCount
+from longtail.runs import exporting
+from longtail.training import gathering
 from longtail.training.learner import Learner
 from longtail.training.trainer import Trainer
 
@@ -26,7 +27,7 @@ def peak(monkeypatch):
     def watched(learner, *batches):
         loss = step(learner, *batches)
         stats = learner.embeddings.stats()
-        sizes.append(sum(stats[name].bytes for name in learner._of_ids))
+        sizes.append(sum(own.bytes for name, own in stats.items() if "/bin" not in name))
         return loss
 
     monkeypatch.setattr(Learner, "step", watched)
@@ -120,7 +121,7 @@ def test_the_log_is_chosen_if_its_index_fits(longtail, long_tail, tmp_path, peak
 def test_an_engine_needs_tables_on_disk(longtail, long_tail, tmp_path):
     command = [*long_tail, "--out", tmp_path / "run", "--ssd-engine"]
     assert "Add --ssd" in longtail(*command, "log", code=1).err
-    assert "one of rocksdb, log" in longtail(*command, "lmdb", "--ssd", tmp_path, code=1).err
+    assert "'rocksdb' or 'log'" in longtail(*command, "lmdb", "--ssd", tmp_path, code=1).err
 
 
 def test_an_index_that_outgrows_its_estimate_gives_way_to_rocksdb(
@@ -152,7 +153,7 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
         if trainer._at.epoch == 5 and stops:
             if "kill" in stops.pop():
                 raise Killed
-            trainer._job.stop.number = signal.SIGTERM
+            trainer._setup.stop.number = signal.SIGTERM
         return real(trainer)
 
     def written():

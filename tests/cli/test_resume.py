@@ -6,9 +6,9 @@ import signal
 import pyarrow.parquet as pq
 import pytest
 
+from longtail.runs.writer import RunWriter
 from longtail.training.learner import Learner
 from longtail.training.resuming import Position
-from longtail.training.run_writer import RunWriter
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and locks")
 

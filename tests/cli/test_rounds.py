@@ -13,16 +13,18 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from longtail.data import rounds, sources
+from longtail.core.progress import Progress
+from longtail.core.team import Team
+from longtail.data.feed import parsing, rounds
+from longtail.data.feed.dataset import open_dataset
+from longtail.data.feed.id_counts import count_ids
+from longtail.data.feed.parsing import Parser
+from longtail.data.formats import sources
 from longtail.data.synthetic import click_log
-from longtail.training import Config, parsing
-from longtail.training.census import count_ids
-from longtail.training.dataset import open_dataset
+from longtail.training import Config
 from longtail.training.learner import Learner
-from longtail.training.parsing import Parser
-from longtail.training.progress import Progress
+from longtail.training.recipe import make_input
 from longtail.training.resuming import Position
-from longtail.training.team import Team
 
 ROWS = 12_000
 LOG = click_log(ROWS + 3000, seed=4)[0]
@@ -33,7 +35,7 @@ FLAGS = ["--label", "click", "--sparse", "row", "--batch-size", 256, "--json"]
 @pytest.fixture(autouse=True)
 def small_rounds(monkeypatch):
     monkeypatch.setattr(rounds, "ROUND_BYTES", 130_000)
-    monkeypatch.setattr(rounds, "PART_BYTES", 8000)
+    monkeypatch.setattr(rounds, "FRAGMENT_BYTES", 8000)
     monkeypatch.setattr(sources, "_SNIFFED_BYTES", 4000)
 
 
@@ -137,7 +139,7 @@ def test_a_run_begun_before_there_were_rounds_resumes_twice(
     command = ["train", log, *FLAGS, "--valid-fraction", 0, "--epochs", 1, "--resume", "--out"]
     steps.at = dict.fromkeys((3, 6), lambda: signal.raise_signal(signal.SIGTERM))
     with monkeypatch.context() as patch:
-        patch.setattr(parsing, "part_size", lambda paths: None)
+        patch.setattr(parsing, "fragment_size", lambda paths: None)
         patch.setattr(Position, "state_dict", first_version)
         longtail(*command, tmp_path / "run", code=143)
     longtail(*command, tmp_path / "run", code=143)
@@ -173,8 +175,9 @@ def test_a_bad_row_in_any_round_is_told_by_its_line(longtail, log, tmp_path):
 
 def test_two_ranks_go_through_the_rounds_as_one_does(longtail, log, start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "from longtail.data import rounds, sources\n"
-        f"rounds.ROUND_BYTES, rounds.PART_BYTES = {rounds.ROUND_BYTES}, {rounds.PART_BYTES}\n"
+        "from longtail.data.feed import rounds\nfrom longtail.data.formats import sources\n"
+        f"rounds.ROUND_BYTES = {rounds.ROUND_BYTES}\n"
+        f"rounds.FRAGMENT_BYTES = {rounds.FRAGMENT_BYTES}\n"
         f"sources._SNIFFED_BYTES = {sources._SNIFFED_BYTES}\n"
     )
     command = ["train", log, *FLAGS, "--epochs", 1, "--out"]
@@ -183,16 +186,17 @@ def test_two_ranks_go_through_the_rounds_as_one_does(longtail, log, start, tmp_p
     one = longtail(*command, tmp_path / "one").json
     two = json.loads(ranks.communicate(timeout=200)[0])
     assert two["train_rows"] == one["train_rows"]
-    assert two["log_loss"] == pytest.approx(one["log_loss"], abs=1e-5)
+    # Rounding may tip a ReLU. Another order of rows would change it by ten times as much.
+    assert two["log_loss"] == pytest.approx(one["log_loss"], abs=1e-4)
 
 
 def test_the_first_round_stands_for_the_whole(log, tmp_path):
     config = Config(files=[log], label="click", sparse=["row"], valid_fraction=0)
-    with open_dataset(config, tmp_path, Progress(), Team()) as data:
+    with open_dataset(make_input(config), tmp_path, Progress(), Team()) as data:
         assert not data.is_whole
-        estimates, features = data.estimates, data.schema.features
+        estimates, features = data.estimates, data.estimates.schema.features
         counts = count_ids(data.train, data.train_chunks, features, estimates.rows, Progress())
     assert estimates.rows == pytest.approx(ROWS, rel=0.05)
     assert estimates.label_mean == pytest.approx(np.mean(LOG["click"]), abs=0.03)
-    assert counts["f0"].distinct == pytest.approx(ROWS, rel=0.05)
-    assert counts["f3"] == (4, 1)
+    assert counts["row/id"].distinct == pytest.approx(ROWS, rel=0.05)
+    assert counts["device/id"] == (4, 1)

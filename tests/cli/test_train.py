@@ -97,10 +97,10 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(longtail, clicks
         ("--label click --memory 100", "too small a cache"),
         ("--label click --memory 1MB --cuda-graph", "Leave out --ssd, --memory and --nproc"),
         ("--label click --resume --overwrite", "only one of --resume and --overwrite"),
-        ("--label click --checkpoint-every -1", "0 or more seconds"),
+        ("--label click --checkpoint-every -1", "must be 0 or more"),
         ("--label click --nproc 0", "--nproc must be from 1"),
         ("--label click --compress powersgd", "Add --nproc"),
-        ("--label click --compress zip", "--compress must be one of powersgd"),
+        ("--label click --compress zip", "--compress must be 'powersgd'"),
         ("", "needs --label"),
     ],
 )

@@ -4,12 +4,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from longtail.data.encode import Encoder
-from longtail.data.infer import survey
-from longtail.data.labels import LabelReader
-from longtail.data.options import Reading
-from longtail.data.rows import Rows
-from longtail.data.schema import Label
+from longtail.data.formats.reading import Reading
+from longtail.data.schema.columns import Label
+from longtail.data.schema.encode import Encoder
+from longtail.data.schema.infer import survey
+from longtail.data.schema.rows import EncodedRows
+from longtail.tasks import task_named
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def write(tmp_path):
 
 
 def encoded(encoder, path):
-    return [part.rows for part in encoder.read(encoder.parts([path]))]
+    return [part.rows for part in encoder.read(encoder.fragments([path]))]
 
 
 def by_column(rows, schema):
@@ -38,14 +38,14 @@ def by_column(rows, schema):
     for column, numbers in zip(schema.numbers, rows.numbers().tolist(), strict=True):
         named[column.name] = [None if number != number else number for number in numbers]
     for index, feature in enumerate(schema.features):
-        name = feature.column.name if feature.part != "weekday" else "weekday"
+        name = feature.column.name if feature.kind != "weekday" else "weekday"
         bounds = offsets[index * len(rows) : (index + 1) * len(rows) + 1]
         if feature.is_jagged:
             items = values.tolist()
-            if feature.part == "weighted":
+            if feature.kind == "weighted":
                 items = [{"id": i, "weight": w} for i, w in zip(items, weights, strict=True)]
             named[name] = [items[start:end] for start, end in pairwise(bounds)]
-        elif feature.part != "bin":
+        elif feature.kind != "bin":
             named[name] = values[bounds[0] : bounds[-1]].tolist()
     return named
 
@@ -57,12 +57,14 @@ def read():
     def read(path, label="click", roles=None, then=None, **settings):
         rules = {k: settings.pop(k) for k in ("positive", "threshold", "task") if k in settings}
         reading = Reading(**settings)
-        schema = survey([path], reading, Label(name=label, **rules), roles or {}).schema
-        labels = LabelReader(schema.label, learning=True)
+        target = Label(name=label, **{"task": "binary"} | rules)
+        reader = task_named(target.task).reader
+        schema = survey([path], reading, roles or {}, reader(target, learning=True)).schema
+        labels = reader(schema.label, learning=True)
         windows = encoded(Encoder(schema, reading, labels), path)
         if then:
-            labels = LabelReader(labels.label, learning=False)
+            labels = reader(labels.label, learning=False)
             windows = encoded(Encoder(schema, reading, labels), then)
-        return by_column(Rows.joined(windows), schema)
+        return by_column(EncodedRows.joined(windows), schema)
 
     return read

@@ -7,22 +7,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longtail.data.ahead import ahead
-from longtail.data.batches import Batcher
-from longtail.data.distinct import DistinctCount
-from longtail.data.hashing import checksum
-from longtail.data.rows import Bags, Layout, Rows
-from longtail.data.scaling import Scaler, with_scaling
-from longtail.data.schema import Column, Scaling, Schema
-from longtail.data.spool import Spool, SpoolWriter
+from longtail.data.feed.batches import Batcher
+from longtail.data.feed.hashing import checksum
+from longtail.data.feed.id_counts import DistinctCount
+from longtail.data.feed.spool import Spool, SpoolWriter
+from longtail.data.schema.columns import Column, Scaling, Schema
+from longtail.data.schema.rows import Bags, EncodedRows, RecordLayout
+from longtail.data.schema.scaling import Scaler, with_scaling
 
 ROWS, WINDOW = 200_000, 1 << 18
 CHANCES = 0.3, 0.3, 0.02, 0.02, 0.36  # so that some rows' ids all fit in 32 bits
-USERS = Schema((Column("user", "id"),), None)
+USERS = Schema((Column("user", "id"),))
 
 
 def numbered(count):
     no_numbers, labels = np.empty((0, count), np.float32), np.zeros(count, np.float32)
-    return Rows.pack(Layout.of(USERS), np.arange(count)[None], no_numbers, [], labels)
+    return EncodedRows.pack(RecordLayout.of(USERS), np.arange(count)[None], no_numbers, [], labels)
 
 
 def epochs(folder, cut, seeds):
@@ -60,7 +60,7 @@ def test_the_order_does_not_depend_on_how_the_input_was_cut(tmp_path):
 )
 def test_batches_hold_each_rows_values_after_the_spool(tmp_path_factory, roles, count, size):
     rng, scaling = np.random.default_rng(count), Scaling(0, 1, (2.5,))
-    schema = Schema(tuple(Column(str(i), r, scaling=scaling) for i, r in enumerate(roles)), None)
+    schema = Schema(tuple(Column(str(i), r, scaling=scaling) for i, r in enumerate(roles)))
     singles, numbers, lists, expected = [], [], [], []  # by feature and row: ids, and weights
     for role in roles:
         lengths = (
@@ -81,7 +81,9 @@ def test_batches_hold_each_rows_values_after_the_spool(tmp_path_factory, roles, 
         expected.append([np.split(own, offsets[1:-1]) for own in (ids, factors)])
     singles, numbers = np.array(singles, "i8"), np.array(numbers, "f4").reshape(-1, count)
     labels = np.arange(count, dtype=np.float32)
-    rows = Rows.pack(Layout.of(schema), singles.reshape(-1, count), numbers, lists, labels)
+    rows = EncodedRows.pack(
+        RecordLayout.of(schema), singles.reshape(-1, count), numbers, lists, labels
+    )
     with closing(Spool(tmp_path_factory.getbasetemp(), rows.layout)) as spool:
         writer = SpoolWriter(spool, rng, 2000)
         writer.add(rows)
@@ -106,7 +108,7 @@ def test_the_checksum_notices_any_bit_and_the_order():
 
 
 def scaling_of(numbers):
-    return Scaler(with_scaling(Schema((Column("x", "number"),), None), numbers[None]))
+    return Scaler(with_scaling(Schema((Column("x", "number"),)), numbers[None]))
 
 
 def binned(numbers, scaler):

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longtail.data.cells import (
+from longtail.data.feed.hashing import bucket
+from longtail.data.formats.cells import (
     BAD,
     MISSING,
     MISSING_ID,
@@ -17,9 +18,8 @@ from longtail.data.cells import (
     parse_number_columns,
     parse_numbers,
 )
-from longtail.data.hashing import bucket
-from longtail.data.records import TextColumns
-from longtail.data.split import split
+from longtail.data.formats.records import TextColumns
+from longtail.data.formats.split import split
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 

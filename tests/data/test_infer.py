@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
 
-from longtail.data.infer import survey
-from longtail.data.options import Reading
-from longtail.data.schema import Label
+from longtail.data.formats.reading import Reading
+from longtail.data.schema.columns import Label
+from longtail.data.schema.infer import survey
+from longtail.tasks.binary import Binary
 
 ROWS = 2000
 
 
 def look(path, label="click", roles=None):
-    found = survey([path], Reading(), Label(name=label), roles or {})
+    labels = Binary.reader(Label(name=label, task="binary"), learning=True)
+    found = survey([path], Reading(), roles or {}, labels)
     warnings = {name: f.warning for name, f in found.findings.items() if f.warning}
     return {column.name: column.role for column in found.schema.columns}, warnings
 

@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from longtail.core.errors import InputError
-from longtail.data.cells import MISSING_ID
-from longtail.data.files import find_files
+from longtail.data.formats.cells import MISSING_ID
+from longtail.data.formats.files import find_files
 
 CLEAN = """user,city,price,when,tags,click
 1,Zürich,1.5,2024-01-13 10:00:00,3|4,1

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longtail.core.errors import InputError
-from longtail.data.options import MAX_LINE_BYTES
-from longtail.data.split import split_stream
-from longtail.data.stretches import stretches
+from longtail.data.formats.ranges import text_ranges
+from longtail.data.formats.reading import MAX_LINE_BYTES
+from longtail.data.formats.split import split_stream
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 QUOTED = st.text('a,"\t\n', max_size=3)
@@ -66,9 +66,9 @@ def test_long_lines_agree_with_the_csv_module(rows, separator):
 def test_any_file_splits_alike_in_stretches(tmp_path_factory, text, size):
     (path := tmp_path_factory.getbasetemp() / "cut.csv").write_bytes(data := f"a\n{text}".encode())
     found = [
-        (stretch.lines_before() + int(lot.lines[index]), lot.row(index))
-        for stretch in stretches(path, None, ",", size)
-        for lot, _ in stretch.records()
+        (text_range.lines_before() + int(lot.lines[index]), lot.row(index))
+        for text_range in text_ranges(path, None, ",", size)
+        for lot, _ in text_range.records()
         for index in range(len(lot))
     ]
     assert found == records(data)
@@ -86,7 +86,7 @@ def test_any_file_splits_alike_in_stretches(tmp_path_factory, text, size):
 )
 def test_a_file_is_cut_only_where_it_can_be_entered(tmp_path, content, count):
     (path := tmp_path / "a").write_bytes(content)
-    rows = [sum(len(lot) for lot, _ in s.records()) for s in stretches(path, None, ",", 1000)]
+    rows = [sum(len(lot) for lot, _ in s.records()) for s in text_ranges(path, None, ",", 1000)]
     assert (len(rows), sum(rows)) == (count, 1000)
     assert min(rows) > 100
 

@@ -8,6 +8,7 @@ import torch
 
 from longtail import rules
 from longtail.cli import main
+from longtail.core.settings import read_toml
 from longtail.core.table import Table
 from longtail.planner import Constraint, Plan, Topology, Workload, plan
 from longtail.planner.config import read_config
@@ -69,7 +70,7 @@ def run(capsys, monkeypatch, tmp_path):
 
 def test_a_config_means_what_the_same_arguments_mean(run):
     printed = run("config.toml", "--json").out
-    problem = read_config(Path("config.toml"))
+    problem = read_config(read_toml(Path("config.toml")))
     user, item = problem.tables
     assert (user.dim, user.rows, user.rule) == (16, None, rules.SGD(lr=0.01))
     assert (item.dim, item.rows, item.dtype) == (32, 1000, torch.bfloat16)

@@ -62,7 +62,7 @@ def shard(at, **changes):
         (shard(10, columns=9), "its dim is 8"),
         (shard(10, rows=5), "that shard says 5"),
         (shard(10, table="quary"), "did you mean 'query'?"),
-        (shard(10, tier="disk"), "no tier 'disk'"),
+        (shard(10, tier="disk"), "tier is 'disk'"),
         (shard(10, cache_bytes=0), "have a cache"),
         (shard(10, rnak=0), "no key 'rnak'"),
         (shard(10, lookup_ms=float("nan")), "lookup_ms is nan"),

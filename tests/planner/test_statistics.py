@@ -116,7 +116,7 @@ def test_estimated_bytes_equal_allocated_bytes_in_host_memory(rows):
     (shard,) = plan([table], SGD, Topology(1, 1, "cuda", "1GB"), workload).shards
     with Embeddings([table], SGD) as embeddings:
         embeddings.write_rows("t", torch.arange(5000), torch.zeros(5000, 10))
-        next(embeddings._holdings()[0].scan(1))  # It sends the changed rows back first.
+        next(embeddings.local_shards()[0].scan(1))  # It sends the changed rows back first.
         assert shard.cache_bytes + shard.host_bytes == embeddings.stats()["t"].bytes
 
 

@@ -3,16 +3,16 @@ from dataclasses import fields, replace
 
 import pytest
 
-from longtail import models, rules
+from longtail import rules
 from longtail.cli.commands import train
 from longtail.core.errors import InputError
-from longtail.training.config import MODELS, RULES, Config
+from longtail.training.config import RULES, Config
 
 
-def test_every_setting_is_a_flag_and_every_rule_and_model_a_choice():
+def test_every_setting_is_a_flag_and_every_rule_a_choice():
     flags = set(inspect.signature(train).parameters) - {"config", "json", "overwrite", "resume"}
     assert flags == {field.name for field in fields(Config)}
-    assert (set(RULES), set(MODELS)) == (set(rules.BY_NAME), set(models.BY_NAME))
+    assert set(RULES) == set(rules.BY_NAME)
 
 
 def test_toml_round_trips_any_text(tmp_path):
@@ -31,7 +31,7 @@ def test_paths_are_relative_to_the_file_and_overrides_win(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("epoch = 3", "Did you mean 'epochs'"),
+        ("epoch = 3", "did you mean 'epochs'"),
         ('dim = "wide"', "--dim must be a whole number"),
         ("dim = true", "--dim must be a whole number"),
         ("files = [1]", "--files must be text"),

@@ -15,13 +15,14 @@ import torch
 from sklearn import metrics
 
 from longtail.core.errors import InputError
-from longtail.data.schema import Column, Schema
+from longtail.data.schema.columns import Column, Schema
 from longtail.data.synthetic import click_log
+from longtail.runs.run import open_run
+from longtail.runs.weights import map_weights
 from longtail.training import Config, Predictor, export, train
 from longtail.training.graph import check_shapes
 from longtail.training.learner import Learner
 from longtail.training.recipe import make_rule
-from longtail.training.run import map_weights, open_run
 
 CUT = 5000
 
@@ -129,7 +130,7 @@ def test_asgd_saves_the_average_of_its_later_steps(config, tmp_path, monkeypatch
 
     def watched(learner, *batches):
         loss = step(learner, *batches)
-        biases.append(learner.model.output.bias.item())
+        biases.append(learner.network.output.bias.item())
         return loss
 
     monkeypatch.setattr(Learner, "step", watched)
@@ -221,9 +222,9 @@ def test_tensorboard_reads_each_epoch(config, tmp_path):
 
 def test_a_graph_says_why_shapes_would_vary():
     with pytest.raises(InputError, match="'tags' holds lists"):
-        check_shapes(Schema((Column("tags", "list"),), None), 1000, 64)
+        check_shapes(Schema((Column("tags", "list"),)), 1000, 64)
     with pytest.raises(InputError, match="--batch-size below 64"):
-        check_shapes(Schema((Column("user", "id"),), None), 10, 64)
+        check_shapes(Schema((Column("user", "id"),)), 10, 64)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from sklearn import calibration, metrics
 
-from longtail.training.metrics import BinaryMetrics, RegressionMetrics
+from longtail.tasks.binary import BinaryMetrics
+from longtail.tasks.regression import RegressionMetrics
 
 
 def measured(accumulator, outputs, labels):

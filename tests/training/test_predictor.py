@@ -9,11 +9,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from longtail.core.errors import InputError
-from longtail.data.hashing import bucket
-from longtail.data.options import Reading
+from longtail.core.progress import Progress
+from longtail.data.feed.hashing import bucket
+from longtail.data.formats.reading import Reading
+from longtail.serving.scoring import predict
 from longtail.training import Predictor
-from longtail.training.progress import Progress
-from longtail.training.scoring import predict
 
 # Runs that the first release wrote from made-up rows, and the scores that it gave. Users hold
 # runs like these, so never write them again: a new format gets a folder of its own.

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from longtail.runs.weights import WeightFile
 from longtail.training.gathering import _merged, _side_by_side
-from longtail.training.weights import WeightFile
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,7 +1,6 @@
 """Single files of a checkpoint: written with a checksum, synced, and verified before use."""
 
 import itertools
-import json
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,22 +13,10 @@ import safetensors
 import torch
 from torch import Tensor
 
+from longtail.core.disk import sync, sync_and_close
 from longtail.core.errors import StorageError
-from longtail.stores.disk import sync, sync_and_close
+from longtail.core.tensor_files import laid_out
 
-# The dtypes that every release of safetensors reads.
-DTYPE_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 _BLOCK_BYTES = 1 << 20
 
 Sync = Callable[[int], None]
@@ -81,25 +68,9 @@ def write(path: Path, blocks: Iterable[bytes | memoryview], finish: Sync = sync_
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], finish: Sync = sync_and_close) -> File:
-    """Writes a safetensors file.
-
-    The library's writer would copy every tensor, refuse those that share memory, hide the cause
-    of a failed write, and leave the file to be read again for its checksum.
-    """
-    # Widest first, so that each tensor starts at a multiple of its element's size.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    header, start = {}, 0
-    for name, tensor in ordered:
-        header[name] = {
-            "dtype": DTYPE_CODES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [start, start + tensor.nbytes],
-        }
-        start += tensor.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    data = (raw_bytes(tensor).numpy().data for _, tensor in ordered)
-    return write(path, itertools.chain([len(text).to_bytes(8, "little"), text], data), finish)
+    header, spans = laid_out({name: (own.dtype, own.shape) for name, own in tensors.items()})
+    data = (raw_bytes(tensors[name]).numpy().data for name in spans)
+    return write(path, itertools.chain([header], data), finish)
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
@@ -136,12 +107,7 @@ def verify(folder: Path, file: File) -> None:
 
 def _checksum(path: Path) -> int:
     checksum = 0
-    for block in _blocks(path):
-        checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
-            yield block
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -9,16 +9,14 @@ import os
 import re
 import secrets
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
 from longtail.checkpoint import files, manifest
 from longtail.checkpoint.manifest import GENERATION, NAME, Manifest
+from longtail.core.disk import LITTER, link_or_copy, locked, sync
 from longtail.core.errors import InputError, StorageError
-from longtail.stores.disk import LITTER, link_or_copy, sync
 
 # What saves put in a generation. A killed save of the first release may have left a `.tmp`.
 _OWN_FILE = re.compile(
@@ -43,7 +41,7 @@ def writing(folder: Path) -> Iterator[str]:
     folder.mkdir(parents=True, exist_ok=True)
     for path in created:
         sync(path.parent)
-    with _locked(folder, "write") as held:
+    with locked(folder, "write") as held:
         if not held:
             raise StorageError(
                 f"Another process is saving to {folder}. Give each run a folder of its own."
@@ -99,7 +97,7 @@ def reading(folder: Path) -> Iterator[Manifest]:
     while True:
         found = manifest.read(folder)
         generation = folder / found.generation
-        with _locked(generation, "read"):
+        with locked(generation, "read"):
             # A save may have replaced the checkpoint before the lock was taken.
             if _current(folder) == found.generation:
                 if not generation.is_dir():
@@ -163,7 +161,7 @@ def _sweep(folder: Path) -> None:
     if stale := [path for path in _generations(folder) if path.name != current]:
         sync(folder)  # A save that was killed may not have synced its commit.
     for generation in stale:
-        with suppress(OSError), _locked(generation, "write") as held:
+        with suppress(OSError), locked(generation, "write") as held:
             if held:
                 _remove(generation)
 
@@ -176,29 +174,3 @@ def _remove(generation: Path) -> None:
             else:
                 path.unlink()
     generation.rmdir()
-
-
-@contextmanager
-def _locked(folder: Path, purpose: Literal["read", "write"]) -> Iterator[bool]:
-    """Readers share a lock, and wait for it. A writer gets False if anyone else holds it."""
-    if sys.platform == "win32":
-        yield True
-        return
-    import fcntl
-
-    descriptor, held = None, True
-    try:
-        try:
-            descriptor = os.open(folder, os.O_RDONLY)
-            mode = fcntl.LOCK_SH if purpose == "read" else fcntl.LOCK_EX | fcntl.LOCK_NB
-            fcntl.flock(descriptor, mode)
-        except BlockingIOError:
-            held = False
-        except OSError:
-            pass  # The folder has gone, or its file system has no locks.
-        yield held
-    finally:
-        if descriptor is not None:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
-            os.close(descriptor)

@@ -15,8 +15,9 @@ from longtail.checkpoint.manifest import Manifest, SavedModule
 from longtail.checkpoint.matching import Transfer
 from longtail.checkpoint.objects import Member, Stateful, members_of, read_state
 from longtail.checkpoint.parts import PartReader
-from longtail.checkpoint.team import Team
+from longtail.checkpoint.team import require_alike, team_for
 from longtail.core.errors import InputError, LongtailError
+from longtail.core.team import Team
 from longtail.embeddings.base import TableModule
 
 _States = list[tuple[Member, Any]]
@@ -42,19 +43,18 @@ def load(
             checkpoint's files as hard links. `False` copies them.
     """
     folder = folders.checked_path(path)
-    team = Team(process_group, "load", folder)
-    members = team.run(members_of, objects, "load_state_dict")
-    team.agree("the objects", [member.outline() for member in members])
-    with ExitStack() as claim:
+    with team_for(process_group, "load", folder) as team, ExitStack() as claim:
+        members = team.run(members_of, objects, "load_state_dict")
+        require_alike(team, "the objects", [member.outline() for member in members])
         manifest = team.run(claim.enter_context, folders.reading(folder))
-        team.agree("the checkpoint", manifest.generation)
+        require_alike(team, "the checkpoint", manifest.generation)
         generation = folder / manifest.generation
         pairs = team.run(matching.pair_modules, members, manifest)
         for module in pairs:
             claim.enter_context(module.streamed())
         transfers = team.run(lambda: {m: matching.transfers(m, s) for m, s in pairs.items()})
         # Only the ranks that hold a table know its rule, and all of them keep its settings.
-        resumed = team.gather(_resumed, transfers)
+        resumed = team.each(_resumed, transfers)
         states = team.run(_read_states, generation, manifest, members)
         for index, (module, saved) in enumerate(pairs.items()):
             names = {name for of_rank in resumed for name in of_rank[index]}

@@ -6,12 +6,13 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from longtail.checkpoint.files import File, damaged
 from longtail.checkpoint.tree import dtype_named
 from longtail.core.errors import StorageError
 from longtail.core.layout import WEIGHT, Field, RowLayout
+from longtail.core.settings import Whole, Within, one_of, stored_as
 from longtail.core.storage import SSD_ENGINES
 from longtail.core.table import Uniform
 
@@ -21,12 +22,13 @@ SAFETENSORS = "safetensors"
 """The encoding of parts in chunks. The others are the names of SSD engines."""
 GENERATION = re.compile(r"generation-([0-9]+)-[0-9a-f]{8}")
 # One step of a path, and never `..`: no name in a manifest can lead out of its folder.
-_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_PLAIN = Within("a plain name", re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*").fullmatch)
+_File = Annotated[File, Within("a file in the folder", lambda file: _PLAIN.holds(file.name))]
 
 
 @dataclass(frozen=True)
 class SavedChunk:
-    file: File
+    file: _File
     rows: int
     first_id: int | None
     """If set, the ids are `first_id + parts * i`, and the file does not list them."""
@@ -40,7 +42,7 @@ class Part:
     parts: int
     first_column: int
     columns: int
-    encoding: str
+    encoding: Annotated[str, one_of((SAFETENSORS, *SSD_ENGINES))]
     chunks: Sequence[SavedChunk] = ()
     database: str | None = None
     prefix: int | None = None
@@ -60,7 +62,7 @@ class SavedTable:
     rows: int | None
     rule: str | None
     fields: Sequence[SavedField]
-    step: int
+    step: Whole
     generator: int
     seed: int
     init: Sequence[float]
@@ -90,8 +92,8 @@ class SavedTable:
 
 @dataclass(frozen=True)
 class SavedState:
-    tree: File
-    tensors: File | None
+    tree: _File
+    tensors: _File | None
 
 
 @dataclass(frozen=True)
@@ -109,10 +111,10 @@ class SavedObject:
 
 @dataclass(frozen=True)
 class Manifest:
-    generation: str
+    generation: Annotated[str, Within("a generation's name", GENERATION.fullmatch)]
     objects: dict[str, SavedObject]
     modules: Sequence[SavedModule]
-    databases: dict[str, Sequence[File]]
+    databases: dict[Annotated[str, _PLAIN], Sequence[_File]]
 
 
 def dump(manifest: Manifest) -> bytes:
@@ -131,8 +133,9 @@ def read(folder: Path) -> Manifest:
     if content.pop("crc32", None) != _checksum(content):
         raise damaged(path, "does not match its checksum")
     try:
-        return _manifest(content)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        entries = {key: content[key] for key in Manifest.__annotations__}
+        return _consistent(stored_as(Manifest, entries))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(path, f"has a bad entry ({error})") from error
 
 
@@ -160,71 +163,20 @@ def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def _require(holds: object, what: str, value: object) -> None:
-    if not holds:
-        raise ValueError(f"{what} is {value!r}")
-
-
-def _manifest(content: dict[str, Any]) -> Manifest:
-    generation = content["generation"]
-    _require(GENERATION.fullmatch(generation), "the generation", generation)
-    databases: dict[str, Sequence[File]] = {
-        _plain(name): [_file(file) for file in files]
-        for name, files in content["databases"].items()
-    }
-    modules = [
-        SavedModule(_state(module["settings"]), [_table(table) for table in module["tables"]])
-        for module in content["modules"]
-    ]
-    objects = {
-        name: SavedObject(_state(saved["state"]), saved["modules"])
-        for name, saved in content["objects"].items()
-    }
-    for saved in objects.values():
-        for index in saved.modules.values():
-            _require(type(index) is int and 0 <= index < len(modules), "a module", index)
-    for part in parts_of(modules):
-        is_there = part.encoding == SAFETENSORS or part.database in databases
-        _require(is_there, "a database", part.database)
-    return Manifest(generation, objects, modules, databases)
-
-
 def parts_of(modules: Sequence[SavedModule]) -> list[Part]:
     return [part for module in modules for table in module.tables for part in table.parts]
 
 
-def _plain(name: str) -> str:
-    _require(_PLAIN_NAME.fullmatch(name), "a file's name", name)
-    return name
-
-
-def _file(entry: dict[str, Any]) -> File:
-    return File(_plain(entry["name"]), int(entry["bytes"]), entry["crc32"])
-
-
-def _state(entry: dict[str, Any]) -> SavedState:
-    return SavedState(_file(entry["tree"]), entry["tensors"] and _file(entry["tensors"]))
-
-
-def _table(entry: dict[str, Any]) -> SavedTable:
-    nested: dict[str, Any] = {
-        "fields": [SavedField(**field) for field in entry["fields"]],
-        "parts": [_part(part) for part in entry["parts"]],
-    }
-    table = SavedTable(**entry | nested)
-    for name in ("dim", "step", "generator", "seed"):
-        _require(type(entry[name]) is int, f"a table's {name}", entry[name])
-    Uniform(*table.init)
-    _require(table.is_covered(), "a table whose parts do not cover it", table.name)
-    names = [field.name for field in table.layout(table.parts[0]).fields]
-    _require(names[:1] == [WEIGHT], "a table's list of fields", names)
-    return table
-
-
-def _part(entry: dict[str, Any]) -> Part:
-    chunks = [SavedChunk(**chunk | {"file": _file(chunk["file"])}) for chunk in entry["chunks"]]
-    part = Part(**{**entry, "chunks": chunks})
-    _require(part.encoding in (SAFETENSORS, *SSD_ENGINES), "an encoding", part.encoding)
-    if part.encoding != SAFETENSORS:
-        _require(part.prefix in range(1 << 16), "a key prefix", part.prefix)
-    return part
+def _consistent(manifest: Manifest) -> Manifest:
+    for index in (index for saved in manifest.objects.values() for index in saved.modules.values()):
+        if index not in range(len(manifest.modules)):
+            raise ValueError(f"a module is {index}")
+    for table in (table for module in manifest.modules for table in module.tables):
+        Uniform(*table.init)
+        if not table.is_covered() or table.layout(table.parts[0]).fields[0].name != WEIGHT:
+            raise ValueError(f"the parts of {table.name!r} do not cover its weights")
+    for part in parts_of(manifest.modules):
+        is_there = part.database in manifest.databases and part.prefix in range(1 << 16)
+        if part.encoding != SAFETENSORS and not is_there:
+            raise ValueError(f"a database is {part.database!r}, with the prefix {part.prefix}")
+    return manifest

@@ -20,9 +20,10 @@ from longtail.checkpoint.manifest import (
 )
 from longtail.checkpoint.objects import Member, Stateful, members_of, write_state
 from longtail.checkpoint.parts import PartWriter
-from longtail.checkpoint.team import Team
-from longtail.checkpoint.tree import dtype_name
+from longtail.checkpoint.team import require_alike, team_for
 from longtail.core.errors import InputError
+from longtail.core.team import Team
+from longtail.core.tensor_files import dtype_name
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.shards import LocalShard
 from longtail.kernels import generator
@@ -49,14 +50,13 @@ def save(
             them, so that harm to the live folder cannot reach the checkpoint.
     """
     folder = folders.checked_path(path)
-    team = Team(process_group, "save", folder)
-    members = team.run(members_of, objects, "state_dict")
-    team.agree("the objects", [member.outline() for member in members])
-    modules = list(dict.fromkeys(m for member in members for m in member.modules.values()))
-    team.run(_refuse_pending, members)
-    for module in modules:
-        team.run(module.check)
-    with ExitStack() as claim:
+    with team_for(process_group, "save", folder) as team, ExitStack() as claim:
+        members = team.run(members_of, objects, "state_dict")
+        require_alike(team, "the objects", [member.outline() for member in members])
+        modules = list(dict.fromkeys(m for member in members for m in member.modules.values()))
+        team.run(_refuse_pending, members)
+        for module in modules:
+            team.run(module.check)
         generation = folder / team.lead(claim.enter_context, folders.writing(folder))
         team.run(_require_shared, generation)
         for module in modules:
@@ -103,7 +103,7 @@ def _write_tables(
     """Returns every block that any rank wrote, as its module and a table of one part."""
     shards = team.run(_primary_shards, modules)
     # Modules that are not sharded are whole on every rank, and the first writes them.
-    offered = team.gather(lambda: list(shards))
+    offered = team.each(lambda: list(shards))
     taken = {block for held in offered[: team.rank] for block in held}
 
     def write() -> tuple[list[tuple[int, SavedTable]], dict[str, Sequence[File]]]:
@@ -115,7 +115,7 @@ def _write_tables(
         ]
         return written, writer.databases
 
-    results = team.gather(write)
+    results = team.each(write)
     return (
         [block for written, _ in results for block in written],
         {name: listed for _, databases in results for name, listed in databases.items()},

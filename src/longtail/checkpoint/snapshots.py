@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from longtail.checkpoint import files, manifest
 from longtail.checkpoint.files import File
+from longtail.core.disk import link_or_copy, sync
 from longtail.core.errors import StorageError
 from longtail.embeddings.shards import Disk
 from longtail.stores.backing import engine_named
-from longtail.stores.disk import link_or_copy, sync
 
 ROW_COUNTS = "longtail-rows.json"
 

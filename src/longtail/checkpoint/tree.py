@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longtail.checkpoint.files import DTYPE_CODES, raw_bytes
+from longtail.checkpoint.files import raw_bytes
 from longtail.core.errors import InputError
+from longtail.core.tensor_files import CODES, dtype_name
 
 _SEQUENCES: dict[str, type] = {
     "tuple": tuple,
@@ -31,10 +32,6 @@ _DTYPES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -123,7 +120,9 @@ class _Encoder:
         identity = (tensor.data_ptr() or id(tensor), *view, tensor.is_conj(), tensor.is_neg())
         if identity not in self._seen:
             described = {
-                "key": self._keep(tensor if tensor.dtype in DTYPE_CODES else raw_bytes(tensor)),
+                "key": self._keep(
+                    tensor if dtype_name(tensor.dtype) in CODES else raw_bytes(tensor)
+                ),
                 "dtype": dtype_name(tensor.dtype),
                 "shape": list(tensor.shape),
                 # Fused optimizers need their state laid out as its parameter is.

@@ -1,10 +1,7 @@
 """The subcommands. Each imports what it needs when it runs, so that `--help` is quick."""
 
-import csv
 import shlex
 import signal
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +11,9 @@ from typer import Argument, Option
 from longtail import __version__
 from longtail.cli import flags, plan
 from longtail.cli.terminal import report, say, showing_progress
-from longtail.training.config import Config
+from longtail.data.formats.reading import READING
+from longtail.models.design import NETWORKS
+from longtail.training.config import LABEL, ROLES
 from longtail.training.stopping import Interrupted
 
 app = typer.Typer(
@@ -40,28 +39,6 @@ def _before_any_command(
     """Train recommendation models with very large embedding tables."""
 
 
-def _names(values: Sequence[str]) -> list[str]:
-    """Splits at commas. A name that holds one goes in double quotes, as in CSV."""
-    rows = csv.reader((value.replace("\n", " ") for value in values), skipinitialspace=True)
-    return [name.strip() for row in rows for name in row if name.strip()]
-
-
-def _config(arguments: Mapping[str, Any]) -> Config:
-    """The config that a command's arguments give, over that of its `--config`."""
-    settings = {field.name: arguments.get(field.name) for field in fields(Config)}
-    given: dict[str, Any] = {k: v for k, v in settings.items() if v not in (None, [], ())}
-    for name in given.keys() & {"sparse", "dense", "lists", "times", "ignore"}:
-        given[name] = _names(given[name])
-    for name in given.keys() & {"hidden", "bottom"}:
-        given[name] = [int(w) if w.isdecimal() else w for w in _names([given[name]])]
-    path = arguments.get("config")
-    if arguments.get("resume") and "out" in given and not (path or "files" in given):
-        from longtail.training.resuming import saved_config
-
-        return saved_config(given["out"], **given)
-    return Config.load(path, **given) if path else Config(**given)
-
-
 @app.command()
 def demo(
     out: Annotated[
@@ -75,13 +52,14 @@ def demo(
 ) -> None:
     """Train on a synthetic click log, and show the AUC reached beside the best possible."""
     with showing_progress() as progress:
-        from longtail.training.demo import demo
+        from longtail.cli.demo import demo
 
         result = demo(out, rows, seed, progress)
     report(result, json)
 
 
 @app.command()
+@flags.taking()
 def train(
     files: flags.OptionalFiles = None,
     out: Annotated[str | None, Option(metavar="RUN", help="The folder to write.")] = None,
@@ -89,58 +67,15 @@ def train(
     resume: flags.Resume = False,
     config: flags.ConfigFile = None,
     json: flags.Json = False,
-    plot: flags.Plot = None,
-    tensorboard: flags.TensorBoard = None,
-    label: flags.Label = None,
-    threshold: flags.Threshold = None,
-    positive: flags.Positive = None,
-    task: flags.Task = None,
-    sparse: flags.Sparse = None,
-    dense: flags.Dense = None,
-    lists: flags.Lists = None,
-    times: flags.Times = None,
-    ignore: flags.Ignore = None,
-    valid: flags.Valid = None,
-    valid_fraction: flags.ValidFraction = None,
-    valid_last: flags.ValidLast = None,
-    patience: flags.Patience = None,
-    model: flags.Model = None,
-    dim: flags.Dim = None,
-    hidden: flags.Hidden = None,
-    bottom: flags.Bottom = None,
-    bins: flags.Bins = None,
-    buckets: flags.Buckets = None,
-    epochs: flags.Epochs = None,
-    batch_size: flags.BatchSize = None,
-    rule: flags.Rule = None,
-    lr: flags.Lr = None,
-    weight_decay: flags.WeightDecay = None,
-    state_dtype: flags.StateDtype = None,
-    dense_optimizer: flags.DenseOptimizer = None,
-    dense_lr: flags.DenseLr = None,
-    seed: flags.Seed = None,
-    device: flags.Device = None,
-    cuda_graph: flags.CudaGraph = None,
-    checkpoint_every: flags.CheckpointEvery = None,
-    memory: flags.Memory = None,
-    ssd: flags.Ssd = None,
-    ssd_engine: flags.SsdEngine = None,
-    nproc: flags.Nproc = None,
-    compress: flags.Compress = None,
-    separator: flags.Separator = None,
-    header: flags.Header = None,
-    encoding: flags.Encoding = None,
-    decimal: flags.Decimal = None,
-    date_format: flags.DateFormat = None,
-    skip_bad_rows: flags.SkipBadRows = None,
+    **given: Any,
 ) -> None:
     """Train a model on files, and save its best epoch as a run."""
-    settings = _config(locals())
+    settings = flags.config_of(config, resume, files=files, out=out, **given)
     try:
         with showing_progress() as progress:
             from longtail.training.devices import share_cores
-            from longtail.training.loop import train
-            from longtail.training.team import is_leader
+            from longtail.training.driver import train
+            from longtail.training.ranks.joining import is_leader
 
             share_cores()
             result = train(settings, overwrite=overwrite, resume=resume, progress=progress)
@@ -148,6 +83,8 @@ def train(
         stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT, False)
         if stop.saved:
             command = shlex.join(["longtail", "train", "--resume", "--out", str(settings.out)])
+            if settings.model not in NETWORKS:
+                command += f" --model {shlex.quote(settings.model)}"
             say(f"Interrupted, and saved. To go on: {command}")
         else:
             say("Interrupted. Add --resume to go on from the last checkpoint, if there is one.")
@@ -157,6 +94,7 @@ def train(
 
 
 @app.command()
+@flags.taking(READING)
 def predict(
     run: flags.Run,
     files: flags.Files,
@@ -167,44 +105,38 @@ def predict(
         list[str] | None, Option(metavar="COLUMNS", help="Input columns to write beside the score.")
     ] = None,
     json: flags.Json = False,
-    separator: flags.Separator = None,
-    header: flags.Header = None,
-    encoding: flags.Encoding = None,
-    decimal: flags.Decimal = None,
-    date_format: flags.DateFormat = None,
-    skip_bad_rows: flags.SkipBadRows = None,
+    model: flags.Model = None,
+    **given: Any,
 ) -> None:
     """Write a score for each input row, in order."""
-    reading = _config(locals())
+    reading = flags.config_of(**given)
     with showing_progress() as progress:
-        from longtail.training.scoring import predict
+        from longtail.serving.scoring import predict
 
-        result = predict(run, files, scores, _names(keep or ()), reading, progress)
+        result = predict(run, files, scores, flags.names(keep or ()), reading, progress, model)
     report(result, json)
 
 
 @app.command()
+@flags.taking(READING)
 def evaluate(
     run: flags.Run,
     files: flags.Files,
     json: flags.Json = False,
-    separator: flags.Separator = None,
-    header: flags.Header = None,
-    encoding: flags.Encoding = None,
-    decimal: flags.Decimal = None,
-    date_format: flags.DateFormat = None,
-    skip_bad_rows: flags.SkipBadRows = None,
+    model: flags.Model = None,
+    **given: Any,
 ) -> None:
     """Measure a model on labelled files."""
-    reading = _config(locals())
+    reading = flags.config_of(**given)
     with showing_progress() as progress:
-        from longtail.training.scoring import evaluate
+        from longtail.serving.scoring import evaluate
 
-        result = evaluate(run, files, reading, progress)
+        result = evaluate(run, files, reading, progress, model)
     report(result, json)
 
 
 @app.command()
+@flags.taking(LABEL, ROLES, READING, but="skip_bad_rows")
 def inspect(
     files: Annotated[
         list[str],
@@ -212,25 +144,12 @@ def inspect(
     ],
     config: flags.ConfigFile = None,
     json: flags.Json = False,
-    label: flags.Label = None,
-    threshold: flags.Threshold = None,
-    positive: flags.Positive = None,
-    task: flags.Task = None,
-    sparse: flags.Sparse = None,
-    dense: flags.Dense = None,
-    lists: flags.Lists = None,
-    times: flags.Times = None,
-    ignore: flags.Ignore = None,
-    separator: flags.Separator = None,
-    header: flags.Header = None,
-    encoding: flags.Encoding = None,
-    decimal: flags.Decimal = None,
-    date_format: flags.DateFormat = None,
+    **given: Any,
 ) -> None:
     """Show how files will be read, or what a run holds."""
-    settings = _config(locals())
+    settings = flags.config_of(config, files=files, **given)
     with showing_progress():
-        from longtail.training.inspection import inspect
+        from longtail.cli.inspection import inspect
 
         result = inspect(settings)
     report(result, json)
@@ -247,7 +166,7 @@ def export(
     json: flags.Json = False,
 ) -> None:
     """Copy a run's weights for serving, in fewer bytes if asked."""
-    from longtail.training.exporting import export
+    from longtail.runs.exporting import export
 
     report(export(run, out, dtype=dtype, overwrite=overwrite), json)
 

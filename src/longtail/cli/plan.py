@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from longtail.cli import flags
-from longtail.cli.terminal import say
+from longtail.cli.terminal import encodable, say
 
 
 def plan(
@@ -43,6 +43,4 @@ def plan(
     if plot is not None:
         made.plot(plot)
         say(f"Wrote {plot}")
-    text = made.to_json() if json else describe(made, everything)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(encodable(made.to_json() if json else describe(made, everything), sys.stdout))

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 import rich.progress
-from rich.cells import cell_len
 from rich.console import Console
 
+from longtail.core.printing import aligned, printable
+from longtail.core.progress import Progress
 from longtail.core.sizes import format_bytes
-from longtail.training.progress import Progress
+from longtail.tasks import metric_titles
 
 _SECONDS_BETWEEN_LINES = 10.0
 _FORMATS = {"seconds": ".1f", "compression": ".1f", "missing": ".1%", "hit_rate": ".1%"}
@@ -27,30 +28,26 @@ _TITLES = {
 }
 
 
-def _printable(text: str, stream: TextIO) -> str:
-    """Escapes what a terminal would obey, and what the stream cannot encode."""
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def encodable(text: str, stream: TextIO) -> str:
     encoding = stream.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(message: str) -> None:
-    print(_printable(message, sys.stderr), file=sys.stderr, flush=True)
+    print(encodable(printable(message), sys.stderr), file=sys.stderr, flush=True)
 
 
 def report(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result, indent=2))
         return
-    from longtail.training.metrics import TITLES
-
-    lines = []
+    lines, metrics = [], metric_titles()
     for key, value in result.items():
-        title = (TITLES | _TITLES).get(key, key.replace("_", " "))
+        title = (metrics | _TITLES).get(key, key.replace("_", " "))
         if isinstance(value, Mapping):
             parts = (f"{name} {part}" for name, part in value.items() if part not in (None, ()))
             lines.append([title, ", ".join(parts)])
-        elif key in TITLES and value is None:
+        elif key in metrics and value is None:
             lines.append([title, "undefined"])
         elif key != "columns" and value is not None and (key, value) != ("bad_rows", 0):
             lines.append([title, _cell(key, value)])
@@ -74,12 +71,8 @@ def _cell(key: str, value: object) -> str:
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Never wraps or cuts a cell, so that the output suits grep."""
-    rows = [[_printable(cell, sys.stdout) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True))
-        print("  ".join(cells).rstrip())
+    rows = [[encodable(printable(cell), sys.stdout) for cell in row] for row in rows]
+    print(*aligned(rows, left=len(rows[0])), sep="\n")
 
 
 class _Lines(Progress):
@@ -114,7 +107,7 @@ class _Bar(Progress):
         self._bar.update(self._task, completed=share, speed=speed)
 
     def note(self, message: str) -> None:
-        self._bar.console.out(_printable(message, sys.stderr), highlight=False)
+        self._bar.console.out(encodable(printable(message), sys.stderr), highlight=False)
 
 
 @contextmanager

@@ -81,7 +81,9 @@ def convert(
     bound = {key: bind(*own) for key, own in distinct.items()}
     for module, name, parameter, _ in places:
         Binding(module, name, bound[id(parameter)])
-    embeddings.stand_behind_model(watches_marker=not sharded)  # DDP writes to the marker's gradient.
+    embeddings.stand_behind_model(
+        watches_marker=not sharded
+    )  # DDP writes to the marker's gradient.
     next(iter(modules.values())).add_module(_CHILD, embeddings.train(model.training))
     return embeddings
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
 
+from longtail.core import settings
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES, Field
+from longtail.core.settings import is_count
 from longtail.core.storage import Storage
 
 Pooling = Literal["sum", "mean", "max"] | None
@@ -91,17 +93,12 @@ class Table:
         admit_after: int = 1,
     ) -> None:
         def require(holds: bool, setting: str, value: object, wanted: str) -> None:
-            if not holds:
-                raise InputError(f"Table {name!r}: {setting} is {value!r}; give {wanted}.")
+            settings.require(holds, f"Table {name!r}", setting, value, wanted)
 
         require(isinstance(name, str) and name != "", "name", name, "some text")
         require(is_count(dim) and dim <= MAX_DIM, "dim", dim, f"an integer from 1 to {MAX_DIM:,}")
-        require(
-            rows is None or (is_count(rows) and rows < 2**63),
-            "rows",
-            rows,
-            "a positive int64, or leave it out for a table that grows",
-        )
+        wanted = "a positive int64, or leave it out for a table that grows"
+        require(rows is None or is_count(rows), "rows", rows, wanted)
         features = {name: "sum"} if features is None else features
         require(
             isinstance(features, Mapping)
@@ -146,7 +143,7 @@ class Table:
             "False, or True for a table without `rows`",
         )
         require(
-            is_count(admit_after) and admit_after < (2**63 if rows is None else 2),
+            is_count(admit_after) and (rows is None or admit_after == 1),
             "admit_after",
             admit_after,
             "1, or a larger integer for a table without `rows`",
@@ -167,7 +164,3 @@ class Table:
 
     def __hash__(self) -> int:
         return hash((self.name, self.dim, self.rows))
-
-
-def is_count(value: object, least: int = 1) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least

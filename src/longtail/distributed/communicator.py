@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from longtail.core import errors
-from longtail.core.errors import InputError, LongtailError, PeerError
+from longtail.core.errors import InputError, PeerError, account_of, relayed
+from longtail.core.team import keeping_in_touch
 from longtail.kernels.memory import Buffer
 
 Call = Literal[
@@ -40,17 +40,6 @@ _own_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _module_counts: "weakref.WeakKeyDictionary[Any, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise PeerError(
-            "Lost touch with another rank: it died, or did not make the same call in time. Look at "
-            f"that rank's own output, and start all ranks again from a checkpoint. ({error})"
-        ) from error
-
-
 class Arrival:
     """A tensor on its way here."""
 
@@ -58,7 +47,7 @@ class Arrival:
         self._tensor, self._work = tensor, work
 
     def wait(self) -> Tensor:
-        with _explained():
+        with keeping_in_touch():
             self._work.wait()
         return self._tensor
 
@@ -108,7 +97,7 @@ class Communicator:
         """Starts an all-to-all of a flat tensor. Sizes count elements, for each rank in turn."""
         tensor = tensor.to(self.device).view(-1)
         received = tensor.new_empty(sum(sizes_in)) if into is None else into
-        with _explained():
+        with keeping_in_touch():
             work = dist.all_to_all_single(
                 received, tensor, list(sizes_in), list(sizes_out), self.group, async_op=True
             )
@@ -155,15 +144,10 @@ class Communicator:
         self.step_failed |= _CALLS.index("step") in calls
         if not any(failed):
             raise _out_of_step(doings)
-        accounts = self.share(error and (type(error).__name__, str(error)))
+        accounts = self.share(error and account_of(error))
         if error is not None:
             raise error
-        rank, (name, text) = next((rank, own) for rank, own in enumerate(accounts) if own)
-        # The same type everywhere, so that ranks which catch it stay in step.
-        kind = getattr(errors, name, None)
-        if isinstance(kind, type) and issubclass(kind, LongtailError):
-            raise kind(f"On rank {rank}: {text}")
-        raise PeerError(f"Rank {rank} failed with {name}: {text}")
+        raise next(relayed(own, rank) for rank, own in enumerate(accounts) if own)
 
     @contextlib.contextmanager
     def together(self, call: Call, mode: int = 0) -> Iterator[Meeting]:
@@ -227,6 +211,6 @@ def _own_group(device: torch.device) -> Any:
     world: Any = dist.group.WORLD
     if world not in _own_groups:
         options = getattr(world._get_backend(device), "options", None)
-        with _explained():
+        with keeping_in_touch():
             _own_groups[world] = dist.new_group(timeout=getattr(options, "_timeout", None))
     return _own_groups[world]

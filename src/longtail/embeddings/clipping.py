@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from longtail.core.errors import InputError
+from longtail.core.settings import is_number
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.parts import refuse_part
-from longtail.rules.rule import is_number
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from longtail.core.errors import InputError
-from longtail.core.table import is_count
+from longtail.core.settings import is_count
 from longtail.embeddings.selection import Selection
 
 

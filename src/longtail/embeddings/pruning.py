@@ -9,9 +9,8 @@ from torch import Tensor
 
 from longtail.core import counts
 from longtail.core.errors import InputError
-from longtail.core.table import is_count
+from longtail.core.settings import is_count, is_number
 from longtail.embeddings.shards import ROWS_AT_ONCE, LocalShard, joined
-from longtail.rules.rule import is_number
 
 Share = Callable[[Callable[[], Any]], list[Any]]
 """Runs a function on every rank, and returns all their results."""

@@ -1,15 +1,20 @@
-"""The dense halves of three standard models. Each maps pooled embeddings and numbers to logits.
+"""Networks, and the dense halves of three standard models for use with any `Embeddings`."""
 
-model = DLRM(features=26, dim=16, numbers=13)
-logits = model(embeddings(ids).pooled, numbers)
-"""
+from typing import TYPE_CHECKING
 
-from longtail.models.base import Model
-from longtail.models.dcn import DCNv2
-from longtail.models.deepfm import DeepFM
-from longtail.models.dlrm import DLRM
-from longtail.models.interaction import dot_interaction
+from longtail.core.lazy import on_first_use
 
-BY_NAME: dict[str, type[Model]] = {"deepfm": DeepFM, "dlrm": DLRM, "dcnv2": DCNv2}
+if TYPE_CHECKING:
+    from longtail.models.base import Model
+    from longtail.models.dcn import DCNv2
+    from longtail.models.deepfm import DeepFM
+    from longtail.models.design import Design
+    from longtail.models.dlrm import DLRM
+    from longtail.models.interaction import dot_interaction
+    from longtail.models.network import Lookups, Network
+    from longtail.models.standard import BY_NAME
+else:
+    __getattr__ = on_first_use(__name__, ".design", ".network", ".standard", ".interaction")
 
-__all__ = ["BY_NAME", "DLRM", "DCNv2", "DeepFM", "Model", "dot_interaction"]
+__all__ = ["BY_NAME", "DLRM", "DCNv2", "DeepFM", "Design", "Lookups", "Model", "Network"]
+__all__ += ["dot_interaction"]

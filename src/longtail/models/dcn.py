@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from longtail.models.base import Model, mlp
+from longtail.models.network import PooledNetwork
 
 _CROSS_LAYERS, _RANK = 2, 32
 
@@ -32,3 +33,7 @@ class DCNv2(Model):
             crossed = torch.addcmul(crossed, first, layer(crossed))
         logits: torch.Tensor = self.output(torch.cat([crossed, self.top(first)], dim=1))
         return logits.squeeze(1)
+
+
+class DCNv2Network(PooledNetwork):
+    kind = DCNv2

@@ -1,15 +1,24 @@
 """DeepFM (Guo et al., 2017)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from longtail.core.ids import Ids
+from longtail.core.table import Table, Uniform
+from longtail.data.feed.batches import Batch
 from longtail.kernels.cpu import factorization
 from longtail.models.base import Model, mlp
 from longtail.models.dispatch import is_unobserved, may_use_kernels, needs_operators
 from longtail.models.linear import ALIGNMENT, PaddedLinear
+from longtail.models.network import PooledNetwork, damping
+from longtail.rules import RowwiseAdagrad
+
+_LINEAR, _LINEAR_LR = "_linear", 0.1
 
 
 class DeepFM(Model):
@@ -40,6 +49,32 @@ class DeepFM(Model):
             scores, joined = linear.sum(1) + pairs, torch.cat([flat, numbers], dim=1)
         logits: Tensor = scores + self.output(self.top(joined)).squeeze(1)
         return logits
+
+
+class DeepFMNetwork(PooledNetwork):
+    """Inside the row, the decay that vectors need would shrink the linear terms too."""
+
+    kind = DeepFM
+
+    def tables(self) -> list[Table]:
+        features = self.schema.features
+        rule = RowwiseAdagrad(_LINEAR_LR * damping(len(features)))
+        linear = {"dim": 1, "init": Uniform(0, 0), "rule": rule}
+        return super().tables() + [self.table(f, name=f.name + _LINEAR, **linear) for f in features]
+
+    def companions(self) -> dict[str, tuple[str, str]]:
+        return {own.name + _LINEAR: (own.name, "linear") for own in self.schema.features}
+
+    def prepare(self, batch: Batch) -> Batch:
+        ids, offsets = batch.ids, batch.ids.offsets.numpy()
+        # In numpy, since torch would start a second pool of threads for the caller's.
+        doubled = Ids(
+            (*ids.features, *(name + _LINEAR for name in ids.features)),
+            torch.from_numpy(np.tile(ids.values.numpy(), 2)),
+            torch.from_numpy(np.concatenate([offsets[:-1], offsets + len(ids.values)])),
+            None if ids.weights is None else torch.from_numpy(np.tile(ids.weights.numpy(), 2)),
+        )
+        return replace(batch, ids=doubled)
 
 
 class _Fused(torch.autograd.Function):

@@ -7,9 +7,12 @@ import torch
 from torch import nn
 
 from longtail.core.errors import InputError
+from longtail.data.schema.columns import Schema
 from longtail.models.base import Model, mlp
+from longtail.models.design import Design
 from longtail.models.interaction import dot_interaction
 from longtail.models.linear import ALIGNMENT, PaddedLinear
+from longtail.models.network import PooledNetwork
 
 
 class DLRM(Model):
@@ -46,3 +49,10 @@ class DLRM(Model):
             mixed = dot_interaction(self.bottom(numbers), vectors, pad_to=ALIGNMENT)
         logits: torch.Tensor = self.output(self.top(mixed))
         return logits.squeeze(1)
+
+
+class DLRMNetwork(PooledNetwork):
+    kind, takes_bottom = DLRM, True
+
+    def __init__(self, schema: Schema, design: Design) -> None:
+        super().__init__(schema, design, bottom=design.bottom)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from longtail.core.errors import InputError
+from longtail.core.settings import read_toml, require, require_keys, require_known
 from longtail.core.table import Table
 from longtail.planner.inputs import ASSUMED_SKEW, Constraint, Topology, Workload, read_topology
 from longtail.planner.planning import plan
 from longtail.planner.plans import Plan
-from longtail.planner.settings import require, require_keys, require_known
 from longtail.rules import BY_NAME, Rule
 
 _FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -40,21 +39,16 @@ class Problem(NamedTuple):
 
 def plan_from_file(path: Path, fastest: bool = False) -> Plan:
     """Plans for a config, or opens a plan that was saved as `.json`."""
+    if path.is_dir() or not path.exists():
+        raise InputError(f"{path}: No such file; give the path of a TOML config.")
+    content = None if path.suffix.lower() == ".json" else read_toml(path)
     with _within(str(path)):
-        if path.suffix.lower() == ".json":
-            return Plan.from_json(_text(path))
-        return plan(*read_config(path), fastest=fastest)
+        if content is None:
+            return Plan.from_json(path.read_bytes())
+        return plan(*read_config(content), fastest=fastest)
 
 
-def read_config(path: Path) -> Problem:
-    try:
-        content = tomllib.loads(_text(path))
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(
-            f'this is not valid TOML: {error}. Text, and sizes such as "16GB", need quotes.'
-        ) from None
+def read_config(content: dict[str, Any]) -> Problem:
     needed = ("topology", "workload", "rule", "tables")
     require_keys(content, "the top level", needed=needed, optional=["defaults"])
     topology = read_topology(content["topology"], "[topology]")
@@ -135,15 +129,6 @@ def _choose(settings: dict[str, Any], key: str, choices: dict[str, Any], where: 
     if key in settings:
         require_known([settings[key]], choices, where, key)
         settings[key] = choices[settings[key]]
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError("this is not UTF-8 text; give a TOML config, saved as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{error.strerror}; give the path of a TOML config.") from None
 
 
 @contextlib.contextmanager

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from longtail.core.errors import InputError
+from longtail.core.settings import require_known
 from longtail.planner.inputs import BY_COLUMN, BY_ROW, ON_ONE_HOST, SHARDINGS, TIERS, Topology
-from longtail.planner.settings import require_known
 from longtail.planner.shards import PlannedTable, Shard, rows_in_part
 
 

@@ -1,22 +1,27 @@
 """What the planner is told: the cluster, the batches, and the user's wishes for a table."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import torch
 
 from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT_DTYPES
-from longtail.core.storage import SSD, SSD_ENGINES, SsdEngine, Storage
-from longtail.planner.settings import (
-    as_bytes,
-    is_amount,
-    is_integer,
+from longtail.core.settings import (
+    Takes,
+    Within,
+    checked,
+    is_count,
+    is_number,
     require,
     require_keys,
     require_known,
+    set_checked,
 )
+from longtail.core.sizes import parse_bytes
+from longtail.core.storage import SSD, SsdEngine, Storage
 
 Sharding = Literal[
     "table_wise",
@@ -41,12 +46,47 @@ MAX_RANKS = 2**16
 ASSUMED_IDS = 1_000_000
 ASSUMED_SKEW = 1.05
 
+_ID_DTYPES = torch.int64, torch.int32
+_FLOATS = "torch.float32, bfloat16, float16, or None for each table's own"
 _BANDWIDTHS = {
     "memory_bandwidth": {"cuda": 1500 * GB, "cpu": 10 * GB},
     "host_bandwidth": {"cuda": 16 * GB, "cpu": 10 * GB},
     "intra_host_bandwidth": {"cuda": 200 * GB, "cpu": 2 * GB},
     "inter_host_bandwidth": {"cuda": 12 * GB, "cpu": 1 * GB},
 }
+
+
+def _is_amount(value: Any) -> bool:
+    """Beyond this, products of counts leave the range in which the estimates' floats are finite."""
+    return is_number(value) and 0 <= value <= 2**63
+
+
+def _bytes(given: Any, is_rate: bool = False) -> int:
+    if is_rate and isinstance(given, str):
+        given = given.strip().removesuffix("/s")
+        # Links are sold in bits a second, and "Gb" read as "GB" would be eight times too fast.
+        if given.endswith("b"):
+            raise ValueError("bytes a second, not bits: 100 Gbit/s is '11.6GB/s'")
+    with contextlib.suppress(InputError):
+        if _is_amount(count := parse_bytes(given)):
+            return count
+    example = "'300GB/s'" if is_rate else "'16GB'"
+    raise ValueError(f"a number of bytes, or text such as {example}, in KB, MB, GB or TB")
+
+
+Count = Annotated[int, Takes("a whole number, zero or more", lambda n: is_count(n, 0), int)]
+Amount = Annotated[float, Takes("a number, zero or more", _is_amount, float)]
+_Positive = Annotated[int, Takes("a positive integer", is_count, int)]
+_Size = Annotated[int, Takes(read=_bytes)]
+_SOME = Within("more than zero", bool)
+_Rate = Annotated[int, Takes(read=lambda rate: _bytes(rate, is_rate=True)), _SOME]
+_Skew = Annotated[Amount, Within("a number from 0 to 8", lambda skew: skew <= 8)]
+_Expected = Annotated[int, Takes("a positive number", lambda n: _is_amount(n) and n >= 1, int)]
+
+
+def _by_name(kind: str) -> Takes:
+    wanted = f"a dict from each {kind}'s name to a number"
+    return Takes(wanted, lambda given: isinstance(given, Mapping | None), lambda own: own or {})
 
 
 def tier_of(storage: Storage) -> Tier:
@@ -74,17 +114,17 @@ class Topology:
         ssd_engine: `"rocksdb"` or `"log"`, for the shards that the planner moves to SSD.
     """
 
-    hosts: int
-    devices_per_host: int
-    device: str
-    device_memory: int
-    host_memory: int | None
-    ssd_capacity: int | None
-    memory_bandwidth: int
-    host_bandwidth: int
-    intra_host_bandwidth: int
-    inter_host_bandwidth: int
-    ssd_reads_per_second: float
+    hosts: _Positive
+    devices_per_host: _Positive
+    device: Literal["cuda", "cpu"]
+    device_memory: Annotated[_Size, _SOME]
+    host_memory: _Size | None
+    ssd_capacity: _Size | None
+    memory_bandwidth: _Rate
+    host_bandwidth: _Rate
+    intra_host_bandwidth: _Rate
+    inter_host_bandwidth: _Rate
+    ssd_reads_per_second: Annotated[Amount, Within("1 or more", lambda reads: reads >= 1)]
     ssd_engine: SsdEngine = "rocksdb"
 
     def __init__(
@@ -103,28 +143,12 @@ class Topology:
         ssd_reads_per_second: float = 30_000,
         ssd_engine: SsdEngine = "rocksdb",
     ) -> None:
-        where, values = "Topology", vars(self)
-        for name, count in (("hosts", hosts), ("devices_per_host", devices_per_host)):
-            require(is_integer(count, 1), where, name, count, "a positive integer")
-            values[name] = int(count)
-        ranks = self.world_size
-        require(ranks <= MAX_RANKS, where, "the number of ranks", ranks, f"at most {MAX_RANKS:,}")
-        kind = device.type if isinstance(device, torch.device) else device
-        require(kind in ("cuda", "cpu"), where, "device", device, "'cuda' or 'cpu'")
-        values["device"] = kind
-        values["device_memory"] = as_bytes(device_memory, where, "device_memory")
-        require(self.device_memory > 0, where, "device_memory", device_memory, "more than zero")
-        for name, size in (("host_memory", host_memory), ("ssd_capacity", ssd_capacity)):
-            values[name] = None if size is None else as_bytes(size, where, name)
-        rates = (memory_bandwidth, host_bandwidth, intra_host_bandwidth, inter_host_bandwidth)
-        for (name, usual), rate in zip(_BANDWIDTHS.items(), rates, strict=True):
-            values[name] = usual[kind] if rate is None else as_bytes(rate, where, name, rate=True)
-            require(values[name] > 0, where, name, rate, "more than zero bytes a second")
-        reads = ssd_reads_per_second
-        require(is_amount(reads) and reads >= 1, where, "ssd_reads_per_second", reads, "1 or more")
-        values["ssd_reads_per_second"] = float(reads)
-        require(ssd_engine in SSD_ENGINES, where, "ssd_engine", ssd_engine, "'rocksdb' or 'log'")
-        values["ssd_engine"] = ssd_engine
+        device = device.type if isinstance(device, torch.device) else device
+        given, kind = locals(), "cuda" if device == "cuda" else "cpu"
+        usual = {name: rates[kind] for name, rates in _BANDWIDTHS.items() if given[name] is None}
+        set_checked(self, given | usual, "Topology")
+        ranks, most = self.world_size, f"at most {MAX_RANKS:,}"
+        require(ranks <= MAX_RANKS, "Topology", "the number of ranks", ranks, most)
 
     @property
     def world_size(self) -> int:
@@ -160,13 +184,13 @@ class Workload:
             optimizer and activations. The default is a tenth of the device's.
     """
 
-    batch_size: int
-    ids_per_sample: Mapping[str, float]
-    id_dtype: torch.dtype
-    output_dtype: torch.dtype | None
-    expected_ids: Mapping[str, int]
+    batch_size: _Positive
+    ids_per_sample: Annotated[Mapping[str, Amount], _by_name("feature")]
+    id_dtype: Annotated[torch.dtype, Takes("torch.int64 or int32", _ID_DTYPES.__contains__)]
+    output_dtype: Annotated[torch.dtype, Takes(_FLOATS, WEIGHT_DTYPES.__contains__)] | None
+    expected_ids: Annotated[Mapping[str, _Expected], _by_name("table")]
     skew: float | Mapping[str, float]
-    dense_memory: int | None
+    dense_memory: _Size | None
 
     def __init__(
         self,
@@ -179,37 +203,9 @@ class Workload:
         skew: float | Mapping[str, float] = ASSUMED_SKEW,
         dense_memory: float | str | None = None,
     ) -> None:
-        where = "Workload"
-        require(is_integer(batch_size, 1), where, "batch_size", batch_size, "a positive integer")
-        means = _by_name("ids_per_sample", ids_per_sample, "feature")
-        for name, mean in means.items():
-            require(is_amount(mean), where, f"ids_per_sample of {name!r}", mean, "zero or more")
-        counts = _by_name("expected_ids", expected_ids, "table")
-        for name, count in counts.items():
-            positive = is_amount(count) and count >= 1
-            require(positive, where, f"expected_ids of {name!r}", count, "a positive number")
-        for name, value in skew.items() if isinstance(skew, Mapping) else [("", skew)]:
-            setting = f"skew of {name!r}" if name else "skew"
-            require(is_amount(value) and value <= 8, where, setting, value, "a number from 0 to 8")
-        integers = id_dtype in (torch.int64, torch.int32)
-        require(integers, where, "id_dtype", id_dtype, "torch.int64 or int32")
-        require(
-            output_dtype is None or output_dtype in WEIGHT_DTYPES,
-            where,
-            "output_dtype",
-            output_dtype,
-            "torch.float32, bfloat16, float16, or None for each table's own",
-        )
-        dense = None if dense_memory is None else as_bytes(dense_memory, where, "dense_memory")
-        vars(self).update(
-            batch_size=int(batch_size),
-            ids_per_sample={name: float(mean) for name, mean in means.items()},
-            id_dtype=id_dtype,
-            output_dtype=output_dtype,
-            expected_ids={name: int(count) for name, count in counts.items()},
-            skew=dict(skew) if isinstance(skew, Mapping) else float(skew),
-            dense_memory=dense,
-        )
+        kind = dict[str, _Skew] if isinstance(skew, Mapping) else _Skew
+        skew = checked(kind, skew, "Workload", "skew")
+        set_checked(self, locals(), "Workload")
 
 
 @dataclass(frozen=True, init=False)
@@ -224,7 +220,7 @@ class Constraint:
     """
 
     sharding: Sharding | None
-    shard_dim: int | None
+    shard_dim: _Positive | None
     ranks: tuple[int, ...] | None
     tier: Tier | None
 
@@ -239,25 +235,13 @@ class Constraint:
         where = "Constraint"
         require_known([] if sharding is None else [sharding], SHARDINGS, where, "sharding")
         require_known([] if tier is None else [tier], TIERS, where, "tier")
-        if shard_dim is not None:
-            require(is_integer(shard_dim, 1), where, "shard_dim", shard_dim, "a positive integer")
-            if sharding is not None and sharding not in BY_COLUMN:
-                raise InputError(
-                    f"{where}: {sharding} keeps each row whole, so shard_dim has no meaning; "
-                    f"leave it out, or choose from {', '.join(BY_COLUMN)}."
-                )
         listed = list(ranks) if isinstance(ranks, Iterable) else []
-        usable = ranks is None or (len(listed) > 0 and all(map(is_integer, listed)))
+        usable = ranks is None or (listed and all(is_count(rank, 0) for rank in listed))
         require(usable, where, "ranks", ranks, "a list of ranks, counted from 0")
-        vars(self).update(
-            sharding=sharding,
-            shard_dim=None if shard_dim is None else int(shard_dim),
-            ranks=None if ranks is None else tuple(sorted(set(map(int, listed)))),
-            tier=tier,
-        )
-
-
-def _by_name(setting: str, given: Any, kind: str) -> Mapping[str, Any]:
-    named = given is None or isinstance(given, Mapping)
-    require(named, "Workload", setting, given, f"a dict from each {kind}'s name to a number")
-    return given or {}
+        ranks = sorted(set(map(int, listed))) or None
+        set_checked(self, locals(), where)
+        if shard_dim is not None and sharding not in (None, *BY_COLUMN):
+            raise InputError(
+                f"{where}: {sharding} keeps each row whole, so shard_dim has no meaning; "
+                f"leave it out, or choose from {', '.join(BY_COLUMN)}."
+            )

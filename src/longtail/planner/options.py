@@ -252,9 +252,10 @@ def _in_tier(
     name, storage = model.table.name, model.table.storage
     rows = rows_in_part(model.rows, 0, 1 if sharding == "replicated" else sites.ranks.shape[1])
     if tier != "ssd" and rows > MAX_SLOTS and storage is None:
-        raise CapacityError(
+        raise CapacityError.of(
             f"Table {name!r} needs {rows:,} rows in a shard, and one in memory holds at most "
-            f"{MAX_SLOTS:,}. Split its rows over more ranks, or give Topology an ssd_capacity."
+            f"{MAX_SLOTS:,}.",
+            "Split its rows over more ranks, or give Topology an ssd_capacity.",
         )
     if tier == "device":
         yield Option(model, sharding, sites, width, tier)
@@ -267,10 +268,11 @@ def _in_tier(
         if cached < min(needed, rows):
             least = stacked * model.cache_size(width, needed) / model.cache_share
             shared = "" if model.cache_share == 1 else ", and the other tables' that share it"
-            raise CapacityError(
+            raise CapacityError.of(
                 f"Table {name!r} needs a cache of {format_bytes(least)} for the {needed:,} "
-                f"distinct rows of a step{shared}, and has {format_bytes(storage.cache)}. Give it "
-                "a larger cache, or use smaller batches."
+                f"distinct rows of a step{shared}, and has {format_bytes(storage.cache)}.",
+                "Give it a larger cache, or use smaller batches.",
+                least_cache=least,
             )
         yield Option(model, sharding, sites, width, tier, cached, size)
     else:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from longtail.core.errors import CapacityError, InputError
+from longtail.core.settings import require, require_known
 from longtail.core.sizes import format_bytes
 from longtail.core.table import Table
 from longtail.kernels.catalog import Signature, signature_of
@@ -15,7 +16,6 @@ from longtail.planner.inputs import ASSUMED_IDS, Constraint, Topology, Workload
 from longtail.planner.packing import Budget, Solution
 from longtail.planner.plans import Plan
 from longtail.planner.search import search
-from longtail.planner.settings import require, require_known
 from longtail.planner.shards import PlannedTable, Shard
 from longtail.rules.rule import Rule
 

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from longtail.core.errors import InputError
+from longtail.core.settings import checked, is_count, require, require_keys, require_known
 from longtail.core.table import Table
 from longtail.planner.coverage import check_coverage
-from longtail.planner.inputs import Topology, read_topology, tier_of
+from longtail.planner.inputs import read_topology, tier_of
 from longtail.planner.plot import draw, require_plotting
-from longtail.planner.records import as_record, read_records
 from longtail.planner.report import describe
-from longtail.planner.settings import is_integer, require, require_keys, require_known
-from longtail.planner.shards import PlannedTable, Shard, Stats, add_up, imbalance
+from longtail.planner.shards import PlannedTable, PlanRecords, Shard, Stats, imbalance
 
 FORMAT = "longtail-plan"
 # Raised whenever a key is added or changes its meaning. Every earlier version must still load.
@@ -26,16 +25,8 @@ _DERIVED = ("step_ms", "imbalance", "rank_stats", "table_stats")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Plan:
+class Plan(PlanRecords):
     """Where each table lies. A `Plan` that exists covers every row and column exactly once."""
-
-    topology: Topology
-    tables: tuple[PlannedTable, ...]
-    shards: tuple[Shard, ...]
-    dense_bytes: int = 0
-    """Device memory that each rank keeps for the dense model."""
-    notes: tuple[str, ...] = ()
-    """What the planner had to assume."""
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -47,37 +38,6 @@ class Plan:
         require_known({shard.table for shard in self.shards}, dict.fromkeys(names), "Plan", "table")
         for table, shards in zip(self.tables, self._by_table().values(), strict=True):
             check_coverage(table, shards, self.topology)
-
-    @property
-    def world_size(self) -> int:
-        return self.topology.world_size
-
-    @property
-    def step_ms(self) -> float:
-        """The estimated time that the slowest rank spends on the tables in one step."""
-        return max(stats.total_ms for stats in self.rank_stats())
-
-    @property
-    def imbalance(self) -> float:
-        """The slowest rank's time over the mean of all ranks; 1 is even."""
-        return imbalance([stats.total_ms for stats in self.rank_stats()])
-
-    def rank_stats(self) -> list[Stats]:
-        held: list[list[Shard]] = [[] for _ in range(self.world_size)]
-        for shard in self.shards:
-            held[shard.rank].append(shard)
-        size = sum(table.local_bytes for table in self.tables)
-        ms = sum(table.local_ms for table in self.tables)
-        return [
-            add_up(shards, (rank,), dense_bytes=self.dense_bytes, local_bytes=size, local_ms=ms)
-            for rank, shards in enumerate(held)
-        ]
-
-    def table_stats(self) -> dict[str, Stats]:
-        return {
-            name: add_up(shards, tuple(sorted({shard.rank for shard in shards})))
-            for name, shards in self._by_table().items()
-        }
 
     def check(self, tables: Iterable[Table], world_size: int) -> None:
         """Raises `InputError` unless the plan is for these tables and this number of ranks."""
@@ -98,7 +58,7 @@ class Plan:
         """The plan and its statistics, with one table, shard or rank to a line."""
         ranks = self.rank_stats()
         times = [stats.total_ms for stats in ranks]
-        topology = as_record(self.topology)
+        topology = _as_record(self.topology)
         if is_first_version := topology["ssd_engine"] == "rocksdb":
             del topology["ssd_engine"]  # The first release can then read it too.
         content: dict[str, Any] = {
@@ -109,8 +69,8 @@ class Plan:
             "notes": list(self.notes),
             "step_ms": max(times),
             "imbalance": imbalance(times),
-            "tables": list(map(as_record, self.tables)),
-            "shards": list(map(as_record, self.shards)),
+            "tables": list(map(_as_record, self.tables)),
+            "shards": list(map(_as_record, self.shards)),
             "table_stats": [
                 {"table": name, **_with_totals(stats)} for name, stats in self.table_stats().items()
             ],
@@ -129,17 +89,13 @@ class Plan:
             needed=("format", "version", "topology", "tables", "shards"),
             optional=("dense_bytes", "notes", *_DERIVED),
         )
-        dense_bytes, notes = content.get("dense_bytes", 0), content.get("notes", [])
-        require(is_integer(dense_bytes), "Plan", "dense_bytes", dense_bytes, "a number of bytes")
-        all_text = isinstance(notes, list) and all(isinstance(note, str) for note in notes)
-        require(all_text, "Plan", "notes", notes, "a list of texts")
-        return cls(
-            topology=read_topology(content["topology"], "Plan: topology"),
-            tables=read_records(PlannedTable, content["tables"], "tables"),
-            shards=read_records(Shard, content["shards"], "shards"),
-            dense_bytes=dense_bytes,
-            notes=tuple(notes),
-        )
+        topology = read_topology(content["topology"], "Plan: topology")
+        kinds = {
+            name: kind for name, kind in PlanRecords.__annotations__.items() if name in content
+        }
+        del kinds["topology"]
+        rest: Any = {name: checked(own, content[name], "Plan", name) for name, own in kinds.items()}
+        return cls(topology=topology, **rest)
 
     def plot(self, path: str | PathLike[str]) -> None:
         """Draws memory and time by rank to a PNG, SVG or PDF file. Needs matplotlib."""
@@ -152,12 +108,6 @@ class Plan:
     def __repr__(self) -> str:
         sizes = f"{len(self.tables)} tables in {len(self.shards)} shards on {self.world_size} ranks"
         return f"<Plan of {sizes}>"
-
-    def _by_table(self) -> dict[str, list[Shard]]:
-        by_table: dict[str, list[Shard]] = {table.name: [] for table in self.tables}
-        for shard in self.shards:
-            by_table[shard.table].append(shard)
-        return by_table
 
 
 def _mismatch(table: Table, known: PlannedTable | None, shards: list[Shard]) -> str | None:
@@ -188,7 +138,7 @@ def _parse(text: str | bytes) -> dict[str, Any]:
     if not (isinstance(content, dict) and content.get("format") == FORMAT):
         raise InputError(f"This JSON is not a longtail plan; give {wanted}.")
     version: Any = content.get("version")
-    require(is_integer(version, 1), "Plan", "version", version, wanted)
+    require(is_count(version), "Plan", "version", version, wanted)
     if version > VERSION:
         raise InputError(
             f"This plan has version {version}, and this release reads up to {VERSION}; "
@@ -197,9 +147,14 @@ def _parse(text: str | bytes) -> dict[str, Any]:
     return content
 
 
+def _as_record(value: Any) -> dict[str, Any]:
+    """A shallow `dataclasses.asdict`, which is too slow for the shards of a large cluster."""
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
 def _with_totals(stats: Stats) -> dict[str, Any]:
     totals = {"total_device_bytes": stats.total_device_bytes, "total_ms": stats.total_ms}
-    return as_record(stats) | totals
+    return _as_record(stats) | totals
 
 
 def _as_lines(value: Any) -> str:

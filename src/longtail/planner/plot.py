@@ -9,12 +9,11 @@ import numpy as np
 from longtail.core.errors import InputError
 from longtail.planner.inputs import GB, MB
 from longtail.planner.report import counted
+from longtail.planner.shards import PlanRecords
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from longtail.planner.plans import Plan
 
 FORMATS = (".png", ".svg", ".pdf")
 _MOST_BARS = 64
@@ -42,7 +41,7 @@ def require_plotting(path: Path) -> None:
         raise InputError("Drawing a plan needs matplotlib; run `pip install matplotlib`.") from None
 
 
-def draw(plan: "Plan") -> "Figure":
+def draw(plan: PlanRecords) -> "Figure":
     # Not through pyplot, which would pick a backend for the user's process and keep the figure.
     from matplotlib.figure import Figure
 

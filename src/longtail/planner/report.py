@@ -1,15 +1,11 @@
 """A plan as text."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
+from longtail.core.printing import aligned, printable
 from longtail.core.sizes import format_bytes
-from longtail.planner.shards import PlannedTable, Shard, Stats, imbalance
-
-if TYPE_CHECKING:
-    from longtail.planner.plans import Plan
+from longtail.planner.shards import PlannedTable, PlanRecords, Shard, Stats, imbalance
 
 _MOST_RANKS = 16
 _MOST_TABLES = 40
@@ -18,16 +14,11 @@ _MOST_TABLES = 40
 _Column = tuple[str, Callable[[Stats], float], Callable[[float], str]]
 
 
-def printable(text: str) -> str:
-    """Spells out the characters that a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def describe(plan: "Plan", everything: bool = False) -> str:
+def describe(plan: PlanRecords, everything: bool = False) -> str:
     """Long lists of tables and ranks are summarized, unless `everything` is asked for."""
     ranks = plan.rank_stats()
     sections = [
@@ -74,7 +65,7 @@ _TIME: list[_Column] = [
 ]
 
 
-def _overview(plan: "Plan", ranks: Sequence[Stats]) -> list[str]:
+def _overview(plan: PlanRecords, ranks: Sequence[Stats]) -> list[str]:
     topology = plan.topology
     times = [stats.total_ms for stats in ranks]
     sizes = [stats.total_device_bytes for stats in ranks]
@@ -98,10 +89,10 @@ def _overview(plan: "Plan", ranks: Sequence[Stats]) -> list[str]:
             rows.append([title, f"{_size(most)}{limit}{where}"])
     cluster = f"{counted(topology.hosts, 'host')} of {counted(per_host, f'{topology.device} rank')}"
     heading = f"{counted(len(plan.tables), 'table')} in {counted(len(plan.shards), 'shard')}"
-    return [f"{heading}, on {cluster}", *_aligned(rows, left=2)]
+    return [f"{heading}, on {cluster}", *aligned(rows, left=2)]
 
 
-def _tables(plan: "Plan", everything: bool) -> list[str]:
+def _tables(plan: PlanRecords, everything: bool) -> list[str]:
     stats = plan.table_stats()
     firsts = {shard.table: shard for shard in reversed(plan.shards)}
     shown, lines = list(plan.tables), ["Tables, each summed over its shards"]
@@ -112,7 +103,7 @@ def _tables(plan: "Plan", everything: bool) -> list[str]:
     rows = [[*titles, "input MB", "output MB", "ms"]]
     for table in shown:
         rows.append(_table_row(table, firsts[table.name], stats[table.name], everything))
-    lines += _aligned(_without_empty_columns(rows), left=4)
+    lines += aligned(_without_empty_columns(rows), left=4)
     if len(shown) < len(stats):
         kinds = Counter(shard.sharding for shard in firsts.values())
         lines.append(f"In all: {', '.join(f'{n:,} {kind}' for kind, n in kinds.most_common())}")
@@ -168,27 +159,9 @@ def _by_rank(
     rows = [["rank", *(name for name, _, _ in columns)]]
     for label, row in labelled:
         rows.append([label, *(show(v) for v, (_, _, show) in zip(row, columns, strict=True))])
-    return [title, *_aligned(_without_empty_columns(rows), left=1)]
+    return [title, *aligned(_without_empty_columns(rows), left=1)]
 
 
 def _without_empty_columns(rows: Sequence[Sequence[str]]) -> list[list[str]]:
     kept = [at for at in range(len(rows[0])) if at == 0 or any(row[at] != "-" for row in rows[1:])]
     return [[row[at] for at in kept] for row in rows]
-
-
-def _aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
-    """The first `left` columns are flush left, and the numbers after them flush right."""
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [cell + gaps[at] if at < left else gaps[at] + cell for at, cell in enumerate(row)]
-        lines.append("  ".join(cells).rstrip())
-    return lines
-
-
-def _width(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
-        for char in text
-    )

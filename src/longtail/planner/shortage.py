@@ -101,11 +101,11 @@ def _error(
     buffers = model.footprint.folder_bytes
     if option.tier == "ssd" and need.setting == ram and need.needed >= buffers:
         place += f" (an SSD folder's write buffers take {format_bytes(buffers)})"
-    return CapacityError(
+    return CapacityError.of(
         f"Table {model.table.name!r} ({size} of weights and state) does not fit. "
         f"At best ({option.sharding}, {option.tier} tier) it needs {format_bytes(need.needed)} "
-        f"{place}, and {format_bytes(need.available)} is available{after}. "
-        f"Any of these would help: {'; '.join(_remedies(space, option, constraint, need))}."
+        f"{place}, and {format_bytes(need.available)} is available{after}.",
+        f"Any of these would help: {'; '.join(_remedies(space, option, constraint, need))}.",
     )
 
 

@@ -1,13 +1,12 @@
 """The base of all update rules."""
 
 import dataclasses
-import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 
 from longtail.core.errors import InputError
 from longtail.core.layout import STATE_DTYPES, Field
+from longtail.core.settings import is_number, require
 from longtail.rules.values import Value
 
 Setting = float | tuple[float, ...]
@@ -59,10 +58,7 @@ class Rule(ABC):
         return None
 
     def require(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise InputError(
-                f"{type(self).__name__}: {name} is {getattr(self, name)!r}; give {wanted}."
-            )
+        require(holds, type(self).__name__, name, getattr(self, name), wanted)
 
     def __post_init__(self) -> None:
         for setting in dataclasses.fields(self):
@@ -97,10 +93,6 @@ class Rule(ABC):
                     "torch.float32 or torch.bfloat16 (float16 is too narrow in range for state)."
                 )
         self.check()
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def is_setting(value: object) -> bool:

@@ -204,10 +204,11 @@ class CachedStore(Store):
         sizes = {own: self._budget.bytes_to_hold(own.layout, rows) for own, rows in counts.items()}
         cache = max(sizes, key=sizes.__getitem__)
         names = [self.catalog.tables[table].name for table in cache.tables]
-        return CapacityError(
+        return CapacityError.of(
             f"This batch has {counts[cache]:,} distinct rows of the tables {names}, and a cache "
-            f"of {format_bytes(self._size)} holds {cache.capacity:,}. Use smaller batches, or "
-            f"give at least cache={sizes[cache]}."
+            f"of {format_bytes(self._size)} holds {cache.capacity:,}.",
+            f"Use smaller batches, or give at least cache={sizes[cache]}.",
+            least_cache=sizes[cache],
         )
 
     def _passes(
@@ -241,12 +242,16 @@ class CachedStore(Store):
         if len(catalog.tables) > MAX_TABLES:
             raise CapacityError(f"A module with a cache can have at most {MAX_TABLES:,} tables.")
         if share == 0:
-            raise CapacityError(
+            raise CapacityError.of(
                 f"A cache of {format_bytes(self._size)} cannot hold a row of each of the tables "
-                f"{names}. It needs room for all the distinct rows of a batch; try cache='1GB'."
+                f"{names}.",
+                "It needs room for all the distinct rows of a batch; try cache='1GB'.",
+                least_cache=0,
             )
         if self._budget.bytes_at(share) > (available := device_memory(catalog.device)):
-            raise CapacityError(
+            raise CapacityError.of(
                 f"The cache of the tables {names} is {format_bytes(self._size)}, and "
-                f"{catalog.device} has {format_bytes(available)}; give a smaller cache."
+                f"{catalog.device} has {format_bytes(available)}.",
+                "Give a smaller cache.",
+                most_cache=available,
             )

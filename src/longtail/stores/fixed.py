@@ -74,15 +74,16 @@ class FixedStore(Store):
         needed, available = sum(sizes.values()), device_memory(self.catalog.device)
         if needed > available:
             largest = max(sizes, key=sizes.__getitem__)
-            raise CapacityError(
+            raise CapacityError.of(
                 f"The fixed tables need {format_bytes(needed)}, and {self.catalog.device} has "
                 f"{format_bytes(available)}. The largest is {self.catalog.tables[largest].name!r}, "
-                f"at {format_bytes(sizes[largest])}. {REMEDY}"
+                f"at {format_bytes(sizes[largest])}.",
+                REMEDY,
             )
         for table in self.tables:
             if self._rows(table) > MAX_SLOTS:
-                raise CapacityError(
+                raise CapacityError.of(
                     f"Table {self.catalog.tables[table].name!r} has more than {MAX_SLOTS:,} rows, "
-                    "the most that one table in memory can; leave out `rows` to store only the "
-                    "ids that occur, or give it storage=longtail.SSD(...)."
+                    "the most that one table in memory can.",
+                    "Leave out `rows` to store only the ids that occur, or give it an SSD storage.",
                 )

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
+from longtail.core.disk import LITTER, replacing, sync
 from longtail.core.errors import StorageError
 from longtail.core.storage import SSD, SSD_ENGINES, SsdEngine
 from longtail.core.table import Uniform
+from longtail.core.tensor_files import dtype_name
 from longtail.kernels import generator
 from longtail.kernels.catalog import Catalog
 from longtail.stores.backing import engine_named
-from longtail.stores.disk import LITTER, sync
 
 if sys.platform != "win32":
     import fcntl
@@ -65,14 +66,7 @@ def describe(catalog: Catalog, table: int) -> dict[str, Any]:
         "rows": catalog.tables[table].rows,
         "dim": layout.dim,
         "block": catalog.blocks[table]._asdict(),
-        "fields": [
-            {
-                "name": field.name,
-                "dtype": str(field.dtype).removeprefix("torch."),
-                "per_row": field.per_row,
-            }
-            for field in layout.fields
-        ],
+        "fields": [vars(field) | {"dtype": dtype_name(field.dtype)} for field in layout.fields],
     }
 
 
@@ -225,11 +219,8 @@ class Folder:
             "progress": None if progress is None else [own.as_json() for own in progress],
         }
         with self._explained():
-            with (self.path / _DRAFT).open("w") as file:
-                json.dump(manifest, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            (self.path / _DRAFT).replace(self.path / MANIFEST)
+            with replacing(self.path / MANIFEST, _DRAFT) as file:
+                file.write(json.dumps(manifest, indent=1).encode())
             sync(self.path)
 
     @contextlib.contextmanager

@@ -124,9 +124,10 @@ class GrowingStore(Store):
 
     def _make_room(self, table: int, rows: int) -> None:
         if rows > MAX_SLOTS // 2:
-            raise CapacityError(
+            raise CapacityError.of(
                 f"Table {self.catalog.tables[table].name!r} would pass {MAX_SLOTS // 2:,} rows, "
-                "the most for a growing table in memory; give it storage=longtail.SSD(...)."
+                "the most for a growing table in memory.",
+                "Give it storage=longtail.SSD(...).",
             )
         slab = self._slabs[table]
         if rows > slab.capacity:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longtail.core.disk import blocks_read
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu.cores import quota
 from longtail.kernels.cpu.creation import first_values
 from longtail.stores.backing import Backing, Pieces
-from longtail.stores.disk import blocks_read
 from longtail.stores.io_threads import IoThreads, Request
 from longtail.stores.outbox import Departure, Outbox, take_back
 from longtail.stores.records import RowBuffer, from_records, to_records

@@ -101,10 +101,11 @@ class Slab:
         try:
             return Buffer(self.layout.shape(field, capacity), field.dtype, device)
         except (OSError, MemoryError, torch.OutOfMemoryError):
-            raise CapacityError(
+            raise CapacityError.of(
                 f"Table {self._catalog.tables[self._tables[0]].name!r} needs "
                 f"{format_bytes(capacity * self.layout.row_bytes)} for {capacity:,} rows, which "
-                f"{device} cannot give. {REMEDY}"
+                f"{device} cannot give.",
+                REMEDY,
             ) from None
 
     def _announce(self) -> None:

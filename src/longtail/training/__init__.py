@@ -1,21 +1,15 @@
-"""From files to a trained model, and from that to scores. The command is a thin layer over this."""
+"""From files to a run. `trainer` holds the loop, and `driver` sets everything up around it."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from longtail.core.lazy import on_first_use
 
 if TYPE_CHECKING:
+    from longtail.runs.exporting import export
+    from longtail.serving import Predictor
     from longtail.training.config import Config
-    from longtail.training.exporting import export
-    from longtail.training.loop import train
-    from longtail.training.predictor import Predictor
+    from longtail.training.driver import train
+else:
+    __getattr__ = on_first_use(__name__, ".config", "..serving", "..runs.exporting", ".driver")
 
 __all__ = ["Config", "Predictor", "export", "train"]
-
-_HOMES = {"Config": "config", "Predictor": "predictor", "export": "exporting", "train": "loop"}
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `longtail --help` need not wait for torch.
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -11,12 +11,12 @@ from longtail.checkpoint import load
 from longtail.checkpoint.folder import duplicate
 from longtail.checkpoint.manifest import NAME
 from longtail.core.errors import StorageError
+from longtail.core.progress import Progress
+from longtail.core.team import Team
 from longtail.embeddings.base import TableModule
-from longtail.training.progress import Progress
+from longtail.runs.run import CHECKPOINT
+from longtail.runs.writer import RunWriter
 from longtail.training.resuming import POSITION, Position
-from longtail.training.run import CHECKPOINT
-from longtail.training.run_writer import RunWriter
-from longtail.training.team import Team
 
 _LARGE_BYTES = 1 << 30
 

@@ -1,7 +1,6 @@
 """Tells a user, in the command's flags, that something does not fit."""
 
 import math
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,25 +25,21 @@ def check_room(tables: Sequence[Table], run: Path) -> None:
 
 def explained(error: Exception, config: Config, placement: Placement) -> CapacityError:
     """The library's remedies are for programs. This gives them as flags."""
-    text = str(error)
-    if placement.ssd is not None and "cache" in text:
-        size = f"--memory {config.memory or DEFAULT_CACHE}"
-        if "smaller cache" in text:
-            return CapacityError(f"{size} is more than there is. Give a smaller --memory.")
-        remedy = "a larger --memory"
-        if least := re.search(r"cache=(\d+)", text):
-            # Twice that, since a later batch may have more rows, and one is prefetched.
-            remedy = (
-                f"--memory {math.ceil((placement.reserved + 2 * int(least[1])) / 2**20)}MB or more"
-            )
+    size, least = f"--memory {config.memory or DEFAULT_CACHE}", vars(error).get("least_cache")
+    if "most_cache" in vars(error):
+        return CapacityError(f"{size} is more than there is. Give a smaller --memory.")
+    if least is not None:
+        # Twice that, since a later batch may have more rows, and one is prefetched.
+        enough = math.ceil((placement.reserved + 2 * least) / 2**20)
+        remedy = f"--memory {enough}MB or more" if least else "a larger --memory"
         return CapacityError(
             f"{size} leaves too small a cache for the rows of one batch. Give {remedy}, or lower "
             "--batch-size."
         )
-    cause = text.partition(". ")[0].partition("; ")[0].rstrip(".")
+    shortage = vars(error).get("shortage", "The tables do not fit in the device's memory.")
     bound = "lower --buckets" if config.buckets else "bound them with --buckets"
     if placement.ssd is not None:
-        return CapacityError(f"{cause}. Lower --memory, --dim or --batch-size.")
+        return CapacityError(f"{shortage} Lower --memory, --dim or --batch-size.")
     return CapacityError(
-        f"{cause}. Keep the tables on disk with --ssd DIR --memory SIZE, lower --dim, or {bound}."
+        f"{shortage} Keep the tables on disk with --ssd DIR --memory SIZE, lower --dim, or {bound}."
     )

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from longtail.core.errors import InputError
+from longtail.tasks import metric_titles
 from longtail.training.config import Config
-from longtail.training.metrics import TITLES
 
 Entry = Mapping[str, Any]  # a line of metrics.jsonl
 
@@ -29,7 +29,7 @@ def prepare(config: Config) -> None:
 def write_events(folder: str, entry: Entry) -> None:
     with import_module("torch.utils.tensorboard").SummaryWriter(folder) as writer:
         for name, value in entry.items():
-            if name in TITLES and value is not None:
+            if name in metric_titles() and value is not None:
                 writer.add_scalar(name, value, entry["epoch"])
 
 
@@ -43,7 +43,7 @@ def picture(log: Sequence[Entry], loss: str, calibration: np.ndarray | None) -> 
     if judged := [entry for entry in log if entry[loss] is not None]:
         best = min(judged, key=lambda entry: entry[loss])["epoch"]
         curves.axvline(best, color="gray", linestyle=":", label="epoch kept")
-    curves.set(xlabel="epoch", ylabel=TITLES[loss], title="Learning curves")
+    curves.set(xlabel="epoch", ylabel=metric_titles()[loss], title="Learning curves")
     curves.locator_params(axis="x", integer=True, min_n_ticks=1)
     curves.legend()
     if calibration is not None:

@@ -1,22 +1,38 @@
 """Every setting of a training run. Each field is a flag of `longtail train`, and a TOML key."""
 
-import difflib
 import json
-import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal
 
+from longtail.core.disk import as_path
 from longtail.core.errors import InputError
+from longtail.core.settings import (
+    FLAGS,
+    ONE_OR_MORE,
+    Flag,
+    Number,
+    Switch,
+    Text,
+    Whole,
+    Within,
+    Word,
+    between,
+    checked,
+    one_of,
+    read_toml,
+    require_known,
+)
 from longtail.core.sizes import parse_bytes
 from longtail.core.storage import SsdEngine
-from longtail.data.options import Reading, as_path
-from longtail.data.schema import Label, Role
+from longtail.data.formats.reading import Reading
+from longtail.data.schema.columns import BINS, Label, Role
+from longtail.models.design import NETWORKS
+from longtail.tasks import TASKS
 
 # Each rule's learning rate and weight decay for a few features and rows; see `recipe.make_rule`.
 RULES = {
@@ -30,10 +46,8 @@ RULES = {
     "sgd": (2.0, 2e-4),
 }
 DENSE_OPTIMIZERS = {"adam": 1e-3, "asgd": 0.1}
-MODELS = ("deepfm", "dlrm", "dcnv2")
-DEFAULT_CACHE = "1GB"
+DEFAULT_CACHE, VALID_FRACTION = "1GB", 0.1
 
-_CHOICES = {"model": MODELS, "rule": tuple(RULES), "dense_optimizer": tuple(DENSE_OPTIMIZERS)}
 _ROLES: dict[str, Role] = {
     "sparse": "id",
     "dense": "number",
@@ -41,93 +55,112 @@ _ROLES: dict[str, Role] = {
     "times": "time",
     "ignore": "ignored",
 }
-_MAX_WIDTH, _MAX_BINS, _MAX_RANKS = 16_384, 1024, 256
 _PATHS = ("files", "valid", "out", "ssd", "tensorboard")
-_NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+_FIRST_TASK, _FIRST_NETWORK = next(iter(TASKS)), next(iter(NETWORKS))
+
+LABEL, ROLES = "Label", "Column roles (comma-separated names; inferred by default)"
+_label, _role = partial(Flag, LABEL), partial(Flag, ROLES, "COLUMNS")
+_valid, _model = partial(Flag, "Validation"), partial(Flag, "Model")
+_step, _chart = partial(Flag, "Training"), partial(Flag, "Charts")
+_scale = partial(Flag, "Large tables and many processes")
+
+
+def _is_size(text: str) -> bool:
+    with suppress(InputError):
+        return parse_bytes(text) > 0
+    return False
+
+
+_ABOVE_0, _FROM_0 = Within("above 0", lambda x: x > 0), Within("0 or more", lambda x: x >= 0)
+_Count = Annotated[Whole, _ABOVE_0]
+_Rate = Annotated[Number, _ABOVE_0]
+_Width = Annotated[_Count, Within("at most 16,384", lambda width: width <= 16_384)]
+_Widths = Annotated[Sequence[_Width], ONE_OR_MORE, Within("widths such as 64,32", len)]
+_Texts = Annotated[Sequence[Text], ONE_OR_MORE]
+_Share = Annotated[Number, Within("from 0 to below 1", lambda share: 0 <= share < 1)]
+_Size = Annotated[Word, Within("a size such as 8GB", _is_size)]
+_DEVICE = Within("cpu, cuda, or a GPU such as cuda:1", re.compile(r"cpu|cuda(:\d{1,2})?").fullmatch)
+_MODELS = f"{', '.join(NETWORKS)}, or module:Class"
+_MODEL = Within(f"one of {_MODELS}", lambda name: name in NETWORKS or ":" in name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Reading):
     """See docs/command.md. A setting left as `None` is chosen to suit the data."""
 
-    files: Sequence[str] = ()
-    out: str | None = None
-    label: str | None = None
-    task: Literal["binary", "regression"] = "binary"
-    threshold: float | None = None
-    positive: str | None = None
+    files: _Texts = ()
+    out: Text | None = None
 
-    sparse: Sequence[str] = ()
-    dense: Sequence[str] = ()
-    lists: Sequence[str] = ()
-    times: Sequence[str] = ()
-    ignore: Sequence[str] = ()
+    label: Annotated[Text | None, _label("COLUMN", "The column to predict.")] = None
+    task: Annotated[Text, one_of(TASKS), _label("NAME", f"{' or '.join(TASKS)}.")] = _FIRST_TASK
+    threshold: Annotated[Number | None, _label("X", "A label of X or more is positive.")] = None
+    positive: Annotated[Word | None, _label("VALUE", "The positive class.")] = None
 
-    valid: Sequence[str] = ()
-    valid_fraction: float | None = None
-    valid_last: bool = False
+    sparse: Annotated[_Texts, _role("Ids or categories.")] = ()
+    dense: Annotated[_Texts, _role("Numbers.")] = ()
+    lists: Annotated[_Texts, _role("Lists of ids, such as a|b|c.")] = ()
+    times: Annotated[_Texts, _role("Dates or times.")] = ()
+    ignore: Annotated[_Texts, _role("Columns to leave out.")] = ()
 
-    model: str = "deepfm"
-    dim: int = 16
-    hidden: Sequence[int] = (64, 32)
-    bottom: Sequence[int] | None = None
-    bins: int | None = None
-    buckets: int | None = None
+    valid: Annotated[_Texts, _valid("FILE", "Validate on this. May be repeated.")] = ()
+    valid_fraction: Annotated[_Share | None, _valid("X", "The share held out.", VALID_FRACTION)] = (
+        None
+    )
+    valid_last: Annotated[Switch, _valid("", "Hold out the last rows, not random ones.")] = False
+    patience: Annotated[_Count, _valid("N", "Stop after N epochs with no better loss.")] = 2
 
-    rule: str = "rowwise-adagrad"
-    lr: float | None = None
-    weight_decay: float | None = None
-    state_dtype: Literal["float32", "bfloat16"] = "float32"
-    dense_optimizer: str = "adam"
-    dense_lr: float | None = None
+    model: Annotated[Text, _MODEL, _model("NAME", f"{_MODELS}.")] = _FIRST_NETWORK
+    dim: Annotated[_Width, _model("N", "The width of each embedding.")] = 16
+    hidden: Annotated[_Widths, _model("WIDTHS", "The top network's layers.")] = (64, 32)
+    bottom: Annotated[_Widths | None, _model("WIDTHS", "Layers from the numbers to --dim.")] = None
+    bins: Annotated[
+        Whole | None,
+        between(0, 1024),
+        _model("N", "Embed each number by its quantile; 0 for none.", BINS),
+    ] = None
+    buckets: Annotated[_Count | None, _model("N", "Hash ids into N rows; else tables grow.")] = None
 
-    epochs: int | None = None
-    patience: int = 2
-    batch_size: int | None = None
-    seed: int = 0
-    device: str = "cpu"
-    cuda_graph: bool = False
-    checkpoint_every: float = 600.0  # seconds
+    rule: Annotated[Text, one_of(RULES), _step("NAME", f"For the tables: {', '.join(RULES)}.")] = (
+        "rowwise-adagrad"
+    )
+    lr: Annotated[_Rate | None, _step("X", "The tables' learning rate.", "by rule")] = None
+    weight_decay: Annotated[Number | None, _FROM_0, _step("X", "Of the tables.", "by rule")] = None
+    state_dtype: Annotated[
+        Literal["float32", "bfloat16"], _step("NAME", "Of the rule's state: float32 or bfloat16.")
+    ] = "float32"
+    dense_optimizer: Annotated[Text, one_of(DENSE_OPTIMIZERS), _step("NAME", "adam or asgd.")] = (
+        "adam"
+    )
+    dense_lr: Annotated[_Rate | None, _step("X", "The network's rate.", "by optimizer")] = None
 
-    memory: str | None = None
-    ssd: str | None = None
-    ssd_engine: SsdEngine | None = None
-    nproc: int | None = None
-    compress: Literal["powersgd"] | None = None
+    epochs: Annotated[_Count | None, _step("N", "The most passes over the rows.", 30)] = None
+    batch_size: Annotated[_Count | None, _step("N", "Rows in a step.", "by their number")] = None
+    seed: Annotated[Whole, _FROM_0, _step("N", "Of the split, order and first values.")] = 0
+    device: Annotated[Text, _DEVICE, _step("NAME", "cpu, cuda or cuda:N.")] = "cpu"
+    cuda_graph: Annotated[Switch, _step("", "Replay steps from a graph; needs --buckets.")] = False
+    checkpoint_every: Annotated[Number, _FROM_0, _step("SECONDS", "Within an epoch.")] = 600.0
 
-    plot: bool = False
-    tensorboard: str | None = None
+    memory: Annotated[
+        _Size | None, _scale("SIZE", "The tables' memory, such as 8GB. The rest goes on disk.")
+    ] = None
+    ssd: Annotated[
+        Text | None,
+        _scale("DIR", f"Keep the tables here, behind a cache of --memory or {DEFAULT_CACHE}."),
+    ] = None
+    ssd_engine: Annotated[
+        SsdEngine | None, _scale("NAME", "log or rocksdb.", "log, if its index fits --memory")
+    ] = None
+    nproc: Annotated[Whole | None, between(1, 256), _scale("N", "Processes to train on.", 1)] = None
+    compress: Annotated[
+        Literal["powersgd"] | None,
+        _scale("NAME", "powersgd shrinks the dense gradients between them."),
+    ] = None
+
+    plot: Annotated[Switch, _chart("", "Draw learning curves and calibration.")] = False
+    tensorboard: Annotated[Text | None, _chart("FOLDER", "Write TensorBoard events.")] = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            kind = Literal[_CHOICES[field.name]] if field.name in _CHOICES else field.type
-            object.__setattr__(
-                self, field.name, _typed(field.name, getattr(self, field.name), kind)
-            )
         super().__post_init__()
-        for name in ("dim", "buckets", "epochs", "patience", "batch_size", "lr", "dense_lr"):
-            self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "above 0")
-        for name in ("hidden", "bottom"):
-            if (widths := getattr(self, name)) is not None:
-                self._require(name, min(widths, default=0) > 0, "widths such as 64,32")
-                self._require(name, max(widths) <= _MAX_WIDTH, f"at most {_MAX_WIDTH:,}")
-        self._require("bins", 0 <= (self.bins or 0) <= _MAX_BINS, f"from 0 to {_MAX_BINS:,}")
-        self._require("dim", self.dim <= _MAX_WIDTH, f"at most {_MAX_WIDTH:,}")
-        self._require("weight_decay", (self.weight_decay or 0) >= 0, "0 or more")
-        self._require("seed", 0 <= self.seed < 2**63, "from 0 to 2^63 - 1")
-        self._require("valid_fraction", 0 <= (self.valid_fraction or 0) < 1, "from 0 to below 1")
-        self._require("checkpoint_every", self.checkpoint_every >= 0, "0 or more seconds")
-        ranks_fit = self.nproc is None or 1 <= self.nproc <= _MAX_RANKS
-        self._require("nproc", ranks_fit, f"from 1 to {_MAX_RANKS}")
-        self._require("memory", self.memory is None or _is_size(self.memory), "a size such as 8GB")
-        device = re.fullmatch(r"cpu|cuda(:\d{1,2})?", self.device)
-        self._require("device", device is not None, "cpu, cuda, or a GPU such as cuda:1")
-        if [self.threshold, self.positive].count(None) + (self.task == "binary") < 2:
-            raise InputError("Give only one of --threshold, --positive and --task regression.")
-        if self.bottom is not None and self.model != "dlrm":
-            raise InputError(
-                "Only DLRM has a bottom network. Add --model dlrm, or leave out --bottom."
-            )
         if self.valid and (self.valid_fraction is not None or self.valid_last):
             raise InputError("With --valid, leave out --valid-fraction and --valid-last.")
         named = [column for name in _ROLES for column in set(getattr(self, name))]
@@ -137,10 +170,6 @@ class Config(Reading):
                     f"--{name}" for name in _ROLES if column in getattr(self, name)
                 )
                 raise InputError(f"Column {column!r} is in {flags}. Give it one role.")
-
-    def _require(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise _wrong(name, getattr(self, name), wanted)
 
     @property
     def roles(self) -> dict[str, Role]:
@@ -157,21 +186,24 @@ class Config(Reading):
     @classmethod
     def load(cls, path: str | Path, **overrides: Any) -> "Config":
         """Reads a TOML file, whose paths are relative to itself. `overrides` win over it."""
-        path = Path(path)
-        try:
-            stored = tomllib.loads(path.read_text("utf-8-sig"))
-        except (tomllib.TOMLDecodeError, UnicodeError) as error:
-            raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
-        kinds = {field.name: field.type for field in fields(cls)}
-        settings = {}
-        for key, value in stored.items():
-            name = key.replace("-", "_")
-            if name not in kinds:
-                close = difflib.get_close_matches(name, kinds, n=1)
-                hint = f"Did you mean {close[0]!r}?" if close else "The keys are the flags' names."
-                raise InputError(f"{path}: there is no setting {key!r}. {hint}")
-            settings[name] = _typed(name, value, kinds[name])
-        return cls(**_rebased(settings, path.parent) | overrides)
+        settings = {key.replace("-", "_"): own for key, own in read_toml(Path(path)).items()}
+        require_known(settings, cls.__dataclass_fields__, str(path), "setting")
+        for name in settings.keys() & _PATHS:
+            settings[name] = checked(cls.__annotations__[name], settings[name], FLAGS, name)
+        return cls.restored(_rebased(settings, Path(path).parent), overrides, path)
+
+    @classmethod
+    def restored(
+        cls, stored: Mapping[str, Any], given: Mapping[str, Any], origin: object
+    ) -> "Config":
+        """Settings from a file, under those that the user has `given`."""
+        config = cls(**{**stored, **given})
+        if config.model not in NETWORKS and "model" not in given:
+            raise InputError(
+                f"{origin} names the network {config.model!r}, and no file may choose code to "
+                "import. If you trust that code, give it again with --model."
+            )
+        return config
 
     def portable(self) -> dict[str, Any]:
         """The settings with absolute paths and no `out`, so that they repeat a run anywhere."""
@@ -186,13 +218,6 @@ class Config(Reading):
         return "".join(lines).replace("\x7f", "\\u007f")
 
 
-def _is_size(text: str) -> bool:
-    try:
-        return parse_bytes(text) > 0
-    except InputError:
-        return False
-
-
 def _rebased(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def rebase(value: Any) -> Any:
         if isinstance(value, tuple):
@@ -200,30 +225,3 @@ def _rebased(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return value and str(folder / as_path(value))
 
     return {name: rebase(value) if name in _PATHS else value for name, value in settings.items()}
-
-
-def _typed(name: str, value: Any, kind: Any) -> Any:
-    """`value` as a plain value of the annotated type."""
-    if get_origin(kind) in (UnionType, Union):
-        kind = next(option for option in get_args(kind) if option is not NoneType)
-        return None if value is None else _typed(name, value, kind)
-    if get_origin(kind) is Sequence:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_typed(name, item, get_args(kind)[0]) for item in items)
-    if get_origin(kind) is Literal:
-        if value not in get_args(kind):
-            raise _wrong(name, value, f"one of {', '.join(get_args(kind))}")
-        return value
-    if name in ("positive", "memory") and isinstance(value, Real):
-        return str(value)
-    if kind is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
-    accepted: type = {int: Integral, float: Real}.get(kind, kind)
-    fits = isinstance(value, accepted) and isinstance(value, bool) == (kind is bool)
-    if not fits or (kind in (int, float) and not abs(value) < 1e38):
-        raise _wrong(name, value, _NOUNS[kind])
-    return kind(value)
-
-
-def _wrong(name: str, value: object, wanted: str) -> InputError:
-    return InputError(f"--{name.replace('_', '-')} must be {wanted}, not {value!r}.")

@@ -7,7 +7,7 @@ import torch
 from longtail.core.errors import InputError
 from longtail.kernels.cpu.cores import quota
 from longtail.training.config import Config
-from longtail.training.team import launched_ranks, local_rank
+from longtail.training.ranks.joining import launched_ranks, local_rank
 
 
 def share_cores(ranks: int = 1) -> None:

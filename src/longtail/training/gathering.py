@@ -1,25 +1,30 @@
-"""Streams a table's weights in the order of its ids, from any storage and from any ranks."""
+"""Streams a run's weights, in the order of their ids, from any storage and from any ranks."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from longtail.core.layout import WEIGHT
+from longtail.core.team import Team
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.shards import LocalShard
-from longtail.training.team import Team
+from longtail.models.network import Network
+from longtail.runs.mapped import file_shapes
+from longtail.runs.run import DENSE, Run
+from longtail.runs.weights import Shapes, WeightFile
 
-Rows = Iterator[tuple[np.ndarray, np.ndarray]]
-"""Pieces of ascending ids, each with their weights. None is empty."""
+Pieces = Iterator[tuple[np.ndarray, np.ndarray]]
+"""Ascending ids, each with their weights. None is empty."""
 
 _MOST_ROWS, _MOST_VALUES = 1 << 16, 1 << 21  # in a piece
 
 
-class _Block(NamedTuple):
+class _Source(NamedTuple):
     table: str
     first_column: int
     rows: int
@@ -34,56 +39,75 @@ class Gatherer:
         shards = [shard for shard in module.local_shards() if shard.is_primary]
         self._team, self._streams = team, [_ascending(shard) for shard in shards]
         own = [
-            _Block(shard.table.name, shard.first_column, shard.stats().rows, team.rank, at)
+            _Source(shard.table.name, shard.first_column, shard.stats().rows, team.rank, at)
             for at, shard in enumerate(shards)
         ]
-        self._blocks: dict[str, dict[int, list[_Block]]] = defaultdict(lambda: defaultdict(list))
+        self._blocks: dict[str, dict[int, list[_Source]]] = defaultdict(lambda: defaultdict(list))
         for block in sorted(itertools.chain(*team.gather(own))):
             self._blocks[block.table][block.first_column].append(block)
 
     def serve(self, use: Callable[[], None]) -> None:
-        """Runs `use` on rank 0, which meanwhile may call `rows`."""
+        """Runs `use` on rank 0, which meanwhile may call `files`."""
 
         def lead() -> None:
             try:
                 use()
             finally:
-                self._team.tell(None)
+                self._team.gather(None)
 
         try:
-            wanted: _Block | None
-            while self._team.rank and (wanted := self._team.tell(None)):
+            wanted: Any
+            while self._team.rank and (wanted := self._team.gather(None)[0]):
                 if wanted.rank == self._team.rank:
-                    self._team.send_to_leader(next(self._streams[wanted.number], None))
+                    piece = next(self._streams[wanted.number], None)
+                    dist.send_object_list([piece], 0, self._team.group)
             self._team.lead(lead)
         finally:
             self._streams.clear()  # an open scan would keep its database from closing
 
-    def learnt(self, table: str) -> int:
-        """How many rows a growing table has."""
+    def files(self, run: Run, network: Network) -> Iterator[WeightFile]:
+        dense = {key: own.cpu() for key, own in network.state_dict().items()}
+        # numpy has no bfloat16, and loading narrows it again.
+        wide = {key: own.float() for key, own in dense.items() if own.dtype == torch.bfloat16}
+        yield WeightFile.of(DENSE, {key: own.numpy() for key, own in (dense | wide).items()})
+        tables = {place: name for name, place in network.companions().items()}
+
+        def pieces(name: str, shapes: Shapes) -> Iterator[tuple[str, np.ndarray]]:
+            """A table and its companions learn the same ids, so their rows line up."""
+            for key in shapes.keys() - {"ids"}:
+                for ids, weights in self._rows(tables.get((name, key), name)):
+                    yield key, weights
+                    if key == "weight" and "ids" in shapes:
+                        yield "ids", ids
+
+        for name, shapes in file_shapes(network, self._learnt).items():
+            yield WeightFile(run.tables[name].file, shapes, pieces(name, shapes))
+
+    def _learnt(self, table: str) -> int:
         return sum(block.rows for block in self._blocks[table][0])
 
-    def rows(self, table: str) -> Rows:
+    def _rows(self, table: str) -> Pieces:
         by_columns = self._blocks[table].values()
         return _side_by_side([_merged(list(map(self._fetch, parts))) for parts in by_columns])
 
-    def _fetch(self, block: _Block) -> Rows:
+    def _fetch(self, block: _Source) -> Pieces:
         if block.rank == 0:
             yield from self._streams[block.number]
             return
         while True:
-            self._team.tell(block)
-            if (piece := self._team.receive_from(block.rank)) is None:
+            self._team.gather(block)
+            dist.recv_object_list(box := [None], block.rank, self._team.group)
+            if (piece := box[0]) is None:
                 return
             yield piece
 
 
-def _ascending(shard: LocalShard) -> Rows:
+def _ascending(shard: LocalShard) -> Pieces:
     """Every row of a fixed block, or the learnt rows of a growing one."""
     table, size = shard.table, max(1, min(_MOST_ROWS, _MOST_VALUES // shard.layout.dim))
 
     def read(ids: np.ndarray) -> np.ndarray:
-        return shard.read(torch.from_numpy(ids))[WEIGHT].cpu().numpy()
+        return shard.read(torch.from_numpy(ids))[WEIGHT].float().cpu().numpy()
 
     if table.rows is not None and shard.part >= table.rows:
         return  # more parts than rows
@@ -93,7 +117,7 @@ def _ascending(shard: LocalShard) -> Rows:
                 yield ids, read(ids)
         return
     pieces = shard.scan(size, ascending=table.storage is not None)
-    stored = ((ids.cpu().numpy(), rows[WEIGHT].cpu().numpy()) for ids, rows in pieces)
+    stored = ((ids.cpu().numpy(), rows[WEIGHT].float().cpu().numpy()) for ids, rows in pieces)
     if table.rows is None or table.storage is None:
         yield from stored
         return
@@ -114,10 +138,10 @@ def _ascending(shard: LocalShard) -> Rows:
 
 
 class _Queue:
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Pieces) -> None:
         self._rows, self.head = rows, next(rows, None)
 
-    def take(self, last: int) -> Rows:
+    def take(self, last: int) -> Pieces:
         """The rows up to the id `last`."""
         while self.head is not None and self.head[0][0] <= last:
             ids, weights = self.head
@@ -126,14 +150,14 @@ class _Queue:
             yield ids[:cut], weights[:cut]
 
 
-def _in_step(streams: list[Rows]) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
+def _in_step(streams: list[Pieces]) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
     """The streams' pieces, cut at the same ids."""
     queues = [_Queue(stream) for stream in streams]
     while ends := [queue.head[0][-1] for queue in queues if queue.head is not None]:
         yield [piece for queue in queues for piece in queue.take(min(ends))]
 
 
-def _merged(parts: list[Rows]) -> Rows:
+def _merged(parts: list[Pieces]) -> Pieces:
     """Joins blocks that have different ids."""
     if len(parts) == 1:
         yield from parts[0]
@@ -144,7 +168,7 @@ def _merged(parts: list[Rows]) -> Rows:
         yield ids[order], weights[order]
 
 
-def _side_by_side(columns: list[Rows]) -> Rows:
+def _side_by_side(columns: list[Pieces]) -> Pieces:
     """Joins blocks that have the same ids."""
     for pieces in _in_step(columns):
         yield pieces[0][0], np.hstack([weights for _, weights in pieces])

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from longtail.core.errors import InputError
-from longtail.data.batches import Batch
-from longtail.data.schema import Schema
+from longtail.data.feed.batches import Batch
+from longtail.data.schema.columns import Schema
 
 _WARM_UP_STEPS = 3
 

@@ -4,29 +4,31 @@ import hashlib
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 
+from longtail.core.disk import as_path
 from longtail.core.errors import CapacityError
 from longtail.core.layout import RowLayout
 from longtail.core.sizes import format_bytes, parse_bytes
 from longtail.core.storage import SSD, SsdEngine
 from longtail.core.table import Table
-from longtail.data.options import as_path
-from longtail.data.schema import Feature
-from longtail.data.spool import count_rows
+from longtail.data.feed.id_counts import IdCount, count_ids
+from longtail.data.feed.spool import count_rows
+from longtail.data.schema.columns import Feature
+from longtail.distributed.sharded import ShardedEmbeddings
+from longtail.embeddings.base import TableModule
+from longtail.embeddings.module import Embeddings
 from longtail.kernels.catalog import signature_of
 from longtail.kernels.memory import device_memory
 from longtail.planner import Constraint, Plan, Topology, Workload, plan
 from longtail.rules.rule import Rule
 from longtail.stores.footprint import ENGINE_FOOTPRINTS, cache_bytes, fixed_bytes, growing_bytes
-from longtail.training.census import Count, count_ids
 from longtail.training.config import DEFAULT_CACHE, Config
-from longtail.training.dataset import Dataset
-from longtail.training.progress import Progress
+from longtail.training.setup import Setup
 
 _MARGIN = 1.05  # over an estimated count of ids: six of its standard errors
 _BATCHES_IN_A_CACHE = 3  # the one in use, the next, and a margin
@@ -37,16 +39,28 @@ _NO_LIMIT = 1 << 56
 class Placement:
     """Sizes are for each rank."""
 
-    on_ssd: frozenset[str] = field(default_factory=frozenset)
+    on_ssd: frozenset[str] = frozenset()
     ssd: SSD | None = None
     allowance: float = math.inf
     """What the tables of ids may take, with their indexes and their cache."""
     reserved: int = 0
     """The part of the budget that is not for the cache."""
     plan: Plan | None = None
+    weighed: frozenset[str] = frozenset()
+    """The tables of ids."""
 
     def applied(self, tables: Sequence[Table]) -> list[Table]:
         return [replace(t, storage=self.ssd) if t.name in self.on_ssd else t for t in tables]
+
+    def build(
+        self, tables: Sequence[Table], rule: Rule, seed: int, device: torch.device
+    ) -> Embeddings | ShardedEmbeddings:
+        kind = Embeddings if self.plan is None else partial(ShardedEmbeddings, plan=self.plan)
+        return kind(self.applied(tables), rule, seed=seed, device=device)
+
+    def is_outgrown(self, module: TableModule) -> bool:
+        own = (shard for shard in module.local_shards() if shard.table.name in self.weighed)
+        return sum(shard.stats().bytes for shard in own) > self.allowance
 
 
 def scratch_folder(config: Config, run: Path) -> Path:
@@ -58,27 +72,24 @@ def scratch_folder(config: Config, run: Path) -> Path:
 
 
 class Placer:
-    """`tables` maps each table to the feature that it serves."""
-
-    def __init__(
-        self,
-        config: Config,
-        tables: dict[Table, Feature],
-        rule: Rule,
-        dataset: Dataset,
-        progress: Progress,
-        *,
-        batch_size: int,
-        ranks: int,
-        device: torch.device,
-        scratch: Path,
-    ) -> None:
-        self._config, self._tables, self._rule, self._data = config, tables, rule, dataset
-        self._progress, self._ranks, self._device, self._scratch = progress, ranks, device, scratch
-        self._batch_size = batch_size
-        self._budget = parse_bytes(config.memory or DEFAULT_CACHE)
-        # The others are bins, hours and weekdays, of a few dozen rows.
-        self._of_ids = [table for table, feature in tables.items() if feature.rows is None]
+    def __init__(self, setup: Setup, rule: Rule, scratch: Path) -> None:
+        self._config, self._data, self._progress = setup.config, setup.data, setup.progress
+        self._ranks, self._device, self._batch_size = (
+            setup.team.size,
+            setup.device,
+            setup.batch_size,
+        )
+        self._rule, self._scratch, self._tables = rule, scratch, setup.network.tables()
+        self._budget = parse_bytes(setup.config.memory or DEFAULT_CACHE)
+        self._features = features = setup.run.schema.features
+        named, hosts = {own.name: own for own in features}, setup.network.companions()
+        self._served: dict[Table, dict[str, Feature]] = {}
+        """Each table's features of ids. Bins, hours and weekdays have only a few dozen."""
+        for table in self._tables:
+            given = setup.run.tables[hosts.get(table.name, [table.name])[0]].features
+            pairs = zip(table.features, map(named.get, given), strict=True)
+            self._served[table] = {name: own for name, own in pairs if own and own.rows is None}
+        self._of_ids = [table for table in self._tables if self._served[table]]
 
     def place(self, has_outgrown: bool) -> Placement:
         if has_outgrown:  # The counts were wrong, so nothing may depend on them any more.
@@ -93,13 +104,13 @@ class Placer:
         if self._ranks > 1:
             placement = replace(placement, plan=self._sharded(placement))
         self._describe(placement)
-        return placement
+        return replace(placement, weighed=frozenset(table.name for table in self._of_ids))
 
     @cached_property
-    def _census(self) -> dict[str, Count]:
+    def _counts(self) -> dict[str, IdCount]:
         """A budget needs every row. A plan makes do with the first round, however many have come,
         so that a resumed run has the same one."""
-        data, features = self._data, self._data.schema.features
+        data, features = self._data, self._features
         chunks, rows = data.rounds[0].train, data.estimates.rows
         if self._config.memory and not self._config.ssd:
             chunks, rows = data.train_chunks, count_rows(data.train_chunks)
@@ -112,8 +123,11 @@ class Placer:
         return self._distinct_ids(table, parts)
 
     def _distinct_ids(self, table: Table, parts: int) -> int:
-        rows = self._census[self._tables[table].name].distinct / parts
+        rows = sum(self._counts[own.name].distinct for own in self._served[table].values()) / parts
         return math.ceil(rows * _MARGIN + 4 * math.sqrt(rows)) + 1
+
+    def _per_row(self, table: Table) -> dict[str, float]:
+        return {name: self._counts[own.name].per_row for name, own in self._served[table].items()}
 
     def _layout(self, table: Table) -> RowLayout:
         return signature_of(table, table.rule or self._rule).layout  # type: ignore[arg-type]
@@ -122,11 +136,11 @@ class Placer:
         count = growing_bytes if table.rows is None else fixed_bytes
         return count(self._layout(table), self._rows(table, self._ranks))
 
-    def _workload(self, batch_size: int, parts: int) -> Workload:
-        ids = {t.name: self._census[self._tables[t].name].per_row for t in self._of_ids}
+    def _workload(self, parts: int) -> Workload:
+        ids = {name: mean for table in self._of_ids for name, mean in self._per_row(table).items()}
         growing = (t for t in self._of_ids if t.rows is None)
         return Workload(
-            batch_size,
+            -(-self._batch_size // self._ranks),
             {name: mean for name, mean in ids.items() if mean > 0},
             expected_ids={table.name: self._rows(table, parts) for table in growing},
             skew=0,  # the worst case for a cache
@@ -155,7 +169,7 @@ class Placer:
         index = least_cache = 0
         for table in tables:
             rows = min(self._rows(table, self._ranks), self._distinct_ids(table, self._ranks))
-            ids = self._census[self._tables[table].name].per_row * self._batch_size / self._ranks
+            ids = sum(self._per_row(table).values()) * self._batch_size / self._ranks
             index += rows * ENGINE_FOOTPRINTS["log"].index_bytes_per_row
             cached = min(rows, math.ceil(_BATCHES_IN_A_CACHE * ids))
             least_cache += cache_bytes(self._layout(table), cached)
@@ -174,7 +188,7 @@ class Placer:
         # On a CPU the planner would count RocksDB's write buffers. They lie outside this
         # budget, as they would beside a GPU.
         topology = Topology(1, 1, "cuda", max(1, self._budget), ssd_capacity=_NO_LIMIT)
-        workload = self._workload(-(-self._batch_size // self._ranks), self._ranks)
+        workload = self._workload(self._ranks)
         try:
             made = plan(shares, self._rule, topology, workload, fastest=True)
         except CapacityError:
@@ -194,20 +208,19 @@ class Placer:
         topology = Topology(
             self._ranks // per_host, per_host, self._device.type, int(min(memory, _NO_LIMIT))
         )
-        tables = list(self._tables)
-        workload = self._workload(-(-self._batch_size // self._ranks), 1)
+        workload = self._workload(1)
         engine = placement.ssd.engine if placement.ssd else None
         # The tables' own cache overrides the plan's, and says itself if it is too small.
         roomy = replace(placement, ssd=SSD(self._scratch, cache=_NO_LIMIT >> 20, engine=engine))
-        return plan(roomy.applied(tables), self._rule, topology, workload, constraints)
+        return plan(roomy.applied(self._tables), self._rule, topology, workload, constraints)
 
     def _describe(self, placement: Placement) -> None:
         if placement.ssd is None:
             if self._config.memory:
                 self._progress.note(f"The tables fit in {format_bytes(self._budget)} of memory.")
             return
-        moved = (self._tables[table] for table in self._of_ids if table.name in placement.on_ssd)
-        columns = ", ".join(dict.fromkeys(repr(feature.column.name) for feature in moved))
+        moved = (self._served[table] for table in self._of_ids if table.name in placement.on_ssd)
+        columns = ", ".join({repr(f.column.name): None for own in moved for f in own.values()})
         cache = format_bytes(placement.ssd.cache)
         self._progress.note(
             f"On SSD in {self._scratch}, with the {placement.ssd.engine} engine, behind a cache "

@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 
 from longtail.checkpoint import load
+from longtail.core.disk import as_path
 from longtail.core.errors import InputError
-from longtail.data.options import as_path
-from longtail.data.spool import count_rows
+from longtail.core.settings import flag_of
+from longtail.core.team import Team
+from longtail.data.feed.dataset import Dataset
+from longtail.data.feed.spool import count_rows
+from longtail.runs.run import CHECKPOINT, has_checkpoint
 from longtail.training.config import Config
-from longtail.training.dataset import Dataset
-from longtail.training.run import CHECKPOINT, has_checkpoint
-from longtail.training.team import Team
 
 POSITION = "run"  # its name in the checkpoint
 
-_VERSION = 2
+_VERSION = 3
 _START_OVER = "start again with --overwrite"
 # These shape the state or the steps. What shapes the rows is checked by the rows themselves.
 FIXED_SETTINGS = (
@@ -34,6 +35,8 @@ FIXED_SETTINGS = (
 class Position:
     settings: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
+    recipe: int = 2
+    """A run keeps the one that it began with. The first named its tables by position."""
     epoch: int = 1
     # So far in this epoch:
     steps: int = 0
@@ -53,6 +56,7 @@ class Position:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _VERSION:
             raise InputError("The run's checkpoint is from a newer longtail. Upgrade longtail.")
+        state = {"recipe": 1} | state
         vars(self).update({each.name: state[each.name] for each in fields(self)})
 
     def check_settings(self, config: Config, folder: Path) -> None:
@@ -101,7 +105,7 @@ def identity_of(dataset: Dataset, rounds: int | None = None) -> dict[str, Any]:
         "is_whole": chosen[-1].is_last,
         "rows": [count_rows(train), count_rows(valid)],
         "checksums": [chunks[-1].checksum if chunks else 0 for chunks in (train, valid)],
-        "parts": [feature.part for feature in dataset.schema.features],
+        "parts": [feature.kind for feature in dataset.estimates.schema.features],
     }
 
 
@@ -118,11 +122,11 @@ def saved_config(run: str, **overrides: Any) -> Config:
         raise InputError(
             f"{run} has no checkpoint to take its settings from. Give the whole command again."
         )
-    return Config(**position.settings | overrides)
+    return Config.restored(position.settings, overrides, run)
 
 
 def _flag(name: str, value: object) -> str:
-    flag = f"--{name.replace('_', '-')}"
+    flag = flag_of(name)
     if value is None or isinstance(value, bool):
         return flag if value else f"no {flag}"
     return f"{flag} {','.join(map(str, value)) if isinstance(value, tuple) else value}"

@@ -3,11 +3,11 @@
 import numpy as np
 
 from longtail.core.sizes import format_bytes
+from longtail.core.team import Team
 from longtail.embeddings.base import TableModule
-from longtail.training.team import Team
 
 
-class Traffic:
+class SsdTraffic:
     """Its figures are empty if no table is on SSD. Asking for them is collective."""
 
     def __init__(self, module: TableModule, team: Team) -> None:

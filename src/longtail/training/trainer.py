@@ -1,11 +1,11 @@
-"""Epochs, validation, early stopping, checkpoints, and saving the best."""
+"""The loop: epochs, validation, early stopping, checkpoints, and saving the best."""
 
 import json
 import math
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,24 +14,22 @@ import torch
 
 from longtail.checkpoint import save
 from longtail.core.errors import InputError, NonFiniteGradientError
-from longtail.data.batches import Batch, Batcher
-from longtail.data.spool import count_rows
+from longtail.data.feed.batches import Batch, Batcher
+from longtail.data.feed.feeding import Feeder
+from longtail.data.feed.spool import count_rows
+from longtail.runs.run import CHECKPOINT, CONFIG, METRICS, PLOT
+from longtail.tasks import metric_titles
+from longtail.tasks.task import Metrics
 from longtail.training import charts
-from longtail.training.best_epoch import KeptEpoch, is_large
-from longtail.training.config import Config
-from longtail.training.dataset import Dataset
-from longtail.training.feeding import Feeder
+from longtail.training.best_epoch import is_large
 from longtail.training.gathering import Gatherer
 from longtail.training.graph import GraphedStep
 from longtail.training.learner import Learner
-from longtail.training.metrics import BinaryMetrics, RegressionMetrics, describe, metrics_for
-from longtail.training.progress import Progress
+from longtail.training.placement import Placement
 from longtail.training.resuming import POSITION, Position, identity_of
-from longtail.training.run import CHECKPOINT, CONFIG, METRICS, PLOT, Run
-from longtail.training.run_writer import RunWriter
-from longtail.training.stopping import Interrupted, Stop
-from longtail.training.team import Team
-from longtail.training.traffic import Traffic
+from longtail.training.setup import Setup
+from longtail.training.stopping import Interrupted
+from longtail.training.traffic import SsdTraffic
 
 _EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 30, 3
 _STEPS_BETWEEN_WEIGHINGS = 8
@@ -41,43 +39,34 @@ class Outgrown(Exception):
     """The tables' memory passed its allowance. A checkpoint holds them."""
 
 
-@dataclass(frozen=True)
-class Job:
-    """What stays the same wherever the tables are. Only rank 0 uses the writer."""
-
-    config: Config
-    data: Dataset
-    run: Run
-    batch_size: int  # over all ranks
-    writer: RunWriter
-    kept: KeptEpoch
-    team: Team
-    progress: Progress
-    stop: Stop
-
-
 class Trainer:
     """An epoch's checkpoint comes before its validation, so the saved model is never further on
     than the checkpoint's epoch, and resuming can always write it again."""
 
-    def __init__(self, job: Job, learner: Learner, position: Position, allowance: float) -> None:
-        self._job, self._config = job, job.config
-        self._team, self._progress = job.team, job.progress
-        self._learner, self._at, self._allowance = learner, position, allowance
-        self.objects = {POSITION: position, **learner.objects}
-        self._traffic = Traffic(learner.embeddings, job.team)
-        batcher = Batcher(job.run.schema, job.config.buckets)
+    def __init__(
+        self, setup: Setup, learner: Learner, position: Position, placement: Placement
+    ) -> None:
+        self._setup, self._config = setup, setup.config
+        self._team, self._progress = setup.team, setup.progress
+        self._learner, self._at, self._placement = learner, position, placement
+        self.objects: dict[str, Any] = {
+            POSITION: position,
+            **learner.objects,
+            **learner.averaging.objects,
+        }
+        self._traffic = SsdTraffic(learner.embeddings, setup.team)
+        batcher = Batcher(setup.run.schema, setup.config.buckets)
         self._feeder = Feeder(
-            job.data, batcher, job.batch_size, learner.prepared, job.team, job.progress
+            setup.data, batcher, setup.batch_size, setup.network.prepare, setup.team, setup.progress
         )
         self._step: Callable[[Batch, Batch | None], torch.Tensor] = learner.step
-        if job.config.cuda_graph:
-            graphed = GraphedStep(learner.step, learner.device, job.batch_size)
+        if setup.config.cuda_graph:
+            graphed = GraphedStep(learner.step, learner.device, setup.batch_size)
             self._step = lambda batch, _: graphed(batch)
 
     def fit(self) -> dict[str, Any]:
         self._traffic.start()
-        self._job.stop.waits, self._saved = True, time.perf_counter()
+        self._setup.stop.waits, self._saved = True, time.perf_counter()
         try:
             self._run_epochs()
         except Interrupted as interrupted:
@@ -85,7 +74,7 @@ class Trainer:
                 self._write_kept_epoch()
             raise
         self._write_kept_epoch()
-        return self._report() | self._traffic.total() | self._learner.compression()
+        return self._report() | self._traffic.total() | self._learner.averaging.compression()
 
     def _run_epochs(self) -> None:
         config, at = self._config, self._at
@@ -100,7 +89,7 @@ class Trainer:
                     raise InputError(problem) from error
                 self._progress.note(f"Warning: {problem} Epoch {at.best['best_epoch']} is kept.")
                 break
-            validates = bool(self._job.data.valid_chunks)
+            validates = bool(self._setup.data.valid_chunks)
             epochs = config.epochs or (_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION)
             self._save_epoch(self._record(train_loss, measured), is_last=at.epoch >= epochs)
             if at.epoch >= epochs or at.epoch - at.best["best_epoch"] >= config.patience:
@@ -108,8 +97,13 @@ class Trainer:
             at.begin_next_epoch()
 
     def _train_epoch(self) -> float:
-        """Returns the mean loss: the log-loss, or the root of the mean squared error."""
+        """Returns the mean loss."""
         at, device, steps = self._at, self._learner.device, self._at.steps
+        generator = (
+            torch.cuda.default_generators[device.index]
+            if device.type == "cuda"
+            else torch.default_generator
+        )
         earlier = at.loss if self._team.rank == 0 else 0
         total = torch.tensor(earlier, dtype=torch.float64, device=device)
         if self._config.cuda_graph:  # it moves its own batches
@@ -119,25 +113,27 @@ class Trainer:
             self._feeder.epoch(at.epoch, self._config.seed, steps, device, attend)
         ) as pairs:
             for batch, upcoming in pairs:
+                # A network may draw, as dropout does, and a resumed run must draw the same.
+                generator.manual_seed(
+                    hash((self._config.seed, at.epoch, at.steps, self._team.rank))
+                )
                 total += self._step(batch, upcoming)
                 at.steps += 1
                 attend()
         if at.steps > steps:
             self._progress.start("Saving a checkpoint")
             attend(is_last=True)
-        loss = at.loss / count_rows(self._job.data.train_chunks)
-        binary = self._config.task == "binary"
-        return loss if binary else math.sqrt(loss) * self._job.run.design.scale
+        return self._setup.run.task.reported(at.loss / count_rows(self._setup.data.train_chunks))
 
     def _attend(self, total: torch.Tensor, is_last: bool = False) -> None:
         """Between two steps, the ranks agree on whether to save, and whether to go on."""
-        weighs = self._allowance < math.inf and (
+        weighs = self._placement.allowance < math.inf and (
             is_last or self._at.steps % _STEPS_BETWEEN_WEIGHINGS == 0
         )
         signal, is_due, has_outgrown = self._team.largest(
-            self._job.stop.number,
+            self._setup.stop.number,
             int(time.perf_counter() - self._saved >= self._config.checkpoint_every),
-            int(weighs and self._learner.bytes_in_memory() > self._allowance),
+            int(weighs and self._placement.is_outgrown(self._learner.embeddings)),
         )
         if signal:
             self._progress.note("Saving a checkpoint. Press Ctrl-C again to stop without it.")
@@ -145,23 +141,25 @@ class Trainer:
             self._learner.embeddings.check()
             self._at.loss = _finite(sum(self._team.gather(total.item())))
             self._at.seconds = time.perf_counter() - self._started
-            self._at.data = identity_of(self._job.data)
-            save(self._job.writer.folder / CHECKPOINT, self.objects, process_group=self._team.group)
+            self._at.data = identity_of(self._setup.data)
+            save(
+                self._setup.writer.folder / CHECKPOINT, self.objects, process_group=self._team.group
+            )
             self._saved = time.perf_counter()
         if signal:
             raise Interrupted(signal, saved=True)
         if has_outgrown:
             raise Outgrown
 
-    def _validate(self) -> BinaryMetrics | RegressionMetrics:
+    def _validate(self) -> Metrics:
         """Every rank measures all the ranks' rows."""
-        metrics = metrics_for(self._config.task)
+        metrics = self._setup.run.task.metrics()
         pairs = self._feeder.validation(self._learner.device)
         with self._learner.evaluating(), closing(pairs):
             for batch, upcoming in pairs:
                 own = self._learner.outputs(batch, upcoming), batch.labels.cpu().numpy()
                 outputs, labels, signals = zip(
-                    *self._team.gather((*own, self._job.stop.number)), strict=True
+                    *self._team.gather((*own, self._setup.stop.number)), strict=True
                 )
                 if max(signals):
                     raise Interrupted(max(signals), saved=True)
@@ -169,56 +167,65 @@ class Trainer:
                 metrics.add(joined, np.concatenate(labels))
         return metrics
 
-    def _record(self, train_loss: float, measured: BinaryMetrics | RegressionMetrics) -> bool:
+    def _record(self, train_loss: float, measured: Metrics) -> bool:
         """Returns whether this epoch is the best so far."""
         at, metrics, seconds = self._at, measured.result(), time.perf_counter() - self._started
         traffic = self._traffic.latest()
         entry = {"epoch": at.epoch, "train_loss": train_loss, **metrics, **traffic}
         at.log.append(entry | {"seconds": seconds})
-        self._progress.note(f"Epoch {at.epoch}: {describe(entry)}{Traffic.describe(traffic)}")
+        titles, shown = (
+            metric_titles(),
+            [name for name in measured.chief if entry[name] is not None],
+        )
+        figures = ", ".join(f"{titles[name]} {entry[name]:.4f}" for name in ["train_loss", *shown])
+        self._progress.note(f"Epoch {at.epoch}: {figures}{SsdTraffic.describe(traffic)}")
 
-        loss = metrics[measured.loss]
-        improved = loss is None or loss < at.best.get(measured.loss, math.inf)
+        loss = metrics[measured.chief[-1]]
+        improved = loss is None or loss < at.best.get(measured.chief[-1], math.inf)
         if improved:
             at.best = {"best_epoch": at.epoch, **metrics}
-            at.calibration = measured.curve() if isinstance(measured, BinaryMetrics) else None
+            at.calibration = measured.curve()
         return improved
 
     def _save_epoch(self, is_best: bool, is_last: bool) -> None:
-        job, team = self._job, self._team
+        setup, team = self._setup, self._team
         self._progress.start("Saving")
-        may_wait = is_large(self._learner.embeddings, team) and team.tell(job.writer.has_weights)
+        may_wait = (
+            is_large(self._learner.embeddings, team) and team.gather(setup.writer.has_weights)[0]
+        )
         if is_best and may_wait and not is_last:
-            job.kept.keep(self._at.epoch)
-        elif is_best or job.kept.epoch is None:
+            setup.kept.keep(self._at.epoch)
+        elif is_best or setup.kept.epoch is None:
             self._commit(with_weights=is_best)
-        if job.kept.epoch is not None:  # run.json stays true to the weights that it names.
-            team.lead(lambda: job.writer.write_extras(self._extras()))
+        if setup.kept.epoch is not None:  # run.json stays true to the weights that it names.
+            team.lead(lambda: setup.writer.write_extras(self._extras()))
         if self._config.tensorboard:
             team.lead(charts.write_events, self._config.tensorboard, self._at.log[-1])
 
     def _write_kept_epoch(self) -> None:
         """The learner goes back to that epoch, so nothing may be trained or saved afterwards."""
-        kept, objects = self._job.kept, self._learner.objects
+        kept = self._setup.kept
         if kept.epoch is not None and kept.epoch == self._at.best["best_epoch"]:
             self._progress.start(f"Saving the model of epoch {kept.epoch}")
-            kept.load({name: own for name, own in objects.items() if name != "powersgd"})
+            kept.load(self._learner.objects)
             self._commit(with_weights=True)
 
     def _commit(self, with_weights: bool) -> None:
         gatherer = Gatherer(self._learner.embeddings, self._team)
 
         def commit() -> None:
-            weights = self._learner.weights(gatherer) if with_weights else None
-            run = replace(self._job.run, schema=self._job.data.schema, training=self._report())
-            self._job.writer.commit(run, weights, self._extras())
+            run = self._setup.run
+            weights = gatherer.files(run, self._setup.network) if with_weights else None
+            schema = replace(run.schema, labels=self._setup.data.labels)
+            run = replace(run, schema=schema, training=self._report())
+            self._setup.writer.commit(run, weights, self._extras())
 
         with self._learner.evaluating():
             gatherer.serve(commit)
-        self._job.kept.drop()
+        self._setup.kept.drop()
 
     def _report(self) -> dict[str, Any]:
-        data = self._job.data
+        data = self._setup.data
         return {
             "train_rows": count_rows(data.train_chunks),
             "valid_rows": count_rows(data.valid_chunks),
@@ -233,7 +240,7 @@ class Trainer:
             METRICS: "".join(json.dumps(entry) + "\n" for entry in self._at.log).encode(),
         }
         if self._config.plot:
-            loss = metrics_for(self._config.task).loss
+            loss = self._setup.run.task.metrics.chief[-1]
             extras[PLOT] = charts.picture(self._at.log, loss, self._at.calibration)
         return extras
 

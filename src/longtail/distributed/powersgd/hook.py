@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -14,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.futures import Future
 
 from longtail.core.errors import InputError
+from longtail.core.settings import is_count
 from longtail.distributed.powersgd.ddp import checked_ddp, gradients_in, managed_parameters
 from longtail.distributed.powersgd.low_rank import Matrix, average_compressed
 from longtail.distributed.powersgd.saved import STATS, VERSION, check_saved, saved_generator
@@ -270,11 +270,7 @@ class PowerSGD:
 
 
 def _integer(name: str, value: Any, *, least: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) < 2**63
-    ):
+    if not is_count(value, least):
         raise InputError(f"{name} must be an integer from {least} to 2**63 - 1, not {value!r}.")
     return int(value)
 

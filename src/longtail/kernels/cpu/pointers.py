@@ -32,6 +32,8 @@ def _pointer_maker(element: Any) -> Any:
     return intrinsic(pointer)
 
 
+int8s = _pointer_maker(types.int8)
+uint16s = _pointer_maker(types.uint16)
 int32s = _pointer_maker(types.int32)
 int64s = _pointer_maker(types.int64)
 float32s = _pointer_maker(types.float32)

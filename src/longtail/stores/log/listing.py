@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.stores.disk import sync
+from longtail.core.disk import replacing, sync
 from longtail.stores.log.segment import Damaged, Segment
 
 NAME, SUFFIX = "SEGMENTS", ".seg"
@@ -36,10 +36,8 @@ def write(folder: Path, sequence: int, segments: Iterable[Segment]) -> None:
     }
     bitmaps = (segment.bitmap[: -(-segment.rows // 8)].data for segment in ordered)
     content = b"".join([json.dumps(header).encode(), b"\n", *bitmaps])
-    draft = folder / f"{NAME}.draft"
-    draft.write_bytes(content + zlib.crc32(content).to_bytes(4, "little"))
-    sync(draft)
-    draft.replace(folder / NAME)
+    with replacing(folder / NAME, f"{NAME}.draft") as file:
+        file.write(content + zlib.crc32(content).to_bytes(4, "little"))
     sync(folder)
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from longtail.core.disk import start_writing
 from longtail.core.errors import StorageError
 from longtail.kernels.cpu import log_rows, threads
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.log_index import ROW_BITS, ROW_MASK
 from longtail.kernels.cpu.log_rows import CHECKSUM_BYTES
-from longtail.stores.disk import start_writing
 from longtail.stores.records import RowBuffer
 
 KEY_BYTES = 10

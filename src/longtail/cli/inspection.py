@@ -1,0 +1,86 @@
+"""How files will be read, or what a run holds, as plain data."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from longtail.core.disk import as_path
+from longtail.core.errors import InputError
+from longtail.data.formats.files import find_files
+from longtail.data.schema.columns import Column, Label, Schema
+from longtail.data.schema.encode import Encoder
+from longtail.data.schema.infer import survey
+from longtail.data.schema.labels import LabelReader
+from longtail.runs.run import is_run, open_run
+from longtail.runs.weights import map_weights, weight_bytes
+from longtail.tasks import task_named
+from longtail.training.config import Config
+
+
+def inspect(config: Config) -> dict[str, Any]:
+    first = as_path(config.files[0])
+    return (
+        _inspect_run(first) if len(config.files) == 1 and is_run(first) else _inspect_files(config)
+    )
+
+
+def _inspect_files(config: Config) -> dict[str, Any]:
+    files = find_files(config.files)
+    found = survey(files, config, config.roles, _reader(config.target))
+    columns = [
+        _entry(column, found.schema) | asdict(found.findings[column.name])
+        for column in found.schema.columns
+    ]
+    return {
+        "files": len(files),
+        "sampled_file": found.origin if len(files) > 1 else None,
+        "mismatch": _mismatch(files, found.schema, config) if len(files) > 1 else None,
+        "format": found.description,
+        "sampled_rows": found.rows,
+        "bad_row": found.bad_row,
+        "totals_row": found.totals_row,
+        "columns": columns,
+    }
+
+
+def _reader(label: Label | None) -> LabelReader | None:
+    return task_named(label.task).reader(label, learning=True) if label else None
+
+
+def _mismatch(files: list[Path], schema: Schema, config: Config) -> str | None:
+    """Why the other files could not be read as the first is."""
+    try:
+        Encoder(schema, config, _reader(schema.label)).fragments(files)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _inspect_run(folder: Path) -> dict[str, Any]:
+    run, weights = open_run(folder)
+    assert run.schema.label is not None
+    rows = {column.name: 0 for column in run.schema.columns}
+    columns = {feature.name: feature.column.name for feature in run.schema.features}
+    for table in run.tables.values():
+        for column in {columns[name] for name in table.features if name in columns}:
+            rows[column] += len(map_weights(weights, table.file).get("weight", ()))
+    return {
+        "model": run.design.name,
+        "dim": run.design.dim,
+        "buckets": run.design.buckets,
+        "dtype": run.dtype,
+        "bytes": weight_bytes(weights),
+        "label": asdict(run.schema.label),
+        **run.training,
+        "columns": [
+            _entry(column, run.schema) | {"table_rows": rows[column.name]}
+            for column in run.schema.columns
+        ],
+    }
+
+
+def _entry(column: Column, schema: Schema) -> dict[str, Any]:
+    is_label = schema.label is not None and column.name == schema.label.name
+    entry = {"name": column.name, "role": "label" if is_label else column.role}
+    has_units = any(other.unit for other in schema.columns)
+    return entry | {"unit": column.unit} if has_units else entry

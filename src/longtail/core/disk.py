@@ -1,0 +1,114 @@
+"""What SSD folders, checkpoints and runs need of the file system."""
+
+import contextlib
+import ctypes
+import errno
+import math
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Literal
+
+from longtail.core.errors import InputError
+
+if sys.platform == "linux":
+    import resource
+
+    _sync_file_range, _SYNC_FILE_RANGE_WRITE = ctypes.CDLL(None).sync_file_range, 2
+    _sync_file_range.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+
+# What a file system or a file manager puts in a folder that its owner sees as empty.
+LITTER = ("lost+found", ".DS_Store")
+
+
+def as_path(given: str | Path) -> Path:
+    """With `~` expanded, as a shell would have done outside quotes."""
+    if given == "":  # an unset variable, most likely, which `Path` would take for "."
+        raise InputError("A path is empty. Name the file or folder.")
+    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises on an unknown user
+
+
+def blocks_read() -> float:
+    """The blocks of 512 bytes that this thread has read from disks. Only Linux tells; else NaN."""
+    if sys.platform == "linux":
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+    return math.nan
+
+
+def start_writing(descriptor: int, offset: int, size: int) -> None:
+    """A hint. The system would gather gigabytes, and reads and saves would wait behind them."""
+    if sys.platform == "linux":
+        _sync_file_range(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+def sync_and_close(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    windows = sys.platform == "win32"
+    if windows and path.is_dir():
+        return
+    try:
+        sync_and_close(os.open(path, os.O_RDWR if windows else os.O_RDONLY))
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+            raise
+
+
+def link_or_copy(source: Path, target: Path, linkable: Sequence[Path]) -> None:
+    """Links to the first of `linkable`, which all hold `source`'s bytes, that the system allows."""
+    for path in linkable:
+        with contextlib.suppress(OSError):
+            # A link to a symbolic link would lead nowhere from its new folder.
+            target.hardlink_to(path.resolve())
+            return
+    shutil.copyfile(source, target)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, draft_name: str | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes `path`'s place only once it is whole, and on the disk."""
+    draft = path.with_name(draft_name or f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        sync(draft)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, purpose: Literal["read", "write"]) -> Iterator[bool]:
+    """Readers share a lock, and wait for it. A writer gets False if anyone else holds it."""
+    if sys.platform == "win32":
+        yield True
+        return
+    import fcntl
+
+    descriptor, held = None, True
+    try:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            mode = fcntl.LOCK_SH if purpose == "read" else fcntl.LOCK_EX | fcntl.LOCK_NB
+            fcntl.flock(descriptor, mode)
+        except BlockingIOError:
+            held = False
+        except OSError:
+            pass  # The folder has gone, or its file system has no locks.
+        yield held
+    finally:
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+            os.close(descriptor)

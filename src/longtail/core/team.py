@@ -1,0 +1,68 @@
+"""The processes of one job, which go from stage to stage together or all raise."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from longtail.core.errors import PeerError, account_of, relayed
+
+T = TypeVar("T")
+
+
+@contextmanager
+def keeping_in_touch() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerError(
+            "Lost touch with another rank: it died, or did not make the same call in time. Look at "
+            f"that rank's own output, and start all ranks again from a checkpoint. ({error})"
+        ) from error
+
+
+class Team:
+    """Every method is collective. Without a group it is a team of one, which sends nothing."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.rank: int = 0 if group is None else dist.get_rank(group)
+        self.size: int = 1 if group is None else dist.get_world_size(group)
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            with keeping_in_touch():
+                dist.all_gather_object(values, value, self.group)
+        return values
+
+    def each(self, stage: Callable[..., T], *args: Any) -> list[T]:
+        """Runs `stage` on every rank, and returns all their results."""
+        try:
+            result = stage(*args)
+        except Exception as error:
+            self.gather((account_of(error), None))
+            raise
+        accounts, results = zip(*self.gather((None, result)), strict=True)
+        for rank, account in enumerate(accounts):
+            if account:
+                raise relayed(account, rank)
+        return list(results)
+
+    def run(self, stage: Callable[..., T], *args: Any) -> T:
+        """Returns this rank's result, which is not sent, once every rank has one."""
+        own: list[T] = []
+        self.each(lambda: own.append(stage(*args)))
+        return own[0]
+
+    def lead(self, stage: Callable[..., T], *args: Any) -> T:
+        """Runs `stage` on rank 0 alone, and returns its result on every rank."""
+        return self.each(lambda: None if self.rank else stage(*args))[0]  # type: ignore[return-value]
+
+    def largest(self, *values: int) -> list[int]:
+        if self.size == 1:
+            return list(values)
+        dist.all_reduce(tensor := torch.tensor(values), dist.ReduceOp.MAX, self.group)
+        return tensor.tolist()

@@ -1,0 +1,87 @@
+"""Batches from the spools, made in a thread ahead of the steps that take them."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from itertools import chain, count, pairwise
+
+import numpy as np
+import torch
+
+from longtail.core.progress import Progress
+from longtail.core.team import Team
+from longtail.data.ahead import ahead
+from longtail.data.feed.batches import Batch, Batcher
+from longtail.data.feed.dataset import Dataset
+from longtail.data.feed.spool import Chunk, Spool, count_rows
+
+_BATCHES_AHEAD = 8
+
+Pairs = Generator[tuple[Batch, Batch | None]]
+"""Each of this rank's batches, with the one that follows it if that is at hand."""
+
+
+class Feeder:
+    """`prepare` runs in that thread. Batches then move to the device that was asked for."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        batcher: Batcher,
+        batch_size: int,
+        prepare: Callable[[Batch], Batch],
+        team: Team,
+        progress: Progress,
+    ) -> None:
+        self._data, self._batcher, self._size = data, batcher, batch_size
+        self._prepare, self._team, self._progress = prepare, team, progress
+        self._done = self._expected = 0  # rows of the task in hand
+
+    def epoch(
+        self, number: int, seed: int, skipped: int, device: torch.device, idle: Callable[[], None]
+    ) -> Pairs:
+        """After `skipped` batches. `idle` is called now and then while a round is waited for.
+
+        The first epoch goes through the rounds in turn, and each may end in a short batch. Later
+        ones mix them all.
+        """
+        data, rng = self._data, np.random.default_rng([seed, number])
+        self._progress.start(f"Epoch {number}")
+        self._done, self._expected = 0, max(data.estimates.rows - skipped * self._size, 1)
+        if number > 1:
+            yield from self._pairs(data.train, data.train_chunks, rng, skipped, device)
+            return
+        for index in count():
+            while index == len(data.rounds):
+                data.await_round()
+                idle()
+            chunks = data.rounds[index].train
+            if skipped < (steps := -(-count_rows(chunks) // self._size)):
+                own = np.random.default_rng([seed, number, index]) if index else rng
+                yield from self._pairs(data.train, chunks, own, skipped, device)
+            skipped = max(skipped - steps, 0)
+            if data.rounds[index].is_last:
+                return
+
+    def validation(self, device: torch.device) -> Pairs:
+        self._progress.start("Validating")
+        self._done, self._expected = 0, count_rows(self._data.valid_chunks)
+        return self._pairs(self._data.valid, self._data.valid_chunks, None, 0, device)
+
+    def _pairs(
+        self,
+        spool: Spool,
+        chunks: Sequence[Chunk],
+        rng: np.random.Generator | None,
+        skipped: int,
+        device: torch.device,
+    ) -> Pairs:
+        team, left = self._team, count_rows(chunks) - skipped * self._size
+        made = self._batcher.batches(
+            spool.windows(chunks, rng), self._size, rank=team.rank, ranks=team.size, skipped=skipped
+        )
+        with closing(ahead(map(self._prepare, made), _BATCHES_AHEAD)) as source:
+            for batch, upcoming in pairwise(chain((batch.to(device) for batch in source), [None])):
+                assert batch is not None
+                yield batch, upcoming
+                self._done, left = self._done + min(left, self._size), left - self._size
+                self._progress.update(min(self._done / self._expected, 1), self._done)

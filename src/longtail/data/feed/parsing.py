@@ -1,0 +1,222 @@
+"""Parses the input, round by round, into a spool of training rows and one of validation rows."""
+
+import threading
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from longtail.core.errors import InputError
+from longtail.core.progress import Progress
+from longtail.data.feed.rounds import deal, fragment_size
+from longtail.data.feed.spool import Chunk, Spool, SpoolWriter, count_rows
+from longtail.data.formats import names
+from longtail.data.formats.files import find_files, no_rows
+from longtail.data.formats.raw import BadRows, Fragment
+from longtail.data.formats.reading import Reading
+from longtail.data.schema.columns import Label, Role, Schema
+from longtail.data.schema.encode import Encoder
+from longtail.data.schema.infer import survey
+from longtail.data.schema.labels import LabelReader
+from longtail.data.schema.rows import EncodedRows
+from longtail.data.schema.scaling import with_scaling
+
+_READ_FIRST = "The rows are sorted by label, or a class is very rare, so all are read first."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    """What to read, and which rows of it to hold out."""
+
+    files: Sequence[str]
+    valid: Sequence[str]
+    valid_fraction: float
+    valid_last: bool
+    reading: Reading
+    labels: LabelReader
+    roles: Mapping[str, Role]
+    bins: int
+    seed: int
+    in_rounds: bool = True  # whether a large input is cut into them
+
+
+@dataclass(frozen=True)
+class Round:
+    """What a round added to the spools, and what is known so far."""
+
+    train: list[Chunk]
+    valid: list[Chunk]
+    label: Label
+    bad_rows: BadRows
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """From the first round. They are exact if it is the only one."""
+
+    schema: Schema
+    rows: int  # to train on
+    label_mean: float
+    label_deviation: float
+
+
+class Parser:
+    """What it writes depends on the input and the seed alone, and never on timing.
+
+    Call `first_round`, and then `next_round` for each of the `rounds_left`, never two at once.
+    """
+
+    def __init__(self, given: Input, progress: Progress) -> None:
+        self._given, self._progress = given, progress
+        self._files, self._valid_files = find_files(given.files), find_files(given.valid)
+        self._schema = _choose_schema(self._files, given, progress)
+        self._labels = type(given.labels)(self._schema.labels[0], learning=True)
+        self._encoder = Encoder(self._schema, given.reading, self._labels)
+        self.layout, self._bad_rows = self._encoder.layout, self._encoder.bad_rows
+        self._cancelled = threading.Event()
+
+        generators = np.random.default_rng([given.seed, 0]).spawn(3)
+        self._split_rng, self._shuffle_rng, dealing_rng = generators
+        # Which rows are last is known only at the end.
+        size = fragment_size(self._files) if given.in_rounds and not given.valid_last else None
+        fragments = self._encoder.fragments(self._files, size)
+        self._waiting = deal(fragments, dealing_rng) if size else [fragments]
+        self._encoder.fragments(self._valid_files)  # only to refuse now what would fail later
+        self._size = sum(fragment.size for fragment in fragments)
+        self._moments: list[np.ndarray] = []  # each block's labels: count, sum, sum of squares
+
+    def first_round(self, train: Spool, valid: Spool, folder: Path) -> tuple[Round, Estimates]:
+        self._train, self._valid = SpoolWriter(train, self._shuffle_rng), SpoolWriter(valid, None)
+        self._folder, fragments = folder, self._waiting.pop(0)
+        self._parse(fragments)
+        share = sum(fragment.size for fragment in fragments) / self._size if self._waiting else 1
+        if self._waiting and _is_sorted_by_label(self._moments):
+            self._progress.note(_READ_FIRST)
+            self._parse([fragment for fragments in self._waiting for fragment in fragments])
+            self._waiting, share = [], 1
+        rows, total, _ = np.sum([np.zeros(3), *self._moments], axis=0)
+        if not rows:
+            cause = next(iter(self._bad_rows.examples), "Lower --valid-fraction.")
+            raise InputError(f"No row is left to train on. {cause}")
+        self._labels.check_training(int(rows), total)
+        first = self._finish_round()
+        self._progress = Progress()  # from here on, training reports its own
+
+        sample = next(train.windows(first.train, self._shuffle_rng))
+        schema = with_scaling(replace(self._schema, labels=(first.label,)), sample.numbers())
+        deviation = float(sample.labels().std(dtype=np.float64)) or 1.0
+        return first, Estimates(schema, round(rows / share), float(total / rows), deviation)
+
+    def next_round(self) -> Round:
+        self._moments.clear()
+        try:
+            self._parse(self._waiting.pop(0))
+            return self._finish_round()
+        except BaseException:
+            self.cancel()  # the rounds after this one
+            raise
+
+    @property
+    def rounds_left(self) -> int:
+        return len(self._waiting)
+
+    def cancel(self) -> None:
+        """Any thread may call this."""
+        self._cancelled.set()
+
+    def _parse(self, fragments: Sequence[Fragment]) -> None:
+        with closing(self._read(self._encoder, fragments, "Reading")) as source:
+            for rows, held in self._split(source):
+                self._valid.add(rows[held])
+                self._train.add(rows := rows[~held])
+                labels = rows.labels().astype(np.float64)
+                self._moments.append(np.array([len(labels), labels.sum(), (labels**2).sum()]))
+
+    def _finish_round(self) -> Round:
+        train, label, is_last = self._train.take(), self._labels.label, not self._waiting
+        if is_last and self._valid_files:
+            self._parse_validation_files(label)
+        return Round(train, self._valid.take(), label, deepcopy(self._bad_rows), is_last)
+
+    def _parse_validation_files(self, label: Label) -> None:
+        labels = type(self._labels)(label, learning=False)
+        encoder = Encoder(self._schema, self._given.reading, labels)
+        encoder.bad_rows, fragments, blocks = (
+            self._bad_rows,
+            encoder.fragments(self._valid_files),
+            0,
+        )
+        with closing(self._read(encoder, fragments, "Reading the validation rows")) as source:
+            for rows in source:
+                self._valid.add(rows)
+                blocks += 1
+        if not blocks:
+            raise no_rows(self._valid_files)
+
+    def _read(
+        self, encoder: Encoder, fragments: Sequence[Fragment], task: str
+    ) -> Generator[EncodedRows]:
+        self._progress.start(task)
+        rows = 0
+        with closing(encoder.read(fragments)) as source:
+            for encoded in source:
+                if self._cancelled.is_set():
+                    raise CancelledError
+                rows += len(encoded.block)
+                self._progress.update(encoded.block.share, rows)
+                yield encoded.rows
+
+    def _split(self, source: Iterator[EncodedRows]) -> Iterator[tuple[EncodedRows, np.ndarray]]:
+        """The rows, and which of them are held out."""
+        fraction = self._given.valid_fraction
+        if not self._given.valid_last:
+            fraction = 0 if self._valid_files else fraction
+            yield from ((rows, self._split_rng.random(len(rows)) < fraction) for rows in source)
+            return
+        with closing(Spool(self._folder, self.layout)) as waiting:
+            writer = SpoolWriter(waiting, None)
+            for rows in source:
+                writer.add(rows)
+            chunks = writer.take()
+            ahead_of_cut = count_rows(chunks) - round(count_rows(chunks) * fraction)
+            for rows in waiting.windows(chunks):
+                yield rows, np.arange(len(rows)) >= ahead_of_cut
+                ahead_of_cut -= len(rows)
+
+
+def _is_sorted_by_label(moments: Sequence[np.ndarray]) -> bool:
+    """Whether labels vary far less within most blocks than over them all.
+
+    A rare class would then lie in a few fragments, and so in only some of the rounds.
+    """
+    rows, sums, squares = np.reshape([block for block in moments if block[0]], (-1, 3)).T
+    if not len(rows):
+        return True
+    within = squares / rows - (sums / rows) ** 2
+    overall = squares.sum() / rows.sum() - (sums.sum() / rows.sum()) ** 2
+    return bool(rows[within <= overall / 2].sum() > rows.sum() / 2)
+
+
+def _choose_schema(files: Sequence[Path], given: Input, progress: Progress) -> Schema:
+    found = survey(files, given.reading, given.roles, given.labels)
+    schema = replace(found.schema, bins=given.bins)
+    by_role: dict[str, list[str]] = {}
+    for column in schema.columns:
+        if column.name != schema.labels[0].name:
+            by_role.setdefault(column.role, []).append(column.name)
+    for role, columns in by_role.items():
+        progress.note(f"{role.capitalize()}: {names.listing(columns)}")
+    for name, finding in found.findings.items():
+        if finding.warning:
+            progress.note(f"Warning: column {name!r} {finding.warning}")
+    if not schema.inputs:
+        remedy = found.bad_row or "Name some in --sparse or --dense."
+        raise InputError(f"{files[0]} has no column to learn from. {remedy}")
+    if not schema.features:
+        raise InputError("With only numbers, a model needs their bins. Leave out --bins 0.")
+    return schema

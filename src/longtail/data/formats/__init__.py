@@ -1,0 +1,1 @@
+"""Bytes to columns. `sources` opens a file of any format, and gives blocks of `RawRows`."""

@@ -1,0 +1,95 @@
+"""Parquet files, as blocks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from longtail.core.errors import InputError
+from longtail.data.formats import names
+from longtail.data.formats.raw import Fragment, RawRows
+from longtail.data.formats.reading import MAX_COLUMNS
+
+_BLOCK_ROWS, _BLOCK_VALUES = 16_384, 1 << 20
+
+
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
+
+
+class ParquetSource:
+    has_header = True
+    description = "Parquet"
+
+    def __init__(self, path: Path) -> None:
+        self.origin, self._path = str(path), path
+        stored = _footer(self).schema.to_arrow_schema().names
+        self.names = _checked_names(stored, self.origin)
+        self._stored = dict(zip(self.names, stored, strict=True))
+
+    def fragments(self, columns: Mapping[str, str], size: int | None = None) -> list[Fragment]:
+        """A file can be cut only between its row groups."""
+        footer, stored = _footer(self), {name: self._stored[own] for name, own in columns.items()}
+        row_bytes = self._path.stat().st_size / max(footer.num_rows, 1)
+        fragments, first, before, rows = [], 0, 0, 0
+        for end in range(1, footer.num_row_groups + 1):
+            rows += footer.row_group(end - 1).num_rows
+            if end == footer.num_row_groups or (size is not None and rows * row_bytes >= size):
+                blocks = partial(self._blocks, stored, range(first, end), before, rows)
+                fragments.append(Fragment(round(rows * row_bytes), blocks))
+                first, before, rows = end, before + rows, 0
+        return fragments
+
+    def _blocks(
+        self, stored: Mapping[str, str], groups: range, before: int, rows: int
+    ) -> Iterator[RawRows]:
+        footer, wanted, done = _footer(self), list(dict.fromkeys(stored.values())), 0
+        size = _block_rows(max(map(footer.row_group, groups), key=lambda group: group.num_rows))
+        with self._path.open("rb") as file:
+            try:
+                # Buffered reads keep memory bounded, however large a row group is.
+                reader = pq.ParquetFile(
+                    file, metadata=footer, buffer_size=1 << 16, pre_buffer=False
+                )
+                for batch in reader.iter_batches(size, groups, wanted, use_threads=False):
+                    cells = {name: batch.column(own) for name, own in stored.items()}
+                    places = np.arange(len(batch)) + (before + done + 1)
+                    done += len(batch)
+                    yield RawRows(self.origin, cells, places, share=done / rows)
+            except (OSError, pa.ArrowException) as error:
+                raise _damaged(self.origin, error) from error
+
+
+@lru_cache(maxsize=1)
+def _footer(source: ParquetSource) -> pq.FileMetaData:
+    """A file's fragments share its footer, but the footers of all files may not fit in memory."""
+    with source._path.open("rb") as file:
+        try:
+            return pq.read_metadata(file)
+        except (OSError, pa.ArrowException) as error:
+            raise _damaged(source.origin, error) from error
+
+
+def _block_rows(group: pq.RowGroupMetaData) -> int:
+    """Fewer where rows are wide or have long lists, so that a block's size stays bounded."""
+    values = sum(group.column(index).num_values for index in range(group.num_columns))
+    return int(np.clip(_BLOCK_VALUES * group.num_rows // max(values, 1), 16, _BLOCK_ROWS))
+
+
+def _damaged(origin: str, error: Exception) -> InputError:
+    return InputError(f"{origin} is not a whole Parquet file. Copy it again. ({error})")
+
+
+def _checked_names(stored: Sequence[str], origin: str) -> tuple[str, ...]:
+    if len(stored) > MAX_COLUMNS:
+        raise InputError(
+            f"{origin} has more than the limit of {MAX_COLUMNS:,} columns. "
+            "Put many ids in one column, as a list."
+        )
+    if len(set(stored)) < len(stored):
+        raise InputError(f"{origin} has two columns of one name. Rename one.")
+    return names.distinct(stored)

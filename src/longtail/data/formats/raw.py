@@ -1,0 +1,88 @@
+"""A block of rows as they were read, and what is done about the bad ones."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from longtail.core.errors import InputError
+
+Mask = NDArray[np.bool_]
+
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The rows that have one thing wrong with them, and the words for it given a row."""
+
+    rows: Mask
+    describe: Callable[[int], str]
+    column: str | None = None
+
+
+@dataclass(frozen=True)
+class RawRows:
+    origin: str
+    columns: Mapping[str, pa.Array]
+    places: NDArray[np.int64]  # each row's line or row number, from 1
+    unit: str = "row"
+    share: float = 1.0  # of the input, read so far
+    faults: Sequence[Fault] = ()
+    # By column, where it is not a point. `None` means that 1,234 could be read either way.
+    decimals: Mapping[str, str | None] = field(default_factory=dict)
+    # Where reading began inside a text file, the lines before are counted only for a message.
+    places_before: Callable[[], int] = int
+    totals: int | None = None  # the place of a totals row that was left out
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def describe(self, fault: Fault, row: int) -> str:
+        column = "" if fault.column is None else f", column {fault.column!r}"
+        return f"{self.locate(self.places[row])}{column}: {fault.describe(row)}"
+
+    def locate(self, place: int) -> str:
+        return f"{self.origin}, {self.unit} {self.places_before() + place}"
+
+
+class Fragment(NamedTuple):
+    """A piece of a file that can be read without the rest."""
+
+    size: int  # in the file
+    blocks: Callable[[], Iterator[RawRows]]
+
+
+@dataclass
+class BadRows:
+    """Stops at the first bad row or, with `skip`, counts them all."""
+
+    skip: bool = False
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+    totals: list[str] = field(default_factory=list)  # where the first totals rows were left out
+
+    def settle(self, block: RawRows, faults: Sequence[Fault]) -> Mask:
+        """The rows of `block` that are good."""
+        bad = np.zeros(len(block), np.bool_)
+        for fault in faults:
+            bad |= fault.rows
+        for row in np.flatnonzero(bad)[: _EXAMPLES - len(self.examples)]:
+            message = block.describe(next(fault for fault in faults if fault.rows[row]), int(row))
+            if not self.skip:
+                raise InputError(f"{message} To leave out such rows, use --skip-bad-rows.")
+            self.examples.append(message)
+        self.count += int(bad.sum())
+        if block.totals is not None and len(self.totals) < _EXAMPLES:
+            self.totals.append(block.locate(block.totals))
+        return ~bad
+
+    def notes(self) -> list[str]:
+        """What a user should be told once the reading is done."""
+        notes = [f"Left out a totals row: {place}." for place in self.totals]
+        if self.count:
+            notes.append(f"Bad rows skipped: {self.count:,}. The first:")
+        return notes + [f"  {example}" for example in self.examples]

@@ -1,0 +1,149 @@
+"""Blocks to encoded rows, by a schema."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from longtail.core.errors import InputError
+from longtail.data.ahead import ahead
+from longtail.data.formats import names
+from longtail.data.formats.cells import parse_id_columns, parse_number_columns
+from longtail.data.formats.raw import BadRows, Fault, Fragment, Mask, RawRows
+from longtail.data.formats.reading import Reading
+from longtail.data.formats.records import TextColumns
+from longtail.data.formats.sources import Source, open_source
+from longtail.data.schema.columns import Schema
+from longtail.data.schema.convert import to_floats, to_ids, to_lists
+from longtail.data.schema.labels import LabelReader
+from longtail.data.schema.rows import EncodedRows, Float32s, Int64s, RecordLayout
+from longtail.data.schema.times import hours_and_weekdays, to_seconds
+
+
+@dataclass(frozen=True)
+class Encoded:
+    rows: EncodedRows  # the good rows only
+    good: Mask  # which of the block's rows those are
+    block: RawRows
+
+
+class Encoder:
+    """Reads sources by a schema; with `labels` the label too, and `keep` columns as they are."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        reading: Reading,
+        labels: LabelReader | None = None,
+        keep: Sequence[str] = (),
+    ) -> None:
+        self.bad_rows, self.layout = BadRows(reading.skip_bad_rows), RecordLayout.of(schema)
+        self._schema, self._reading, self._labels = schema, reading, labels
+        self._inputs, self._numbers, features = schema.inputs, schema.numbers, schema.features
+        self._singles = [features[index] for index in self.layout.singles]
+        self._wanted = [column.name for column in self._inputs] + list(keep)
+        self._wanted += [labels.label.name] if labels else []
+
+    def fragments(self, paths: Sequence[Path], size: int | None = None) -> list[Fragment]:
+        """Opens every file, so a missing column is found before hours are spent on the others."""
+        sources = (source for source in map(self._open, paths) if source.names)
+        return [
+            fragment
+            for source in sources
+            for fragment in source.fragments(self._match(source), size)
+        ]
+
+    def read(self, fragments: Sequence[Fragment]) -> Generator[Encoded]:
+        """Splitting and converting each run in a thread, ahead of the caller."""
+
+        def encoded() -> Iterator[Encoded]:
+            with closing(ahead(_blocks(fragments), 2)) as blocks:
+                yield from map(self._encode, blocks)
+
+        return ahead(encoded(), 8)  # enough to go on while the caller writes a chunk
+
+    def read_source(self, source: Source) -> Iterator[Encoded]:
+        """In the caller's thread."""
+        return map(self._encode, _blocks(source.fragments(self._match(source))))
+
+    def _encode(self, block: RawRows) -> Encoded:
+        singles = np.empty((len(self._singles), len(block)), np.int64)
+        numbers = np.empty((len(self._numbers), len(block)), np.float32)
+        found = self._read_numbers(block, numbers) | self._read_singles(block, singles)
+        lists = []
+        for column in self._inputs:
+            if column.role in ("list", "weighted"):
+                separator, weighted = column.separator or "|", column.role == "weighted"
+                bags, found[column.name] = to_lists(block, column.name, separator, weighted)
+                lists.append(bags)
+        faults = [*block.faults, *(found[c.name] for c in self._inputs if c.name in found)]
+        labels = np.full(len(block), np.nan, np.float32)
+        if self._labels:
+            labels, label_faults = self._labels.read(block)
+            faults += label_faults
+        good = self.bad_rows.settle(block, faults)
+        rows = EncodedRows.pack(self.layout, singles, numbers, lists, labels)
+        return Encoded(rows if good.all() else rows[good], good, block)
+
+    def _read_numbers(self, block: RawRows, numbers: Float32s) -> dict[str, Fault]:
+        left = {column.name for column in self._numbers}
+        if isinstance(block.columns, TextColumns):
+            marks = {c.name: block.decimals.get(c.name, ".") for c in self._numbers}
+            left = {name for name, mark in marks.items() if mark is None}
+            usable = [mark or "." for mark in marks.values()]
+            left.update(parse_number_columns(block.columns, list(marks), usable, numbers))
+        faults = {}
+        for index, column in enumerate(self._numbers):
+            if column.name in left:
+                numbers[index], fault = to_floats(block, column.name, column.unit)
+                if column.role == "number":  # where both are read, a cell need only be an id
+                    faults[column.name] = fault
+        return faults
+
+    def _read_singles(self, block: RawRows, singles: Int64s) -> dict[str, Fault]:
+        left = [feature.column.name for feature in self._singles]
+        if isinstance(block.columns, TextColumns):
+            left = parse_id_columns(block.columns, left, singles)
+        faults, wanted = {}, set(left)
+        for index, feature in enumerate(self._singles):
+            name = feature.column.name
+            if feature.kind == "hour":
+                date_format = self._reading.date_format or feature.column.date_format
+                seconds, faults[name] = to_seconds(block, name, date_format)
+                singles[index : index + 2] = hours_and_weekdays(seconds)
+            elif feature.kind == "id" and name in wanted:
+                singles[index], faults[name] = to_ids(block, name)
+        return faults
+
+    def _open(self, path: Path) -> Source:
+        known = [column.name for column in self._inputs] if self._schema.has_header else []
+        return open_source(path, self._reading, known)
+
+    def _match(self, source: Source) -> dict[str, str]:
+        """The source's name for each column that is wanted."""
+        schema = self._schema
+        trained = [column.name for column in schema.columns]
+        counted = tuple(map(str, range(len(source.names))))  # as pandas names unnamed columns
+        if schema.has_header or (source.has_header and source.names != counted):
+            return {name: names.find(name, source.names, source.origin) for name in self._wanted}
+        # Columns go by position, so only the label may be left out.
+        if schema.label and not self._labels and len(source.names) == len(trained) - 1:
+            trained.remove(schema.label.name)
+        if len(source.names) != len(trained):
+            raise InputError(
+                f"{source.origin} has {len(source.names)} columns, but the training file has "
+                f"{len(trained)}. With no header, the columns must be the same and in order."
+            )
+        own = dict(zip(trained, source.names, strict=True))
+        return {name: own[names.find(name, trained, source.origin)] for name in self._wanted}
+
+
+def _blocks(fragments: Sequence[Fragment]) -> Iterator[RawRows]:
+    """Each block with the share of all the fragments that has been read."""
+    done, total = 0, max(sum(fragment.size for fragment in fragments), 1)
+    for fragment in fragments:
+        for block in fragment.blocks():
+            yield replace(block, share=(done + block.share * fragment.size) / total)
+        done += fragment.size

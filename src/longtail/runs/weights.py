@@ -1,0 +1,71 @@
+"""A run's safetensors files, written in pieces and mapped, since a table may be larger than RAM."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from longtail.core.errors import InputError
+from longtail.core.tensor_files import CODES, laid_out
+
+_DTYPES = {code: name for name, code in CODES.items()}
+
+Shapes = dict[str, tuple[np.dtype, tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    name: str
+    shapes: Shapes
+    pieces: Iterable[tuple[str, np.ndarray]]
+    """Each is an array's name and its next rows. Arrays may take turns."""
+
+    @classmethod
+    def of(cls, name: str, arrays: Mapping[str, np.ndarray]) -> "WeightFile":
+        return cls(name, {key: (a.dtype, a.shape) for key, a in arrays.items()}, arrays.items())
+
+    def write(self, folder: Path) -> Path:
+        header, left = laid_out(self.shapes)
+        path = folder / f"{self.name}.safetensors"
+        with path.open("wb") as file:
+            file.write(header)
+            for key, rows in self.pieces:
+                assert rows.dtype == self.shapes[key][0]
+                file.seek(len(header) + left[key].start)
+                left[key] = left[key][file.write(np.ascontiguousarray(rows).ravel().data) :]
+        assert not any(left.values())
+        return path
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). Copy the run again, or train it again.")
+
+
+def map_weights(weights: Path, name: str) -> dict[str, np.ndarray]:
+    """One file's arrays, mapped read-only: a table may be larger than RAM."""
+    path = weights / f"{name}.safetensors"
+    try:
+        # The library checks the header against the file, but would copy each array.
+        with safetensors.safe_open(path, "numpy") as file:
+            keys = file.keys()
+        data = np.memmap(path, np.uint8, "r")
+        start = 8 + int(data[:8].view("<u8")[0])
+        header = json.loads(data[8:start].tobytes())
+        return {
+            key: np.ndarray(
+                header[key]["shape"],
+                _DTYPES[header[key]["dtype"]],
+                data,
+                start + header[key]["data_offsets"][0],
+            )
+            for key in keys
+        }
+    except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError) as error:
+        raise damaged(path, str(error)) from error
+
+
+def weight_bytes(weights: Path) -> int:
+    return sum(path.stat().st_size for path in weights.glob("*.safetensors"))

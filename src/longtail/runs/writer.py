@@ -1,0 +1,140 @@
+"""Writes a run folder or an export.
+
+New weights go to a new folder, and replacing run.json then commits them. So a run that is killed
+at any moment holds a whole model or none.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from longtail.core.disk import locked, replacing, sync
+from longtail.core.errors import InputError
+from longtail.runs.run import (
+    CHECKPOINT,
+    EXTRAS,
+    MANIFEST,
+    WEIGHTS,
+    Run,
+    has_checkpoint,
+    is_run,
+    open_run,
+)
+from longtail.runs.weights import WeightFile
+
+_WEIGHT_FILE = re.compile(r"(dense|f\d+)\.safetensors|\.tmp\w+")
+_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|generation-\d+-[0-9a-f]+|\.DS_Store")
+
+
+class RunWriter:
+    """Writes one run or export. Use it through `claim`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._weights: str | None = None
+
+    @property
+    def has_weights(self) -> bool:
+        return self._weights is not None
+
+    def keep_weights(self, epochs: Container[int]) -> dict[str, Any]:
+        """Takes the folder's weights, of one of `epochs`, as committed. Returns their report."""
+        if is_run(self.folder):
+            run, weights = open_run(self.folder)
+            if run.training.get("best_epoch") in epochs and run.dtype == "float32":
+                self._weights = weights.name
+                return dict(run.training)
+        raise InputError(
+            f"{self.folder} no longer holds the model that goes with its checkpoint. Restore its "
+            f"{MANIFEST} and weights, or start again with --overwrite."
+        )
+
+    def commit(
+        self,
+        run: Run,
+        weights: Iterable[WeightFile] | None,
+        extras: Mapping[str, bytes],
+    ) -> None:
+        """Replaces what the folder holds. With no `weights`, those of the last commit stay."""
+        name = self._weights if weights is None else self._write_weights(weights)
+        assert name is not None
+        with replacing(self.folder / MANIFEST) as file:
+            file.write(json.dumps(run.manifest(name), indent=2, allow_nan=False).encode() + b"\n")
+        sync(self.folder)
+        self._weights = name
+        self.write_extras(extras)
+        for old in self.folder.iterdir():
+            if old.name != name and _is_weights(old):
+                shutil.rmtree(old, ignore_errors=True)
+
+    def write_extras(self, extras: Mapping[str, bytes]) -> None:
+        for extra in EXTRAS:
+            if extra in extras:
+                with replacing(self.folder / extra) as file:
+                    file.write(extras[extra])
+            else:
+                (self.folder / extra).unlink(missing_ok=True)
+
+    def _write_weights(self, weights: Iterable[WeightFile]) -> str:
+        taken = (WEIGHTS.fullmatch(path.name) for path in self.folder.iterdir())
+        target = self.folder / f"weights-{max((int(m[1]) for m in taken if m), default=0) + 1}"
+        target.mkdir()
+        try:
+            for file in weights:
+                sync(file.write(target))
+            sync(target)
+        except BaseException as error:
+            shutil.rmtree(target, ignore_errors=True)
+            if isinstance(error, OSError) and error.strerror and error.filename is None:
+                error.filename = str(target)
+            raise
+        return target.name
+
+
+def _is_weights(path: Path) -> bool:
+    """Whether a folder holds our weights and nothing else."""
+    if not (WEIGHTS.fullmatch(path.name) and path.is_dir()):
+        return False
+    return all(_WEIGHT_FILE.fullmatch(file.name) for file in path.iterdir())
+
+
+@contextmanager
+def claim(folder: Path, overwrite: bool, resume: bool = False) -> Iterator[RunWriter]:
+    """Takes `folder` for one writer. Files in it that are not a run's are left alone."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give --out a folder.")
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder, "write") as is_held:
+        if not is_held:
+            raise InputError(f"Another longtail is writing {folder}. Give another --out.")
+        _check_contents(folder, overwrite, resume)
+        try:
+            yield RunWriter(folder)
+        finally:
+            if created:
+                with suppress(OSError):
+                    folder.rmdir()  # only if nothing was saved
+
+
+def _check_contents(folder: Path, overwrite: bool, resume: bool) -> None:
+    checkpoint, holds_run = folder / CHECKPOINT, is_run(folder)
+    clash = [name for name in (MANIFEST, *EXTRAS) if not holds_run and (folder / name).exists()]
+    if checkpoint.exists() and not has_checkpoint(folder):
+        names = [path.name for path in checkpoint.iterdir()] if checkpoint.is_dir() else [""]
+        clash += [] if all(map(_CHECKPOINT_FILE.fullmatch, names)) else [CHECKPOINT]
+    if clash:
+        raise InputError(f"{folder} has a {clash[0]} that is not a run's. Give another --out.")
+    if has_checkpoint(folder):
+        if not (overwrite or resume):
+            raise InputError(
+                f"{folder} already holds a run. Give another --out, or add --overwrite to replace "
+                "it. `train --resume` goes on with it."
+            )
+    elif holds_run and not overwrite:
+        held = "a run with no checkpoint to resume from" if resume else "a run"
+        raise InputError(f"{folder} already holds {held}. Give another --out, or use --overwrite.")

@@ -1,0 +1,119 @@
+"""A saved model over files: a file of scores, or metrics."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from longtail.core.disk import replacing
+from longtail.core.errors import InputError
+from longtail.core.progress import Progress
+from longtail.data.formats.files import find_files, no_rows
+from longtail.data.formats.names import quoted
+from longtail.data.formats.reading import Reading
+from longtail.data.formats.writing import table_writer
+from longtail.data.schema.encode import Encoded, Encoder
+from longtail.data.schema.rows import EncodedRows
+from longtail.runs.run import EXTRAS, MANIFEST
+from longtail.serving.predictor import Predictor
+
+SCORE = "score"
+
+_ROWS_TO_JUDGE = 20
+
+
+def evaluate(
+    run: Path,
+    patterns: Sequence[str],
+    reading: Reading,
+    progress: Progress,
+    model: str | None = None,
+) -> dict[str, Any]:
+    predictor = Predictor(run, model)
+    schema, task = predictor.run.schema, predictor.run.task
+    encoder = Encoder(schema, reading, task.reader(schema.labels[0], learning=False))
+    metrics, rows = task.metrics(), 0
+    with _parts(predictor, encoder, find_files(patterns), "Evaluating", progress) as parts:
+        for part in parts:
+            if len(part.rows):
+                metrics.add(predictor.outputs(part.rows), part.rows.labels())
+                rows += len(part.rows)
+    return {"rows": rows, "bad_rows": encoder.bad_rows.count, **metrics.result()}
+
+
+def predict(
+    run: Path,
+    patterns: Sequence[str],
+    out: Path,
+    keep: Sequence[str],
+    reading: Reading,
+    progress: Progress,
+    model: str | None = None,
+) -> dict[str, Any]:
+    """Writes a row for each row of the input, in order. A skipped row has an empty score."""
+    predictor, files = Predictor(run, model), find_files(patterns)
+    _check_out(out, [*files, *(run / name for name in (MANIFEST, *EXTRAS))])
+    if SCORE in keep:
+        raise InputError(f"--keep cannot carry a column named {SCORE!r}. Rename that column.")
+    encoder, rows = Encoder(predictor.run.schema, reading, keep=keep), 0
+    with ExitStack() as stack:
+        # A device or a pipe cannot be replaced, and a link is written through.
+        direct = out.exists() and not out.is_file()
+        file = stack.enter_context(out.open("wb") if direct else replacing(out.resolve()))
+        write = stack.enter_context(table_writer(file, out.name))
+        for part in stack.enter_context(_parts(predictor, encoder, files, "Predicting", progress)):
+            scores = np.zeros(len(part.block))
+            scores[part.good] = predictor.scores(part.rows)
+            kept = {name: part.block.columns[name] for name in keep}
+            write(pa.table(kept | {SCORE: pa.array(scores, mask=~part.good)}))
+            rows += len(scores)
+    return {"out": str(out), "rows": rows, "bad_rows": encoder.bad_rows.count}
+
+
+def _check_out(out: Path, inputs: Sequence[Path]) -> None:
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out a file, such as {out / 'scores.csv'}.")
+    if out.suffix == ".safetensors" or (
+        out.exists() and any(path.exists() and out.samefile(path) for path in inputs)
+    ):
+        raise InputError(f"Writing {out} would destroy an input or a model. Give another --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _warn_of_unknown_ids(predictor: Predictor, rows: EncodedRows, progress: Progress) -> None:
+    """New ids are harmless, but a column with nothing else is more likely spelt in another way."""
+    if len(rows) >= _ROWS_TO_JUDGE:
+        for name, share in predictor.unknown_shares(rows).items():
+            if share > 0.99:
+                progress.note(
+                    f"Warning: column {quoted(name)} has almost no id that training saw, in its "
+                    "first rows. Unless they are new, spell them as the training files do."
+                )
+
+
+@contextmanager
+def _parts(
+    predictor: Predictor, encoder: Encoder, files: Sequence[Path], task: str, progress: Progress
+) -> Iterator[Iterator[Encoded]]:
+    def reported(source: Iterator[Encoded]) -> Iterator[Encoded]:
+        rows = 0
+        for part in source:
+            if not rows:
+                _warn_of_unknown_ids(predictor, part.rows, progress)
+            yield part
+            rows += len(part.block)
+            progress.update(part.block.share, rows)
+        if not rows:
+            raise no_rows(files)
+        if encoder.bad_rows.count == rows:
+            raise InputError(f"Every row is bad. The first: {encoder.bad_rows.examples[0]}")
+
+    parts = encoder.fragments(files)
+    progress.start(task)
+    with closing(encoder.read(parts)) as source:
+        yield reported(source)
+    for note in encoder.bad_rows.notes():
+        progress.note(note)

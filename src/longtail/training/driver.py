@@ -1,0 +1,212 @@
+"""Sets a run up around the loop: its ranks, its folder, its data and the place of its tables."""
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from longtail.checkpoint import load
+from longtail.core.disk import as_path
+from longtail.core.errors import CapacityError, InputError, StorageError
+from longtail.core.progress import Progress
+from longtail.core.settings import flag_of
+from longtail.core.team import Team
+from longtail.data.feed.dataset import open_dataset
+from longtail.embeddings.base import TableModule
+from longtail.models.design import NETWORKS
+from longtail.models.network import network_named
+from longtail.runs.run import CHECKPOINT
+from longtail.runs.writer import RunWriter, claim
+from longtail.training import charts
+from longtail.training.best_epoch import KeptEpoch
+from longtail.training.capacity import check_room, explained
+from longtail.training.config import DEFAULT_CACHE, Config
+from longtail.training.devices import find_device
+from longtail.training.graph import check_shapes
+from longtail.training.learner import Learner
+from longtail.training.placement import Placement, Placer, scratch_folder
+from longtail.training.ranks.joining import is_leader, joined, launched_ranks
+from longtail.training.ranks.launch import launch
+from longtail.training.recipe import batch_size_for, make_input, make_rule, make_run
+from longtail.training.resuming import FIXED_SETTINGS, Position, saved_position
+from longtail.training.setup import Setup
+from longtail.training.stopping import Stop, catching_signals
+from longtail.training.trainer import Outgrown, Trainer
+
+
+def train(
+    config: Config,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Trains as `config` says, writes the run folder, and returns what `--json` prints.
+
+    The folder holds a whole model from the first epoch on, and the best one when this ends. At
+    Ctrl-C or SIGTERM it saves a checkpoint and raises `KeyboardInterrupt`. Under torchrun, call it
+    on every rank.
+    """
+    ranks = launched_ranks() or config.nproc or 1
+    _check(config, ranks, overwrite and resume)
+    device = find_device(config, ranks)
+    progress = progress if progress and is_leader() else Progress()
+    started = time.perf_counter()
+    with catching_signals() as stop:
+        if ranks > 1 and launched_ranks() is None:
+            job = {"config": vars(config), "overwrite": overwrite, "resume": resume}
+            report = launch(job, ranks, progress, stop)
+        else:
+            with joined(device) as team, torch.random.fork_rng([device] * (device.type == "cuda")):
+                report = _run(config, overwrite, resume, progress, stop, team)
+    return {"run": config.out, **report, "seconds": time.perf_counter() - started}
+
+
+def _check(config: Config, ranks: int, conflict: bool) -> None:
+    """Fails now on what would else fail after the input has been read."""
+    for name, usage in (("files", "FILE"), ("label", "--label COLUMN"), ("out", "--out RUN")):
+        if not getattr(config, name):
+            raise InputError(f"Training needs {usage}, or `{name}` in a config.")
+    if conflict:
+        raise InputError("Give only one of --resume and --overwrite.")
+    if config.compress and ranks == 1:
+        raise InputError("--compress is for gradients sent between ranks. Add --nproc 2 or more.")
+    if config.cuda_graph and (config.ssd or config.memory or ranks > 1):
+        raise InputError(
+            "--cuda-graph needs every table on one GPU. Leave out --ssd, --memory and --nproc."
+        )
+    if config.ssd_engine and not (config.ssd or config.memory):
+        raise InputError("--ssd-engine is for tables on disk. Add --ssd DIR or --memory SIZE.")
+    if not network_named(config.model).takes_bottom and config.bottom is not None:
+        others = " or ".join(name for name in NETWORKS if network_named(name).takes_bottom)
+        raise InputError(
+            f"{config.model} has no bottom layers. Add --model {others}, or leave out --bottom."
+        )
+    make_input(config)
+    make_rule(config)
+    charts.prepare(config)
+    if config.ssd is not None:
+        ssd = as_path(config.ssd)
+        if ssd.exists() and not ssd.is_dir():
+            raise InputError(f"{ssd} is a file. Give --ssd a folder.")
+        ssd.mkdir(parents=True, exist_ok=True)
+        if not os.access(ssd, os.W_OK):
+            raise PermissionError(errno.EACCES, "Give --ssd a folder that can be written", str(ssd))
+
+
+def _run(
+    config: Config, overwrite: bool, resume: bool, progress: Progress, stop: Stop, team: Team
+) -> dict[str, Any]:
+    assert config.out is not None
+    folder, writer = as_path(config.out), RunWriter(as_path(config.out))
+    _check_agreement(config, resume, team)
+    with ExitStack() as stack:
+
+        def take_folder() -> None:
+            nonlocal writer
+            writer = stack.enter_context(claim(folder, overwrite, resume))
+
+        team.lead(take_folder)
+        position, kept = saved_position(folder, team) if resume else None, KeptEpoch(folder, team)
+        if position is not None:
+            position.check_settings(config, folder)
+            if position.best:
+                kept.take_over(position, writer, progress)
+        elif resume:
+            progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
+        given = make_input(config, position is None or position.is_in_rounds)
+        dataset = stack.enter_context(open_dataset(given, folder, progress, team))
+        if position is not None or (config.memory and not config.ssd):
+            dataset.await_all()  # to check the rows, or to count their ids
+        if position is not None:
+            position.check_data(dataset, folder)
+        estimates = dataset.estimates
+        batch_size = config.batch_size or batch_size_for(estimates.rows)
+        if config.cuda_graph:
+            check_shapes(estimates.schema, estimates.rows, batch_size)
+        run, network = make_run(config, estimates, position is not None and position.recipe == 1)
+        device = find_device(config, team.size)
+        setup = Setup(
+            config, dataset, run, network, device, batch_size, writer, kept, team, progress, stop
+        )
+        try:
+            return _fit(setup, position, has_outgrown=False)
+        except Outgrown:
+            progress.note(
+                f"Warning: the tables outgrew their estimate. To keep within --memory "
+                f"{config.memory or DEFAULT_CACHE}, they are placed again, all on SSD."
+            )
+        return _fit(setup, saved_position(folder, team), has_outgrown=True)
+
+
+def _fit(setup: Setup, saved: Position | None, has_outgrown: bool) -> dict[str, Any]:
+    config, team, folder, rows = (
+        setup.config,
+        setup.team,
+        setup.writer.folder,
+        setup.data.estimates.rows,
+    )
+    tables, placement = setup.network.tables(), Placement()
+    rule = make_rule(config, len(setup.run.schema.features), rows)
+    if config.ssd or config.memory:
+        team.lead(check_room, tables, folder)
+    with _scratch(team.lead(scratch_folder, config, folder), team) as scratch, ExitStack() as stack:
+        try:
+            placement = team.lead(Placer(setup, rule, scratch).place, has_outgrown)
+            embeddings = placement.build(tables, rule, config.seed, setup.device)
+            stack.callback(_discard, embeddings)
+            learner = Learner(
+                config, setup.network, setup.run.task, embeddings, team, rows, setup.batch_size
+            )
+            trainer = Trainer(setup, learner, position := Position(), placement)
+            if saved is not None:
+                _restore(setup, saved, trainer.objects)
+                # The checkpoint's best epoch may have been lost.
+                position.best, position.calibration = saved.best, saved.calibration
+            position.settings = config.portable()
+            return trainer.fit() | ({"ssd_engine": placement.ssd.engine} if placement.ssd else {})
+        except (CapacityError, torch.OutOfMemoryError) as error:
+            raise explained(error, config, placement) from error
+
+
+def _discard(embeddings: TableModule) -> None:
+    with suppress(StorageError):  # the live rows are about to be removed
+        embeddings.close()
+
+
+def _restore(setup: Setup, saved: Position, objects: dict[str, Any]) -> None:
+    setup.progress.start("Loading the checkpoint")
+    if not saved.settings["compress"]:
+        objects = {name: target for name, target in objects.items() if name != "powersgd"}
+    load(setup.writer.folder / CHECKPOINT, objects, process_group=setup.team.group)
+    setup.progress.note(f"Resuming in epoch {saved.epoch}, after step {saved.steps:,}.")
+
+
+@contextmanager
+def _scratch(folder: Path, team: Team) -> Iterator[Path]:
+    """Only checkpoints are resumed from, so live rows are worth nothing once their run ends."""
+    team.gather(None)
+    shutil.rmtree(folder, ignore_errors=True)
+    team.gather(None)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_agreement(config: Config, resume: bool, team: Team) -> None:
+    names = (*FIXED_SETTINGS, "epochs", "patience", "memory", "ssd", "ssd_engine", "compress")
+    settings = {name: getattr(config, name) for name in names} | {"resume": resume}
+    first, *others = team.gather(settings)
+    for rank, other in enumerate(others, 1):
+        if differing := [name for name in first if first[name] != other[name]]:
+            raise InputError(
+                f"Ranks 0 and {rank} differ in {flag_of(differing[0])}. "
+                "Run the same command on every host."
+            )

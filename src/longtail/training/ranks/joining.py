@@ -1,0 +1,65 @@
+"""Joins the ranks that a launcher started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
+
+from longtail.core.errors import PeerError
+from longtail.core.team import Team
+
+# The others wait while the leader reads the input or writes the model. A rank that dies is
+# noticed at once all the same, by its closed connections.
+_PATIENCE = timedelta(days=7)
+
+
+def launched_ranks() -> int | None:
+    """How many ranks a launcher such as torchrun started, if one started this process."""
+    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    return int(os.environ["WORLD_SIZE"]) if all(name in os.environ for name in names) else None
+
+
+def is_leader() -> bool:
+    return launched_ranks() is None or os.environ["RANK"] == "0"
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def start_process_group(device: torch.device, store: Path | None = None) -> None:
+    """The ranks meet through the file `store`, or else where the launcher says."""
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    meeting = None if store is None else FileStore(str(store), size)
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Team]:
+    """The team's messages are small, and travel apart from the model's."""
+    if (launched_ranks() or 1) == 1:
+        yield Team()
+        return
+    is_ours = not dist.is_initialized()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if is_ours:
+        start_process_group(device)
+    try:
+        yield Team(dist.new_group(backend="gloo", timeout=_PATIENCE))
+    except RuntimeError as error:
+        # gloo reports a closed connection as a bare RuntimeError.
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            raise
+        raise PeerError(
+            "Another rank ended or cannot be reached. Look for its message, then go on with "
+            "--resume."
+        ) from error
+    if is_ours:
+        dist.destroy_process_group()

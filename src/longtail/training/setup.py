@@ -1,0 +1,32 @@
+"""What the parts of a run share."""
+
+from dataclasses import dataclass
+
+import torch
+
+from longtail.core.progress import Progress
+from longtail.core.team import Team
+from longtail.data.feed.dataset import Dataset
+from longtail.models.network import Network
+from longtail.runs.run import Run
+from longtail.runs.writer import RunWriter
+from longtail.training.best_epoch import KeptEpoch
+from longtail.training.config import Config
+from longtail.training.stopping import Stop
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What stays the same wherever the tables are. Only rank 0 uses the writer."""
+
+    config: Config
+    data: Dataset
+    run: Run
+    network: Network
+    device: torch.device
+    batch_size: int  # over all ranks
+    writer: RunWriter
+    kept: KeptEpoch
+    team: Team
+    progress: Progress
+    stop: Stop
