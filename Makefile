@@ -9,8 +9,11 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 # Those few must then be kept compiled, or each process that a test starts compiles them anew.
 unexport PYTHONDONTWRITEBYTECODE
 READY := $(VENV)/.installed
+LOWEST ?= $(VENV)/lowest
+LOWEST_TORCH ?= 2.11.0
+TESTS ?= tests
 
-.PHONY: demo lint wheel-check test test-full test-gpu bench
+.PHONY: demo lint wheel-check test test-full test-lowest test-gpu bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -36,6 +39,13 @@ test: $(READY)
 
 test-full: PYTEST += --full
 test-full: test
+
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile torch==$(LOWEST_TORCH)
+	$(LOWEST)/bin/pip install --quiet --no-compile -c $(LOWEST)/constraints.txt --editable ".[dev]"
+	GOMP_SPINCOUNT=1000 $(LOWEST)/bin/pytest $(TESTS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from longtail.data.formats.files import find_files
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import Label
 from longtail.data.schema.encode import Encoder
@@ -29,7 +30,7 @@ def write(tmp_path):
 
 
 def encoded(encoder, path):
-    return [part.rows for part in encoder.read(encoder.fragments([path]))]
+    return [part.rows for part in encoder.read(encoder.fragments(find_files([path])))]
 
 
 def by_column(rows, schema):
@@ -59,7 +60,9 @@ def read():
         reading = Reading(**settings)
         target = Label(name=label, **{"task": "binary"} | rules)
         reader = task_named(target.task).reader
-        schema = survey([path], reading, roles or {}, reader(target, learning=True)).schema
+        schema = survey(
+            find_files([path]), reading, roles or {}, reader(target, learning=True)
+        ).schema
         labels = reader(schema.label, learning=True)
         windows = encoded(Encoder(schema, reading, labels), path)
         if then:

@@ -266,7 +266,7 @@ NAMES = [f"n{index}" for index in range(23)]
     ("content", "message"),
     [
         (
-            ",".join([*NAMES, "click"]) + "".join(f"\n{i}" + ",1" * 24 for i in range(5)),
+            ",".join([*NAMES, "click"]) + "".join(f"\n{i % 2}" + ",1" * 24 for i in range(5)),
             "line 1: the header has 24 names, but the rows have 25 fields",
         ),
         ('user,click\n"a\nb",1\n\n2,0,9\n3,1\n4,0\n', "line 5: expected 2 fields .* found 3"),
@@ -284,9 +284,9 @@ NAMES = [f"n{index}" for index in range(23)]
         ("user,click\n", "no rows"),
         (gzip.compress(CLEAN.encode() * 99)[:-30], "cut short or damaged"),
         (b"PAR1\x15 and no more", "not a whole Parquet file"),
-        (b"PK\x03\x04 a workbook", "save it as CSV"),
+        (b"PK\x03\x04 and no more", "a zip archive that cannot be read"),
         (CLEAN.encode("utf-16-le"), "--encoding"),
-        ('{"user": 1, "click": 0}\n', "is JSON"),
+        ('[{"user": 1, "click": 0}]', "is JSON, but not JSON lines"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )

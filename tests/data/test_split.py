@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longtail.core.errors import InputError
+from longtail.data.formats.location import located
 from longtail.data.formats.ranges import text_ranges
 from longtail.data.formats.reading import MAX_LINE_BYTES
 from longtail.data.formats.split import split_stream
@@ -67,7 +68,7 @@ def test_any_file_splits_alike_in_stretches(tmp_path_factory, text, size):
     (path := tmp_path_factory.getbasetemp() / "cut.csv").write_bytes(data := f"a\n{text}".encode())
     found = [
         (text_range.lines_before() + int(lot.lines[index]), lot.row(index))
-        for text_range in text_ranges(path, None, ",", size)
+        for text_range in text_ranges(located(path), None, ",", size)
         for lot, _ in text_range.records()
         for index in range(len(lot))
     ]
@@ -86,7 +87,9 @@ def test_any_file_splits_alike_in_stretches(tmp_path_factory, text, size):
 )
 def test_a_file_is_cut_only_where_it_can_be_entered(tmp_path, content, count):
     (path := tmp_path / "a").write_bytes(content)
-    rows = [sum(len(lot) for lot, _ in s.records()) for s in text_ranges(path, None, ",", 1000)]
+    rows = [
+        sum(len(lot) for lot, _ in s.records()) for s in text_ranges(located(path), None, ",", 1000)
+    ]
     assert (len(rows), sum(rows)) == (count, 1000)
     assert min(rows) > 100
 

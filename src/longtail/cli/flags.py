@@ -23,7 +23,7 @@ _SETTINGS = {
     if isinstance(flag, Flag)
 }
 
-_FILES = "CSV, TSV or Parquet files, folders or globs."
+_FILES = "CSV, Parquet, JSON lines or Arrow files: paths, folders, globs or URLs."
 Files = Annotated[list[str], Argument(metavar="FILE...", help=_FILES, show_default=False)]
 OptionalFiles = Annotated[
     list[str] | None, Argument(metavar="FILE...", help=_FILES, show_default=False)

@@ -1,5 +1,6 @@
 """How files will be read, or what a run holds, as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
 from longtail.data.formats.files import find_files
+from longtail.data.formats.location import File
 from longtail.data.schema.columns import Column, Label, Schema
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import survey
@@ -47,7 +49,7 @@ def _reader(label: Label | None) -> LabelReader | None:
     return task_named(label.task).reader(label, learning=True) if label else None
 
 
-def _mismatch(files: list[Path], schema: Schema, config: Config) -> str | None:
+def _mismatch(files: Sequence[File], schema: Schema, config: Config) -> str | None:
     """Why the other files could not be read as the first is."""
     try:
         Encoder(schema, config, _reader(schema.label)).fragments(files)

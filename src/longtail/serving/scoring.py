@@ -12,6 +12,7 @@ from longtail.core.disk import replacing
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
 from longtail.data.formats.files import find_files, no_rows
+from longtail.data.formats.location import File
 from longtail.data.formats.names import quoted
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.writing import table_writer
@@ -55,7 +56,8 @@ def predict(
 ) -> dict[str, Any]:
     """Writes a row for each row of the input, in order. A skipped row has an empty score."""
     predictor, files = Predictor(run, model), find_files(patterns)
-    _check_out(out, [*files, *(run / name for name in (MANIFEST, *EXTRAS))])
+    local = [Path(file.path) for file in files if file.filesystem is None]
+    _check_out(out, [*local, *(run / name for name in (MANIFEST, *EXTRAS))])
     if SCORE in keep:
         raise InputError(f"--keep cannot carry a column named {SCORE!r}. Rename that column.")
     encoder, rows = Encoder(predictor.run.schema, reading, keep=keep), 0
@@ -96,7 +98,7 @@ def _warn_of_unknown_ids(predictor: Predictor, rows: EncodedRows, progress: Prog
 
 @contextmanager
 def _parts(
-    predictor: Predictor, encoder: Encoder, files: Sequence[Path], task: str, progress: Progress
+    predictor: Predictor, encoder: Encoder, files: Sequence[File], task: str, progress: Progress
 ) -> Iterator[Iterator[Encoded]]:
     def reported(source: Iterator[Encoded]) -> Iterator[Encoded]:
         rows = 0

@@ -29,6 +29,7 @@ from longtail.core.settings import (
 )
 from longtail.core.sizes import parse_bytes
 from longtail.core.storage import SsdEngine
+from longtail.core.urls import scheme_of
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import BINS, Label, Role
 from longtail.models.design import NETWORKS
@@ -222,6 +223,6 @@ def _rebased(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def rebase(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(rebase, value))
-        return value and str(folder / as_path(value))
+        return value if not value or scheme_of(value) else str(folder / as_path(value))
 
     return {name: rebase(value) if name in _PATHS else value for name, value in settings.items()}

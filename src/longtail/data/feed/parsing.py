@@ -16,6 +16,7 @@ from longtail.data.feed.rounds import deal, fragment_size
 from longtail.data.feed.spool import Chunk, Spool, SpoolWriter, count_rows
 from longtail.data.formats import names
 from longtail.data.formats.files import find_files, no_rows
+from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows, Fragment
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import Label, Role, Schema
@@ -202,7 +203,7 @@ def _is_sorted_by_label(moments: Sequence[np.ndarray]) -> bool:
     return bool(rows[within <= overall / 2].sum() > rows.sum() / 2)
 
 
-def _choose_schema(files: Sequence[Path], given: Input, progress: Progress) -> Schema:
+def _choose_schema(files: Sequence[File], given: Input, progress: Progress) -> Schema:
     found = survey(files, given.reading, given.roles, given.labels)
     schema = replace(found.schema, bins=given.bins)
     by_role: dict[str, list[str]] = {}

@@ -5,10 +5,10 @@ input that is small, or has too few fragments for that, makes a single round.
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
+from longtail.data.formats.location import File, located
 from longtail.data.formats.raw import Fragment
 
 MOST_ROUNDS = 32
@@ -18,9 +18,9 @@ FRAGMENT_BYTES = 2 << 20  # the least
 _LEAST_FRAGMENTS, _WANTED_FRAGMENTS = 8, 128  # in a round
 
 
-def fragment_size(paths: Sequence[Path]) -> int | None:
+def fragment_size(paths: Sequence[File]) -> int | None:
     """Where to cut the files, if they are large enough for two rounds."""
-    total = sum(path.stat().st_size for path in paths)
+    total = sum(located(path).size for path in paths)
     if total < 2 * ROUND_BYTES:
         return None
     return max(FRAGMENT_BYTES, total // (MOST_ROUNDS * _WANTED_FRAGMENTS))

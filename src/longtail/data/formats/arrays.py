@@ -1,5 +1,10 @@
 """What readers and writers ask of an Arrow array of any type."""
 
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -31,6 +36,34 @@ def to_text(cells: pa.Array) -> pa.Array | None:
         return pc.cast(cells, options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
     except pa.ArrowNotImplementedError:
         return None
+
+
+def array_of(values: Sequence[Any]) -> pa.Array:
+    """JSON's values in one type. Where they have several, that is text, which loses nothing."""
+    if len({type(value) for value in values if value is not None}) <= 1:
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values)
+    lists = [value for value in values if isinstance(value, list)]
+    if lists and all(isinstance(value, list | None) for value in values):
+        items = array_of([item for value in lists for item in value])
+        return pa.LargeListArray.from_arrays(np.cumsum([0, *(len(v or ()) for v in values)]), items)
+    text = (
+        value
+        if isinstance(value, str | None)
+        else json.dumps(value, ensure_ascii=False, default=int)
+        for value in values
+    )
+    return pa.array(text, pa.large_string())
+
+
+def concatenated(arrays: Sequence[pa.Array]) -> pa.Array:
+    """One column from several blocks, between which its type may change, as it does in JSON."""
+    arrays = list(map(plain, arrays))
+    kinds = {cells.type for cells in arrays if cells.null_count < len(cells)} or {arrays[0].type}
+    if len(kinds) > 1:
+        return array_of([value for cells in arrays for value in cells.to_pylist()])
+    (kind,) = kinds
+    return pa.concat_arrays([a if a.type == kind else pa.nulls(len(a), kind) for a in arrays])
 
 
 def readable(text: pa.Array) -> list[str]:

@@ -26,6 +26,7 @@ class Dialect:
     names: tuple[str, ...]
     has_header: bool
     first_line: int  # lines before it are the header and what stands above that
+    row_numbers: bool = False  # whether rows start with one, which the header does not name
 
 
 def sniff(text: bytes, final: bool, reading: Reading, known: Sequence[str], origin: str) -> Dialect:
@@ -59,12 +60,20 @@ def sniff(text: bytes, final: bool, reading: Reading, known: Sequence[str], orig
     found, line, body = rows[header], int(records.lines[header]), records[header + 1 :]
     # Empty names at the end are columns only if something stands under them.
     found = found[: max(records.filled[header], body.filled.max(initial=0))]
+    if len(body) and _usual(body.filled) == len(found) + 1 and _are_numbered(rows[header + 1 :]):
+        return Dialect(separator, names.distinct(found), True, line + 1, row_numbers=True)
     if len(body) and _usual(body.filled) > len(found):
         raise InputError(
             f"{origin}, line {line}: the header has {len(found)} names, but the rows have "
             f"{_usual(body.filled)} fields. Name every column; an index column often lacks a name."
         )
     return Dialect(separator, names.distinct(found), True, line + 1)
+
+
+def _are_numbered(rows: list[list[str]]) -> bool:
+    """Whether the first cells count upwards. If not, any column may be the one without a name."""
+    numbers = [int(row[0]) for row in rows if re.fullmatch(r"\d{1,18}", row[0])]
+    return len(numbers) > max(1, 0.9 * len(rows)) and numbers == sorted(set(numbers))
 
 
 def _usual(widths: np.ndarray) -> int:

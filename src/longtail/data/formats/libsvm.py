@@ -9,13 +9,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from longtail.data.formats.arrays import flags
+from longtail.data.formats.location import DataFile
 from longtail.data.formats.names import quoted
 from longtail.data.formats.ranges import TextRange, text_ranges
 from longtail.data.formats.raw import Fault, Fragment, RawRows
@@ -48,14 +48,14 @@ class _Terms:
 class LibsvmSource:
     has_header = True  # in that a column's name does not depend on the others
 
-    def __init__(self, path: Path, reading: Reading, known: Sequence[str], kind: str) -> None:
-        self.origin, self.description = str(path), kind
-        self._path, self._encoding = path, reading.encoding
+    def __init__(self, file: DataFile, reading: Reading, known: Sequence[str], kind: str) -> None:
+        self.origin, self.description = str(file), kind
+        self._file, self._encoding = file, reading.encoding
         found = {0} | {int(name[1:]) for name in known if re.fullmatch(r"c\d{1,4}", name)}
         if kind == "libsvm":
             found = {0, 1}
         else:
-            (whole,) = text_ranges(path, reading.encoding, " ", None)
+            (whole,) = text_ranges(file, reading.encoding, " ", None)
             for records, _ in itertools.islice(self._records(whole), _CHUNKS_SEARCHED):
                 found.update(np.unique(self._terms(records).columns).tolist())
         self._columns = sorted(found)
@@ -85,7 +85,7 @@ class LibsvmSource:
         return _Terms(labels, pc.struct_field(parts, "term"), rows, columns)
 
     def fragments(self, columns: Mapping[str, str], size: int | None = None) -> list[Fragment]:
-        cut = text_ranges(self._path, self._encoding, " ", size)
+        cut = text_ranges(self._file, self._encoding, " ", size)
         return [Fragment(each.size, partial(self._blocks, columns, each)) for each in cut]
 
     def _blocks(self, columns: Mapping[str, str], text_range: TextRange) -> Iterator[RawRows]:

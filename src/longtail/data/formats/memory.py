@@ -1,6 +1,6 @@
 """Tables in memory, as blocks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from longtail.core.errors import InputError
 from longtail.data.formats.raw import Fragment, RawRows
+from longtail.data.formats.structs import column_at, routes
 
 _BLOCK_ROWS = 16_384
 
@@ -31,6 +32,11 @@ class TableSource:
                     f"but got {type(table).__name__}."
                 ) from error
             self._columns = dict(zip(table.column_names, table.columns, strict=True))
+        for name, column in list(self._columns.items()):
+            if _holds_structs(column):
+                batch = pa.record_batch({name: _as_array(column, name)})
+                for own, route in routes(batch.schema, self.origin).items():
+                    self._columns.setdefault(own, column_at(batch, route))
         self.names = tuple(self._columns)
 
     def fragments(self, columns: Mapping[str, str], size: int | None = None) -> list[Fragment]:
@@ -46,6 +52,16 @@ class TableSource:
             end = min(start + _BLOCK_ROWS, length)
             cells = {name: array[start:end] for name, array in arrays.items()}
             yield RawRows(self.origin, cells, np.arange(start, end) + 1, share=end / length)
+
+
+def _holds_structs(column: Any) -> bool:
+    """Told without converting the column, which may not be wanted."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return bool(pa.types.is_struct(column.type))
+    if not isinstance(column, Collection) or getattr(column, "shape", None) == ():
+        return False
+    present = (cell for cell in column if cell is not None and type(cell).__name__ != "NAType")
+    return isinstance(next((c for c in present if not isinstance(c, float) or c == c), None), dict)
 
 
 def _as_array(column: Any, name: str) -> pa.Array:

@@ -2,39 +2,36 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from longtail.core.errors import InputError
-from longtail.data.formats import names
+from longtail.data.formats.location import DataFile
 from longtail.data.formats.raw import Fragment, RawRows
-from longtail.data.formats.reading import MAX_COLUMNS
+from longtail.data.formats.structs import Route, column_at, routes
 
 _BLOCK_ROWS, _BLOCK_VALUES = 16_384, 1 << 20
 
 
-def is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(5) == b"PAR1\x15" or path.suffix.lower() == ".parquet"
+def is_parquet(file: DataFile, start: bytes) -> bool:
+    return start.startswith(b"PAR1\x15") or file.name.lower().endswith(".parquet")
 
 
 class ParquetSource:
     has_header = True
     description = "Parquet"
 
-    def __init__(self, path: Path) -> None:
-        self.origin, self._path = str(path), path
-        stored = _footer(self).schema.to_arrow_schema().names
-        self.names = _checked_names(stored, self.origin)
-        self._stored = dict(zip(self.names, stored, strict=True))
+    def __init__(self, file: DataFile, known: Sequence[str]) -> None:
+        self.origin, self._file = str(file), file
+        self._stored = routes(_footer(self).schema.to_arrow_schema(), self.origin, bool(known))
+        self.names = tuple(self._stored)
 
     def fragments(self, columns: Mapping[str, str], size: int | None = None) -> list[Fragment]:
         """A file can be cut only between its row groups."""
         footer, stored = _footer(self), {name: self._stored[own] for name, own in columns.items()}
-        row_bytes = self._path.stat().st_size / max(footer.num_rows, 1)
+        row_bytes = self._file.size / max(footer.num_rows, 1)
         fragments, first, before, rows = [], 0, 0, 0
         for end in range(1, footer.num_row_groups + 1):
             rows += footer.row_group(end - 1).num_rows
@@ -45,18 +42,22 @@ class ParquetSource:
         return fragments
 
     def _blocks(
-        self, stored: Mapping[str, str], groups: range, before: int, rows: int
+        self, stored: Mapping[str, Route], groups: range, before: int, rows: int
     ) -> Iterator[RawRows]:
-        footer, wanted, done = _footer(self), list(dict.fromkeys(stored.values())), 0
+        footer, wanted, done = _footer(self), list({route[0]: None for route in stored.values()}), 0
         size = _block_rows(max(map(footer.row_group, groups), key=lambda group: group.num_rows))
-        with self._path.open("rb") as file:
+        with self._file.open() as file:
             try:
                 # Buffered reads keep memory bounded, however large a row group is.
                 reader = pq.ParquetFile(
-                    file, metadata=footer, buffer_size=1 << 16, pre_buffer=False
+                    file,
+                    metadata=footer,
+                    buffer_size=1 << 20 if self._file.filesystem else 1 << 16,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
                 )
                 for batch in reader.iter_batches(size, groups, wanted, use_threads=False):
-                    cells = {name: batch.column(own) for name, own in stored.items()}
+                    cells = {name: column_at(batch, own) for name, own in stored.items()}
                     places = np.arange(len(batch)) + (before + done + 1)
                     done += len(batch)
                     yield RawRows(self.origin, cells, places, share=done / rows)
@@ -67,7 +68,7 @@ class ParquetSource:
 @lru_cache(maxsize=1)
 def _footer(source: ParquetSource) -> pq.FileMetaData:
     """A file's fragments share its footer, but the footers of all files may not fit in memory."""
-    with source._path.open("rb") as file:
+    with source._file.open() as file:
         try:
             return pq.read_metadata(file)
         except (OSError, pa.ArrowException) as error:
@@ -82,14 +83,3 @@ def _block_rows(group: pq.RowGroupMetaData) -> int:
 
 def _damaged(origin: str, error: Exception) -> InputError:
     return InputError(f"{origin} is not a whole Parquet file. Copy it again. ({error})")
-
-
-def _checked_names(stored: Sequence[str], origin: str) -> tuple[str, ...]:
-    if len(stored) > MAX_COLUMNS:
-        raise InputError(
-            f"{origin} has more than the limit of {MAX_COLUMNS:,} columns. "
-            "Put many ids in one column, as a list."
-        )
-    if len(set(stored)) < len(stored):
-        raise InputError(f"{origin} has two columns of one name. Rename one.")
-    return names.distinct(stored)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from longtail.data.formats.decoding import is_seekable, read_text
+from longtail.data.formats.location import DataFile
 from longtail.data.formats.records import Records
 from longtail.data.formats.split import MAX_QUOTED, record_start, split_stream
 
@@ -15,9 +15,9 @@ _SEARCHED_BYTES = 1 << 16  # for a record's start, from where a cut is wanted
 class _Cuts:
     """Each is looked for when it is first needed, so that cutting a file does not read it."""
 
-    path: Path
+    file: DataFile
     encoding: str | None
-    separator: str
+    separator: str | None  # None where every line is a record, whatever its quotes
     count: int  # of ranges
     size: int
     found: dict[int, int | None] = field(default_factory=dict)
@@ -29,9 +29,12 @@ class _Cuts:
         if index not in self.found:
             wanted, reach = self.size * index // self.count, self.size // self.count
             reach = min(reach, _SEARCHED_BYTES)
-            with self.path.open("rb") as file:
-                file.seek(wanted)
-                at = record_start(file.read(reach + MAX_QUOTED + 2), self.separator, reach)
+            with self.file.open() as stream:
+                stream.seek(wanted)
+                if self.separator is None:
+                    at = stream.read(reach).find(b"\n") + 1 or None
+                else:
+                    at = record_start(stream.read(reach + MAX_QUOTED + 2), self.separator, reach)
             self.found[index] = None if at is None else wanted + at
         return self.found[index]
 
@@ -52,18 +55,24 @@ class TextRange:
     def is_last(self) -> bool:
         return self._span()[1] == self._cuts.size
 
+    def chunks(self) -> Iterator[tuple[bytes, float]]:
+        cuts = self._cuts
+        return read_text(cuts.file, cuts.encoding, self._span() if cuts.count > 1 else None)
+
     def records(self, tabs_as_spaces: bool = False) -> Iterator[tuple[Records, float]]:
         """Their lines are counted from the range's start."""
-        cuts = self._cuts
-        chunks = read_text(cuts.path, cuts.encoding, self._span() if cuts.count > 1 else None)
+        cuts, chunks = self._cuts, self.chunks()
+        assert cuts.separator is not None
         if tabs_as_spaces:
             chunks = ((chunk.replace(b"\t", b" "), share) for chunk, share in chunks)
-        return split_stream(chunks, cuts.separator, str(cuts.path), self.lines_before)
+        return split_stream(chunks, cuts.separator, str(cuts.file), self.lines_before)
 
     def lines_before(self) -> int:
         """Slow, as it reads all that comes before."""
         lines, last = 0, b""
-        for chunk, _ in read_text(self._cuts.path, "latin-1", (0, self._span()[0])):
+        if self.is_first:
+            return 0
+        for chunk, _ in read_text(self._cuts.file, "latin-1", (0, self._span()[0])):
             lines += chunk.count(b"\n") + chunk.count(b"\r") - (last + chunk).count(b"\r\n")
             last = chunk[-1:]
         return lines
@@ -76,13 +85,15 @@ class TextRange:
 
 
 def text_ranges(
-    path: Path, encoding: str | None, separator: str, size: int | None
+    file: DataFile, encoding: str | None, separator: str | None, size: int | None
 ) -> list[TextRange]:
     """The whole file as one, without a `size` or if it can only be read from its start."""
-    stored = path.stat().st_size
+    stored = file.size
     count = stored // size if size and stored >= 2 * size else 1
-    cuts = _Cuts(path, encoding, separator, count, stored)
+    cuts = _Cuts(file, encoding, separator, count, stored)
     # Lone CRs, or lines too long, would leave most cuts unplaced.
-    if count > 1 and not (separator.isascii() and is_seekable(path, encoding) and cuts.find(1)):
-        cuts = _Cuts(path, encoding, separator, 1, stored)
+    if count > 1 and not (
+        (separator or "").isascii() and is_seekable(file, encoding) and cuts.find(1)
+    ):
+        cuts = _Cuts(file, encoding, separator, 1, stored)
     return [TextRange(cuts, index) for index in range(cuts.count)]

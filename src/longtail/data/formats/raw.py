@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -54,6 +54,19 @@ class Fragment(NamedTuple):
 
     size: int  # in the file
     blocks: Callable[[], Iterator[RawRows]]
+
+
+class Source(Protocol):
+    origin: str
+    names: tuple[str, ...]  # none, if the file is empty
+    has_header: bool
+    description: str
+
+    def fragments(self, columns: Mapping[str, str], size: int | None = None) -> list[Fragment]:
+        """All rows, in order: as one, or cut about every `size` bytes where that can be done.
+
+        `columns` maps each name wanted to the source's name for it.
+        """
 
 
 @dataclass

@@ -4,13 +4,14 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, pairwise
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from longtail.data.formats.cells import BAD, contains, parse_numbers
 from longtail.data.formats.dialect import sniff
+from longtail.data.formats.location import DataFile
+from longtail.data.formats.quotes import swallowed_rows
 from longtail.data.formats.ranges import TextRange, text_ranges
 from longtail.data.formats.raw import Fault, Fragment, RawRows
 from longtail.data.formats.reading import Reading
@@ -23,20 +24,21 @@ Marks = dict[str, str | None]
 
 class TextSource:
     def __init__(
-        self, path: Path, reading: Reading, known: Sequence[str], head: bytes, final: bool
+        self, file: DataFile, reading: Reading, known: Sequence[str], head: bytes, final: bool
     ) -> None:
-        self.origin, self._path, self._reading = str(path), path, reading
+        self.origin, self._file, self._reading = str(file), file, reading
         self._dialect = dialect = sniff(head, final, reading, known, self.origin)
+        self._width = len(dialect.names) + dialect.row_numbers
         self._head_size = len(head)
         self.names, self.has_header = dialect.names, dialect.has_header
         header = f"header on line {dialect.first_line - 1}" if self.has_header else "no header"
         self.description = f"text separated by {dialect.separator!r}, {header}"
 
     def fragments(self, columns: Mapping[str, str], size: int | None = None) -> list[Fragment]:
-        index = {name: at for at, name in enumerate(self.names)}
+        index = {name: at for at, name in enumerate(self.names, self._dialect.row_numbers)}
         places = {name: index[own] for name, own in columns.items()}
         size = size and max(size, self._head_size)  # so that the header lies in the first
-        cut = text_ranges(self._path, self._reading.encoding, self._dialect.separator, size)
+        cut = text_ranges(self._file, self._reading.encoding, self._dialect.separator, size)
         marks: Marks = {}
         if len(cut) > 1:  # The file's first rows settle the marks for all, as they do in order.
             with closing(self._blocks(places, marks, cut[0])) as blocks:
@@ -48,12 +50,14 @@ class TextSource:
     ) -> Generator[RawRows]:
         for records, share, totals in self._records(text_range):
             ragged = self._ragged(records)
+            swallowed = swallowed_rows(records, self._dialect.separator, self._width)
+            faults = [swallowed, _with_nul(records), ragged]
             # A ragged row's cells could belong to any column, so they are all left empty.
             cells = TextColumns(records, places, ragged.rows)
             if not marks and (self._reading.decimal or records.has_commas):
                 marks = _decimal_marks(cells, self._reading.decimal)
             yield RawRows(
-                *(self.origin, cells, records.lines, "line", share, [ragged], marks),
+                *(self.origin, cells, records.lines, "line", share, faults, marks),
                 places_before=text_range.lines_before,
                 totals=totals,
             )
@@ -75,7 +79,7 @@ class TextSource:
             earlier = records
 
     def _ragged(self, records: Records) -> Fault:
-        width = len(self.names)
+        width = self._width
         # Past the last column there may be empty cells, if every row has them.
         usual = max(width, int(np.median(records.widths)) if len(records) else 0)
         return Fault(
@@ -85,6 +89,16 @@ class TextSource:
                 f"{records.widths[row]}. Mend the row, or name the --separator."
             ),
         )
+
+
+def _with_nul(records: Records) -> Fault:
+    rows = np.zeros(len(records), np.bool_)
+    if np.count_nonzero(records.text) < len(records.text):
+        nuls = np.flatnonzero(records.text == 0)
+        starts = records.bounds[records.first, 0]
+        ends = records.bounds[records.first + records.widths - 1, 1]
+        rows = np.searchsorted(nuls, starts) < np.searchsorted(nuls, ends)
+    return Fault(rows, lambda _: "it holds a NUL byte, as damaged text does. Mend the row.")
 
 
 def _decimal_marks(columns: Mapping[str, pa.Array], given: str | None) -> Marks:

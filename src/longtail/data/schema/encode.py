@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from longtail.core.errors import InputError
 from longtail.data.ahead import ahead
 from longtail.data.formats import names
 from longtail.data.formats.cells import parse_id_columns, parse_number_columns
+from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows, Fault, Fragment, Mask, RawRows
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.records import TextColumns
@@ -46,7 +46,7 @@ class Encoder:
         self._wanted = [column.name for column in self._inputs] + list(keep)
         self._wanted += [labels.label.name] if labels else []
 
-    def fragments(self, paths: Sequence[Path], size: int | None = None) -> list[Fragment]:
+    def fragments(self, paths: Sequence[File], size: int | None = None) -> list[Fragment]:
         """Opens every file, so a missing column is found before hours are spent on the others."""
         sources = (source for source in map(self._open, paths) if source.names)
         return [
@@ -117,7 +117,7 @@ class Encoder:
                 singles[index], faults[name] = to_ids(block, name)
         return faults
 
-    def _open(self, path: Path) -> Source:
+    def _open(self, path: File) -> Source:
         known = [column.name for column in self._inputs] if self._schema.has_header else []
         return open_source(path, self._reading, known)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from longtail.data.formats import names
 from longtail.data.formats.arrays import is_list, readable, to_text
 from longtail.data.formats.cells import MISSING_ID, parse_numbers
 from longtail.data.formats.libsvm import LibsvmSource
+from longtail.data.formats.location import File
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.units import without_unit
 from longtail.data.schema.columns import Column, Role, Schema
@@ -43,7 +43,7 @@ class Survey:
 
 
 def survey(
-    paths: Sequence[Path], reading: Reading, roles: Mapping[str, Role], labels: LabelReader | None
+    paths: Sequence[File], reading: Reading, roles: Mapping[str, Role], labels: LabelReader | None
 ) -> Survey:
     """Looks at the first file that has rows. `roles` are the user's, and override inference."""
     sample = take_sample(paths, reading)

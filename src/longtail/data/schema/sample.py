@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from longtail.data.formats.arrays import plain
+from longtail.data.formats.arrays import concatenated
 from longtail.data.formats.cells import MISSING, parse_ids
 from longtail.data.formats.files import no_rows
+from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows, RawRows
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.sources import Source, open_source
@@ -28,7 +28,7 @@ class Sample:
     left_out: BadRows  # rows with too few or too many fields, and totals
 
 
-def take_sample(paths: Sequence[Path], reading: Reading) -> Sample:
+def take_sample(paths: Sequence[File], reading: Reading) -> Sample:
     """From the first file that has rows."""
     for path in paths:
         source = open_source(path, reading)
@@ -44,7 +44,7 @@ def take_sample(paths: Sequence[Path], reading: Reading) -> Sample:
                 break
         if blocks:
             columns = {
-                name: pa.concat_arrays([plain(block.columns[name]) for block in blocks])[:_ROWS]
+                name: concatenated([block.columns[name] for block in blocks])[:_ROWS]
                 for name in source.names
             }
             places = np.concatenate([block.places for block in blocks])[:_ROWS]
