@@ -2,14 +2,16 @@
 
 python examples/read_export.py EXPORT FILE.csv
 
-It takes every model and dtype, and clean cells: the training file's column names, plain numbers,
-ISO times, and nothing for a missing value. docs/command.md describes the export's files.
+It takes every model and dtype, and ids however they are spelt. It needs the training file's column
+names, plain numbers and ISO times. docs/command.md describes the export's files.
 """
 
 import csv
 import json
+import math
 import re
 import sys
+import unicodedata
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -18,14 +20,37 @@ from safetensors.torch import load_file
 from torch.nn.functional import linear
 
 MISSING_ID, MASK = -(2**63), 2**64 - 1
+MISSING_WORDS = ("", "?", "-", "na", "n/a", "nan", "null", "none", "\\n", "#n/a", "<na>")
+TRUTHS = {"false": 0, "true": 1}
+BLANKS = "".join(map(chr, range(33)))
+
+
+def trimmed(cell):
+    """Nothing, if the cell is missing."""
+    cell = unicodedata.normalize("NFC", cell).lstrip(BLANKS).rstrip(BLANKS + "\xa0")
+    return "" if cell.lower() in MISSING_WORDS else cell
+
+
+def to_number(cell):
+    number = float(TRUTHS.get(cell.lower(), cell or "nan"))
+    return number if math.isfinite(number) else math.nan
 
 
 def to_id(cell):
-    """An integer is its own id, and other text is hashed by FNV-1a."""
+    """An integer is its own id, also as 7.0, 1e+05 or true. Other text is hashed by FNV-1a."""
     if not cell:
         return MISSING_ID
-    if re.fullmatch(r"-?(0|[1-9][0-9]*)", cell) and abs(int(cell)) < 2**63:
-        return int(cell)
+    if cell.lower() in TRUTHS:
+        return TRUTHS[cell.lower()]
+    if whole := re.fullmatch(r"(-?(0|[1-9][0-9]*))(\.0+)?", cell):
+        cell = whole[1]
+        if len(cell) <= 20 and abs(int(cell)) < 2**63:
+            return int(cell)
+    elif re.fullmatch(r"-?[0-9](\.[0-9]*)?[eE]\+[0-9]{2}", cell):
+        if abs(float(cell)) >= 1e11:
+            raise SystemExit(f"The id {cell} has been rounded.")
+        if float(cell).is_integer():
+            return int(float(cell))
     state = 0xCBF29CE484222325
     for byte in cell.encode():
         state = (state ^ byte) * 0x100000001B3 & MASK
@@ -61,20 +86,20 @@ class Export:
         """A bag of ids for each feature, in column order, and the scaled numbers."""
         bags, numbers, buckets = [], [], self.model["buckets"]
         for column in (column for column in self.schema["columns"] if column["role"] != "ignored"):
-            cell, role = row[column["name"]], column["role"]
+            cell, role = trimmed(row[column["name"]]), column["role"]
             if role == "weighted":
                 raise SystemExit("This example does not read libsvm's or libffm's terms.")
             if role in ("id", "both", "list"):
-                items = filter(None, cell.split(column["separator"] or "|"))
+                items = filter(None, map(trimmed, cell.split(column["separator"] or "|")))
                 cells = items if role == "list" else [cell]
                 bags.append([to_bucket(i, buckets) if buckets else i for i in map(to_id, cells)])
             if role in ("number", "both"):
-                scaling, number = column["scaling"], torch.tensor(float(cell or "nan"))
+                scaling, number = column["scaling"], torch.tensor(to_number(cell))
                 scaled = number.sign() * number.abs().log1p() - scaling["mean"]
                 numbers.append((scaled / scaling["deviation"]).clamp(-8, 8).nan_to_num().item())
                 if self.schema.get("bins") != 0:
                     below = sum(edge < number.item() for edge in scaling["edges"])
-                    bags.append([below if cell else len(scaling["edges"]) + 1])
+                    bags.append([len(scaling["edges"]) + 1 if number.isnan() else below])
             if role == "time":
                 time = datetime.fromisoformat(cell) if cell else None
                 time = time.astimezone(UTC) if time and time.tzinfo else time

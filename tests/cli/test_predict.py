@@ -1,6 +1,8 @@
 import csv
 import gzip
+import runpy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -168,3 +170,31 @@ def test_a_damaged_run_is_refused(longtail, clicks, tmp_path, name, change, mess
     path = next(run.rglob(name))
     path.write_bytes(change(path.read_bytes()))
     assert message in longtail("evaluate", run, clicks.test, code=1).err
+
+
+def test_a_repeated_flag_never_drops_a_value_in_silence(longtail, clicks, tmp_path):
+    first, last = tmp_path / "a.csv", tmp_path / "b.csv"
+    flags = [f"--out={first}", "--keep", "price", "--keep", "device", "--header", 1, "--header", 1]
+    said = longtail("predict", clicks.run, clicks.test, *flags, "--out", last).err
+    assert said.count("Warning") == said.count(f"{str(first)!r} is dropped") == 1
+    assert list(tmp_path.iterdir()) == [last]
+    assert list(rows_of(last)[0]) == ["price", "device", "score"]
+    for command in (["inspect"], ["train", "--out", tmp_path / "run"]):
+        done = longtail(*command, clicks.train, "--label", "click", "--label", "price", code=1)
+        assert "--label is given as 'click' and as 'price'" in done.err
+
+
+def test_the_example_reads_ids_however_they_are_spelt(longtail, scores, tmp_path):
+    ids = ["7", "7.0", " 7.00 ", "7.", "07", "-0", "0", "-3.0", "1e+05", "100000", "1.5e+00", "7.5"]
+    ids += ["TRUE", "1", "NA", "", "null", "e\u0301", "\xe9\xa0", str(2**64), f"{2**64}.0", "a"]
+    numbers = ["1", "2.5", "NA", "inf", " 3"]
+    rows = [
+        {"id": own, "tags": f"a| {own}|b", "x": numbers[at % 5], "y": at % 3 == 0}
+        for at, own in enumerate(ids)
+    ]
+    path, run = save(tmp_path / "rows.csv", rows * 5), tmp_path / "run"
+    roles = ["--sparse", "id", "--lists", "tags", "--dense", "x"]
+    longtail("train", path, "--label", "y", *roles, "--valid-fraction", 0, "--out", run)
+    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "read_export.py")
+    found = list(map(example["Export"](run).score, rows))
+    np.testing.assert_allclose(found, scores(path, run=run)[: len(rows)], rtol=1e-5)

@@ -106,7 +106,7 @@ def test_a_killed_rank_ends_the_run_and_one_process_goes_on_with_it(
 
 
 def test_a_mistake_is_told_once(long_tail, start, tmp_path):
-    process = start(*long_tail, "--label", "clik", "--out", tmp_path / "run", "--nproc", 2)
+    process = start(*long_tail[:2], "--label", "clik", "--out", tmp_path / "run", "--nproc", 2)
     printed, said = process.communicate(timeout=200)
     assert (process.returncode, printed, len(said.splitlines())) == (1, "", 1), said
     assert "Did you mean 'click'" in said

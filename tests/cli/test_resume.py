@@ -169,3 +169,16 @@ def test_a_run_inside_its_input_folder_is_not_read_as_data(longtail, long_tail, 
     assert list(tmp_path.rglob("*.seg"))
     done = longtail("train", "--resume", "--out", tmp_path / "run", "--epochs", 2, "--json")
     assert (done.json["epochs"], done.json["train_rows"] + done.json["valid_rows"]) == (2, 4000)
+
+
+def test_an_interrupted_overwrite_never_advises_resuming_the_old_run(
+    longtail, clicks, tmp_path, signal_at
+):
+    run = shutil.copytree(clicks.run, tmp_path / "run")
+    command = ["train", clicks.test, "--label", "click", "--out", run, "--overwrite"]
+    signal_at("__init__", 1, signal.SIGINT, owner=RunWriter)
+    said = longtail(*command, code=130).err
+    assert "repeat the command" in said
+    assert "--resume" not in said
+    signal_at("outputs", 1, signal.SIGINT, signal.SIGINT)
+    assert longtail(*command, code=130).err.endswith(f"longtail train --resume --out {run}\n")

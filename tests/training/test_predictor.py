@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -87,3 +88,21 @@ def test_a_table_larger_than_ram_is_read_from_disk(tmp_path):
     path.unlink()
     assert scores[0] == pytest.approx(SCORES["dlrm"]["scores"][1], abs=1e-5)
     assert scores[1] != pytest.approx(scores[0], abs=1e-2)
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_a_column_of_unknown_ids_is_pointed_out(rows, recwarn):
+    known = {name: [values[0]] * rows for name, values in COLUMNS.items()}
+    known["when"] = np.array(known["when"])
+    for table, warnings in ((known, 0), (known | {"user": ["ANN"] * rows}, 1)):
+        predictor = Predictor(FORMAT_1 / "deepfm")
+        for _ in range(50 // rows):
+            predictor.predict(table)
+        assert len(recwarn) == warnings
+    assert "column 'user' has almost no id" in str(recwarn[0].message)
+    assert recwarn[0].filename == __file__
+
+
+def test_a_predictor_can_be_sent_to_another_process():
+    copy = pickle.loads(pickle.dumps(Predictor(FORMAT_1 / "deepfm")))
+    np.testing.assert_allclose(copy.predict(COLUMNS), SCORES["deepfm"]["scores"][:3], atol=1e-5)

@@ -32,6 +32,7 @@ def test_arrays_written_in_turns_open_with_the_library(tmp_path):
         "none": np.empty((0, 4), np.float32),
     }
     pieces = [(key, array[at : at + 3]) for at in (0, 3, 6) for key, array in arrays.items()]
-    found = load_file(WeightFile("f0", WeightFile.of("", arrays).shapes, pieces).write(tmp_path))
+    WeightFile("f0", WeightFile.of("", arrays).shapes, pieces).write(tmp_path)
+    found = load_file(tmp_path / "f0.safetensors")
     assert found.keys() == arrays.keys()
     assert all(np.array_equal(found[key], array) for key, array in arrays.items())

@@ -3,12 +3,25 @@
 import os
 import sys
 
-from longtail.core.errors import LongtailError
-
 
 def main() -> None:
+    try:
+        from longtail.training.stopping import catching_signals
+
+        with catching_signals() as stop:
+            try:
+                _run()
+            finally:
+                if stop.number:  # Typer would give Ctrl-C's code for SIGTERM too.
+                    sys.exit(128 + stop.number)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run() -> None:
     from longtail.cli.commands import app
     from longtail.cli.terminal import say
+    from longtail.core.errors import LongtailError
 
     try:
         app(prog_name="longtail")

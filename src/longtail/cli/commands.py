@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,8 @@ from typer import Argument, Option
 from longtail import __version__
 from longtail.cli import flags, plan
 from longtail.cli.terminal import report, say, showing_progress
+from longtail.core.disk import as_path
+from longtail.core.errors import InputError
 from longtail.data.formats.reading import READING
 from longtail.models.design import NETWORKS
 from longtail.training.config import LABEL, ROLES
@@ -22,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+_command = app.command(cls=flags.NoticingRepeats)
 
 
 def _show_version(asked: bool) -> None:
@@ -39,7 +43,7 @@ def _before_any_command(
     """Train recommendation models with very large embedding tables."""
 
 
-@app.command()
+@_command
 def demo(
     out: Annotated[
         Path | None, Option(metavar="FOLDER", help="Keep the log and the run in this folder.")
@@ -58,7 +62,7 @@ def demo(
     report(result, json)
 
 
-@app.command()
+@_command
 @flags.taking()
 def train(
     files: flags.OptionalFiles = None,
@@ -71,6 +75,7 @@ def train(
 ) -> None:
     """Train a model on files, and save its best epoch as a run."""
     settings = flags.config_of(config, resume, files=files, out=out, **given)
+    earlier = _checkpoint_of(settings.out)
     try:
         with showing_progress() as progress:
             from longtail.training.devices import share_cores
@@ -81,19 +86,30 @@ def train(
             result = train(settings, overwrite=overwrite, resume=resume, progress=progress)
     except KeyboardInterrupt as error:
         stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT, False)
+        command = shlex.join(["longtail", "train", "--resume", "--out", str(settings.out)])
+        if settings.model not in NETWORKS:
+            command += f" --model {shlex.quote(settings.model)}"
         if stop.saved:
-            command = shlex.join(["longtail", "train", "--resume", "--out", str(settings.out)])
-            if settings.model not in NETWORKS:
-                command += f" --model {shlex.quote(settings.model)}"
             say(f"Interrupted, and saved. To go on: {command}")
-        else:
+        elif not overwrite:
             say("Interrupted. Add --resume to go on from the last checkpoint, if there is one.")
+        elif _checkpoint_of(settings.out) == earlier:  # which is the old run's
+            say("Interrupted before anything was saved. To go on, repeat the command.")
+        else:
+            say(f"Interrupted. To go on from the last checkpoint: {command}")
         raise typer.Exit(128 + stop.number) from None
     if is_leader():
         report(result, json)
 
 
-@app.command()
+def _checkpoint_of(out: str | None) -> bytes | None:
+    """Its manifest, which every save changes."""
+    with suppress(OSError):
+        return (as_path(out) / "checkpoint" / "checkpoint.json").read_bytes() if out else None
+    return None
+
+
+@_command
 @flags.taking(READING)
 def predict(
     run: flags.Run,
@@ -117,7 +133,7 @@ def predict(
     report(result, json)
 
 
-@app.command()
+@_command
 @flags.taking(READING)
 def evaluate(
     run: flags.Run,
@@ -135,27 +151,34 @@ def evaluate(
     report(result, json)
 
 
-@app.command()
+@_command
 @flags.taking(LABEL, ROLES, READING, but="skip_bad_rows")
 def inspect(
     files: Annotated[
         list[str],
         Argument(metavar="FILE... | RUN", help="Data files, or one run.", show_default=False),
     ],
+    verify: Annotated[
+        bool, Option("--verify", metavar="", help="Check all of a run's files for damage.")
+    ] = False,
     config: flags.ConfigFile = None,
     json: flags.Json = False,
     **given: Any,
 ) -> None:
     """Show how files will be read, or what a run holds."""
     settings = flags.config_of(config, files=files, **given)
+    if verify and len(files) > 1:
+        raise InputError("--verify checks one run or export. Give only its folder.")
     with showing_progress():
         from longtail.cli.inspection import inspect
+        from longtail.runs import verifying
 
-        result = inspect(settings)
+        verdicts = verifying.verify(as_path(files[0])) if verify else {}
+        result = inspect(settings) | verdicts
     report(result, json)
 
 
-@app.command()
+@_command
 def export(
     run: flags.Run,
     out: Annotated[Path, Option(metavar="FOLDER", help="The folder to write.")],
@@ -167,8 +190,11 @@ def export(
 ) -> None:
     """Copy a run's weights for serving, in fewer bytes if asked."""
     from longtail.runs.exporting import export
+    from longtail.runs.run import open_run, unsaved_epoch_warning
 
+    if warning := unsaved_epoch_warning(as_path(run), open_run(as_path(run))[0]):
+        say(warning)
     report(export(run, out, dtype=dtype, overwrite=overwrite), json)
 
 
-app.command()(plan.plan)
+_command(plan.plan)

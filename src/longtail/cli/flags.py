@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperOption
 
+from longtail.cli.terminal import say
+from longtail.core.errors import InputError
 from longtail.core.settings import Flag, flag_of
 from longtail.training.config import Config
 
@@ -42,6 +45,31 @@ ConfigFile = Annotated[
 Model = Annotated[
     str | None, Option(metavar="MODULE:CLASS", help="The run's network, if it is your own.")
 ]
+
+
+class NoticingRepeats(TyperCommand):
+    """Typer keeps the last value of a repeated flag, and would drop the others in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [own for own in self.params if isinstance(own, TyperOption)]
+        single = [own for own in options if not (own.multiple or own.is_flag)]
+        for option in single:
+            option.multiple = True
+        collecting = self.make_parser(ctx)
+        for option in single:
+            option.multiple = False
+        given = collecting.parse_args(args=list(args))[0]
+        for option in single:
+            *earlier, last = given.get(str(option.name)) or [None]
+            flag = option.opts[0]
+            if dropped := ", ".join(repr(own) for own in dict.fromkeys(earlier) if own != last):
+                if option.name == "label":
+                    raise InputError(
+                        f"{flag} is given as {dropped} and as {last!r}, but a run has one label. "
+                        "Choose one, and give the others to --ignore, or they will be inputs."
+                    )
+                say(f"Warning: {flag} is repeated, so {last!r} is used and {dropped} is dropped.")
+        return super().parse_args(ctx, args)
 
 
 def taking(*panels: str, but: str = "") -> Callable[[Command], Command]:

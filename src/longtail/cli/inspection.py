@@ -14,6 +14,7 @@ from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import survey
 from longtail.data.schema.labels import LabelReader
 from longtail.runs.run import is_run, open_run
+from longtail.runs.verifying import BYTES_ON_OPENING, check_weights
 from longtail.runs.weights import map_weights, weight_bytes
 from longtail.tasks import task_named
 from longtail.training.config import Config
@@ -60,6 +61,7 @@ def _mismatch(files: Sequence[File], schema: Schema, config: Config) -> str | No
 
 def _inspect_run(folder: Path) -> dict[str, Any]:
     run, weights = open_run(folder)
+    check_weights(run, weights, BYTES_ON_OPENING)
     assert run.schema.label is not None
     rows = {column.name: 0 for column in run.schema.columns}
     columns = {feature.name: feature.column.name for feature in run.schema.features}

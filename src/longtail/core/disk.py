@@ -3,14 +3,16 @@
 import contextlib
 import ctypes
 import errno
+import io
 import math
 import os
+import re
 import secrets
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 from longtail.core.errors import InputError
 
@@ -74,18 +76,52 @@ def link_or_copy(source: Path, target: Path, linkable: Sequence[Path]) -> None:
 
 
 @contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def opened_to_write(path: Path, shown: Path | None = None) -> IO[bytes]:
+    """A file whose errors name it, or `shown`. Those of a plain `write` name nothing."""
+
+    class Named(io.FileIO):
+        def write(self, data: Any) -> int:
+            with _naming(shown or path):
+                return super().write(data)
+
+    with _naming(shown or path):
+        return io.BufferedWriter(Named(path, "w"))
+
+
+@contextlib.contextmanager
 def replacing(path: Path, draft_name: str | None = None) -> Iterator[IO[bytes]]:
     """A file that takes `path`'s place only once it is whole, and on the disk."""
-    draft = path.with_name(draft_name or f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        with draft.open("wb") as file:
+    draft = path.with_name(draft_name) if draft_name else _new_draft(path)
+    with contextlib.ExitStack() as stack:
+        stack.callback(draft.unlink, missing_ok=True)
+        with opened_to_write(draft, path) as file:
+            stack.enter_context(locked(draft, "write"))
             yield file
-        sync(draft)
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        with _naming(path):
+            sync(draft)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            draft.replace(path)
+
+
+def _new_draft(path: Path) -> Path:
+    """Removes the drafts of writers that were killed. A living writer holds a lock on its own."""
+    stem = f".{path.name[:50]}."
+    is_draft = re.compile(re.escape(stem) + r"[0-9a-f]{8}\.partial").fullmatch
+    with contextlib.suppress(OSError):
+        for old in (own for own in path.parent.iterdir() if is_draft(own.name) and own.is_file()):
+            with contextlib.suppress(OSError), locked(old, "write") as is_abandoned:
+                if is_abandoned:
+                    old.unlink()
+    return path.with_name(f"{stem}{secrets.token_hex(4)}.partial")
 
 
 @contextlib.contextmanager

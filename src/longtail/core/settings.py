@@ -79,8 +79,14 @@ def between(least: int, most: int) -> Within:
     return Within(f"from {least:,} to {most:,}", lambda count: least <= count <= most)
 
 
-Whole = Annotated[int, Takes("a whole number", lambda n: is_count(n, -(2**63)), int)]
-Number = Annotated[float, Takes("a finite number", lambda x: is_number(x) and abs(x) < 1e38, float)]
+Whole = Annotated[
+    int,
+    Takes("a whole number", lambda n: isinstance(n, Integral) and not isinstance(n, bool), int),
+    Within("a whole number below 2^63", lambda n: -(2**63) <= n < 2**63),
+]
+Number = Annotated[
+    float, Takes("a finite number", lambda x: is_number(x) and abs(int(x)) < 1e38, float)
+]
 Switch = Annotated[bool, Takes("true or false", lambda given: isinstance(given, bool))]
 Text = Annotated[str, Takes("text", lambda text: isinstance(text, str | os.PathLike), os.fspath)]
 # Where TOML or a program may give 1 for "1".

@@ -13,6 +13,7 @@ from longtail.core.settings import FLAGS, require
 from longtail.models.design import NETWORKS
 from longtail.runs.mapped import open_network
 from longtail.runs.run import DENSE, open_run
+from longtail.runs.verifying import check_weights
 from longtail.runs.weights import WeightFile, map_weights, weight_bytes
 from longtail.runs.writer import claim
 
@@ -29,7 +30,7 @@ def export(
     source, target = as_path(run), as_path(out)
     stored, weights = open_run(source)
     if stored.design.name in NETWORKS:
-        open_network(stored, weights)  # refuses a damaged run
+        open_network(stored, weights)  # refuses weights that do not fit
     if target.exists() and target.samefile(source):
         raise InputError(f"Exporting into {source} would replace the run. Give another --out.")
 
@@ -39,6 +40,7 @@ def export(
             yield _converted(table.file, map_weights(weights, table.file), dtype)
 
     with claim(target, overwrite) as writer:
+        check_weights(stored, weights)  # or the copy's checksums would vouch for damage
         writer.commit(replace(stored, dtype=dtype), files(), {})
     return {"out": str(out), "dtype": dtype, "bytes": weight_bytes(open_run(target)[1])}
 

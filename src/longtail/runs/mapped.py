@@ -30,7 +30,8 @@ from longtail.kernels.routing import Outputs
 from longtail.models.design import NETWORKS
 from longtail.models.network import Network, network_named
 from longtail.runs.run import DENSE, Run
-from longtail.runs.weights import Shapes, damaged, map_weights
+from longtail.runs.verifying import BYTES_ON_OPENING, check_file, check_tables
+from longtail.runs.weights import Shapes, damaged, map_weights, weight_path
 
 
 def open_network(
@@ -44,6 +45,7 @@ def open_network(
         )
     kind = network_named(name or run.design.name)
     dense = {key: torch.tensor(array) for key, array in map_weights(weights, DENSE).items()}
+    check_file(run, weights, DENSE)
     try:
         with torch.random.fork_rng(devices=[]):
             network = kind(run.schema, run.design).eval()
@@ -76,10 +78,12 @@ class MappedTables:
 
     def __init__(self, network: Network, run: Run, weights: Path) -> None:
         self._files = {name: map_weights(weights, own.file) for name, own in run.tables.items()}
+        check_tables(run, weights, BYTES_ON_OPENING)
         for name, shapes in file_shapes(network, lambda own: len(self._files[own]["ids"])).items():
             if not _fits(self._files[name], shapes):
-                path = weights / f"{run.tables[name].file}.safetensors"
-                raise damaged(path, "it does not fit its model")
+                raise damaged(
+                    weight_path(weights, run.tables[name].file), "it does not fit its model"
+                )
         tables, companions = network.tables(), network.companions()
         self._tables = [Table(own.name, own.dim, features=own.features) for own in tables]
         places = (companions.get(own.name, (own.name, "weight")) for own in tables)
@@ -91,6 +95,7 @@ class MappedTables:
         order = [feature for table in tables for feature in table.features]
         self._select = functools.cache(partial(select_features, self._tables, self._frozen, order))
         self._lock = threading.Lock()
+        self._halves = gather.halves()  # held, since the kernel has only its address
 
     def __call__(self, ids: Ids, *, only: Sequence[str] | None = None) -> Embedded:
         return self._look_up(self._select(None if only is None else tuple(only)), ids)
@@ -107,12 +112,16 @@ class MappedTables:
         stored = self._files[table].get("ids")
         if stored is None:
             return 0.0
-        return float(np.mean(np.searchsorted(stored, ids) == np.searchsorted(stored, ids, "right")))
+        if not len(stored):
+            return 1.0
+        return np.count_nonzero(stored.take(stored.searchsorted(ids), mode="clip") != ids) / len(
+            ids
+        )
 
     def _look_up(self, selection: Selection, ids: Ids) -> Embedded:
         values = ids.values.long().contiguous()
         offsets = self._kernels.checked_offsets(ids.offsets, len(values))
-        weights = None if ids.weights is None else ids.weights.contiguous()
+        weights = None if ids.weights is None else ids.weights.float().contiguous()
         slots = torch.empty(len(values), dtype=torch.int32)
         copies = np.empty((len(values), self._widest), np.float32)
         with self._lock:
@@ -125,7 +134,7 @@ class MappedTables:
                 route_count=len(routing.routes),
                 ids=values.data_ptr(),
                 copies=copies.ctypes.data,
-                halves=gather.halves().ctypes.data,
+                halves=self._halves.ctypes.data,
                 **batch_fields(batch, 0),
             )
             threads.run(compiled(gather.gather), job, 1)

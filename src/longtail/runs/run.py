@@ -1,6 +1,6 @@
 """The run folder. Every later release must open what this one writes; see docs/command.md.
 
-run.json        the format's version, the schema, the model's design, which weights are current
+run.json        the format's version, the schema, the model's design, the weights' checksums
 weights-N/      dense.safetensors, and the tables' files that run.json names: f0.safetensors, ...
 config.toml     the settings, for repeating the run
 metrics.jsonl   a line for each epoch
@@ -10,7 +10,9 @@ checkpoint/     all that training needs in order to go on
 
 import json
 import re
+import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,6 +21,7 @@ from longtail.core.errors import InputError
 from longtail.core.settings import Within, is_count, stored_as
 from longtail.data.schema.columns import Schema
 from longtail.models.design import NETWORKS, Design
+from longtail.runs.checksums import Section
 from longtail.runs.weights import damaged
 from longtail.tasks import task_named
 from longtail.tasks.task import Task
@@ -29,6 +32,9 @@ EXTRAS = CONFIG, METRICS, PLOT = "config.toml", "metrics.jsonl", "curves.png"
 DENSE, CHECKPOINT = "dense", "checkpoint"
 
 WEIGHTS = re.compile(r"weights-(\d+)")
+# What decides the scores. People may annotate the rest.
+_SUMMED = ("weights", "dtype", "model", "tables", "schema")
+_FileName = Annotated[str, Within("a file's name", re.compile(rf"{DENSE}|f\d+").fullmatch)]
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,15 @@ class Run:
     tables: Mapping[str, TableFile] = field(default_factory=dict)
     dtype: str = "float32"  # of the tables' weights
     training: Mapping[str, Any] = field(default_factory=dict)  # a report, for people only
+    checksums: Mapping[str, tuple[Section, ...]] = field(default_factory=dict)
+    """By file. The first release wrote none."""
 
     def manifest(self, weights: str) -> dict[str, Any]:
         """It is marked with the first version that could open it."""
         schema = asdict(self.schema)
         (schema["label"],) = schema.pop("labels")
-        return {
+        files = {name: list(map(asdict, own)) for name, own in self.checksums.items()}
+        stored = {
             "format": FORMAT,
             "version": 1 if self.design.name in NETWORKS else 2,
             "weights": weights,
@@ -61,6 +70,7 @@ class Run:
             "training": self.training,
             "schema": schema,
         }
+        return stored | {"checksums": {MANIFEST: _checksum(stored, files), "files": files}}
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Run":
@@ -74,13 +84,15 @@ class Run:
         )
         # The first release named each file as its feature.
         named = {own.name: TableFile(own.name, (own.name,)) for own in schema.features}
+        files = stored["checksums"]["files"] if "checksums" in stored else {}
         return cls(
             schema=schema,
             design=stored_as(Design, model),
             task=task,
             tables=stored_as(dict[str, TableFile], stored.get("tables", named)),
             dtype=stored["dtype"],
-            training=stored["training"],
+            training=stored_as(dict[str, Any], stored["training"]),
+            checksums=stored_as(dict[_FileName, tuple[Section, ...]], files),
         )
 
 
@@ -100,9 +112,32 @@ def open_run(folder: Path) -> tuple[Run, Path]:
     try:
         if not WEIGHTS.fullmatch(stored["weights"]):
             raise ValueError("its weights lie elsewhere")
+        sums = stored.get("checksums")
+        if sums is not None and sums[MANIFEST] != _checksum(stored, sums["files"]):
+            cause = 'its entries do not fit their checksum; if you edited them, delete "checksums"'
+            raise ValueError(cause)
         return Run.of(stored), folder / stored["weights"]
     except (KeyError, TypeError, ValueError) as error:
-        raise damaged(folder / MANIFEST, repr(error)) from error
+        cause = str(error) if isinstance(error, ValueError) else repr(error)
+        raise damaged(folder / MANIFEST, cause) from error
+
+
+def unsaved_epoch_warning(folder: Path, run: Run) -> str | None:
+    """A large model is written when training ends, and until then only the log goes on."""
+    loss = run.task.metrics.chief[-1]
+    with suppress(OSError, ValueError, KeyError, TypeError):  # an export has no log
+        log = list(map(json.loads, (folder / METRICS).read_bytes().splitlines()))
+        held = best = {"epoch": run.training["best_epoch"], loss: run.training[loss]}
+        for entry in log[run.training["epochs"] :]:
+            if entry[loss] is None or entry[loss] < best[loss]:
+                best = entry
+        if best is not held:
+            return (
+                f"Warning: {folder} holds the model of epoch {held['epoch']}, not that of its "
+                f"best, epoch {best['epoch']}. Unless it is still training, finish it with "
+                "`longtail train --resume`."
+            )
+    return None
 
 
 def is_run(path: Path) -> bool:
@@ -118,6 +153,17 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         stored = json.loads((folder / MANIFEST).read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise damaged(folder / MANIFEST, str(error)) from error
-    return stored if isinstance(stored, dict) and stored.get("format") == FORMAT else None
+    if not isinstance(stored, dict):
+        return None
+    if stored.get("format") != FORMAT and stored.keys() >= set(_SUMMED):
+        raise damaged(folder / MANIFEST, f"its format is not {FORMAT!r}")
+    return stored if stored.get("format") == FORMAT else None
+
+
+def _checksum(stored: Mapping[str, Any], files: object) -> str:
+    """Of the values, so that a tool may lay the text out anew, or write 1.0 as 1."""
+    text = json.dumps([files, *map(stored.get, _SUMMED)])
+    values = json.loads(text, parse_float=lambda x: int(n) if (n := float(x)).is_integer() else n)
+    return f"{zlib.crc32(json.dumps(values, sort_keys=True).encode()):08x}"

@@ -10,6 +10,7 @@ import safetensors
 
 from longtail.core.errors import InputError
 from longtail.core.tensor_files import CODES, laid_out
+from longtail.runs.checksums import Section, SectionSummer
 
 _DTYPES = {code: name for name, code in CODES.items()}
 
@@ -27,17 +28,25 @@ class WeightFile:
     def of(cls, name: str, arrays: Mapping[str, np.ndarray]) -> "WeightFile":
         return cls(name, {key: (a.dtype, a.shape) for key, a in arrays.items()}, arrays.items())
 
-    def write(self, folder: Path) -> Path:
+    def write(self, folder: Path) -> tuple[Section, ...]:
+        """Returns its checksums."""
         header, left = laid_out(self.shapes)
-        path = folder / f"{self.name}.safetensors"
-        with path.open("wb") as file:
+        head, arrays = SectionSummer(), {key: SectionSummer() for key in left}
+        with weight_path(folder, self.name).open("wb") as file:
             file.write(header)
+            head.add(memoryview(header))
             for key, rows in self.pieces:
                 assert rows.dtype == self.shapes[key][0]
+                data = np.ascontiguousarray(rows).ravel().view(np.uint8).data
+                arrays[key].add(data)
                 file.seek(len(header) + left[key].start)
-                left[key] = left[key][file.write(np.ascontiguousarray(rows).ravel().data) :]
+                left[key] = left[key][file.write(data) :]
         assert not any(left.values())
-        return path
+        return tuple(summer.section() for summer in (head, *arrays.values()))
+
+
+def weight_path(weights: Path, name: str) -> Path:
+    return weights / f"{name}.safetensors"
 
 
 def damaged(path: Path, cause: str) -> InputError:
@@ -46,7 +55,7 @@ def damaged(path: Path, cause: str) -> InputError:
 
 def map_weights(weights: Path, name: str) -> dict[str, np.ndarray]:
     """One file's arrays, mapped read-only: a table may be larger than RAM."""
-    path = weights / f"{name}.safetensors"
+    path = weight_path(weights, name)
     try:
         # The library checks the header against the file, but would copy each array.
         with safetensors.safe_open(path, "numpy") as file:

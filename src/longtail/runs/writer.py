@@ -9,14 +9,18 @@ import re
 import shutil
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from longtail.core.disk import locked, replacing, sync
 from longtail.core.errors import InputError
+from longtail.runs.checksums import Section
 from longtail.runs.run import (
     CHECKPOINT,
+    DENSE,
     EXTRAS,
+    FORMAT,
     MANIFEST,
     WEIGHTS,
     Run,
@@ -24,7 +28,8 @@ from longtail.runs.run import (
     is_run,
     open_run,
 )
-from longtail.runs.weights import WeightFile
+from longtail.runs.verifying import check_weights
+from longtail.runs.weights import WeightFile, damaged, weight_path
 
 _WEIGHT_FILE = re.compile(r"(dense|f\d+)\.safetensors|\.tmp\w+")
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|generation-\d+-[0-9a-f]+|\.DS_Store")
@@ -36,6 +41,7 @@ class RunWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._weights: str | None = None
+        self._checksums: Mapping[str, tuple[Section, ...]] = {}
 
     @property
     def has_weights(self) -> bool:
@@ -47,11 +53,20 @@ class RunWriter:
             run, weights = open_run(self.folder)
             if run.training.get("best_epoch") in epochs and run.dtype == "float32":
                 self._weights = weights.name
+                self._checksums = run.checksums
                 return dict(run.training)
         raise InputError(
             f"{self.folder} no longer holds the model that goes with its checkpoint. Restore its "
             f"{MANIFEST} and weights, or start again with --overwrite."
         )
+
+    def check_kept_weights(self) -> None:
+        """Damaged ones no longer count as committed."""
+        try:
+            check_weights(*open_run(self.folder))
+        except InputError:
+            self._weights = None
+            raise
 
     def commit(
         self,
@@ -60,12 +75,16 @@ class RunWriter:
         extras: Mapping[str, bytes],
     ) -> None:
         """Replaces what the folder holds. With no `weights`, those of the last commit stay."""
-        name = self._weights if weights is None else self._write_weights(weights)
-        assert name is not None
+        name, checksums = self._weights, self._checksums
+        if weights is not None:
+            name, checksums = self._write_weights(weights)
+        if name is None:
+            raise damaged(self.folder, "its checkpoint did not give its best epoch again")
+        run = replace(run, checksums=checksums)
         with replacing(self.folder / MANIFEST) as file:
             file.write(json.dumps(run.manifest(name), indent=2, allow_nan=False).encode() + b"\n")
         sync(self.folder)
-        self._weights = name
+        self._weights, self._checksums = name, checksums
         self.write_extras(extras)
         for old in self.folder.iterdir():
             if old.name != name and _is_weights(old):
@@ -79,20 +98,24 @@ class RunWriter:
             else:
                 (self.folder / extra).unlink(missing_ok=True)
 
-    def _write_weights(self, weights: Iterable[WeightFile]) -> str:
+    def _write_weights(
+        self, weights: Iterable[WeightFile]
+    ) -> tuple[str, dict[str, tuple[Section, ...]]]:
         taken = (WEIGHTS.fullmatch(path.name) for path in self.folder.iterdir())
         target = self.folder / f"weights-{max((int(m[1]) for m in taken if m), default=0) + 1}"
         target.mkdir()
+        checksums = {}
         try:
             for file in weights:
-                sync(file.write(target))
+                checksums[file.name] = file.write(target)
+                sync(weight_path(target, file.name))
             sync(target)
         except BaseException as error:
             shutil.rmtree(target, ignore_errors=True)
             if isinstance(error, OSError) and error.strerror and error.filename is None:
                 error.filename = str(target)
             raise
-        return target.name
+        return target.name, checksums
 
 
 def _is_weights(path: Path) -> bool:
@@ -121,8 +144,22 @@ def claim(folder: Path, overwrite: bool, resume: bool = False) -> Iterator[RunWr
                     folder.rmdir()  # only if nothing was saved
 
 
+def _holds_run(folder: Path) -> bool:
+    """Even one whose manifest is damaged or lost. Another program's run.json does not count."""
+    with suppress(InputError):
+        if is_run(folder):
+            return True
+    manifest = folder / MANIFEST
+    if manifest.is_file() and f'"format": "{FORMAT}"'.encode() in manifest.read_bytes():
+        return True
+    has_model = any(
+        _is_weights(own) and weight_path(own, DENSE).exists() for own in folder.iterdir()
+    )
+    return has_model and any((folder / name).exists() for name in (MANIFEST, *EXTRAS))
+
+
 def _check_contents(folder: Path, overwrite: bool, resume: bool) -> None:
-    checkpoint, holds_run = folder / CHECKPOINT, is_run(folder)
+    checkpoint, holds_run = folder / CHECKPOINT, _holds_run(folder)
     clash = [name for name in (MANIFEST, *EXTRAS) if not holds_run and (folder / name).exists()]
     if checkpoint.exists() and not has_checkpoint(folder):
         names = [path.name for path in checkpoint.iterdir()] if checkpoint.is_dir() else [""]

@@ -1,5 +1,6 @@
 """Scores rows with a saved run or export, reading table rows from disk as they are needed."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,19 @@ import torch
 from numpy.typing import NDArray
 
 from longtail.core.disk import as_path
+from longtail.core.errors import InputError
 from longtail.data.feed.batches import Batcher
 from longtail.data.formats.memory import TableSource
+from longtail.data.formats.names import quoted
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.rows import EncodedRows
 from longtail.runs.mapped import open_network
 from longtail.runs.run import open_run
+from longtail.runs.verifying import check_tables
 
 _MOST_ROWS, _MOST_WORDS = 4096, 1 << 19  # in a batch, since each id's row is copied
+ROWS_TO_JUDGE, _MOST_ROWS_JUDGED = 20, 1024
 
 
 class Predictor:
@@ -31,18 +36,30 @@ class Predictor:
     def __init__(self, folder: str | Path, model: str | None = None) -> None:
         self.run, weights = open_run(as_path(folder))
         self._network, self._tables = open_network(self.run, weights, model)
+        self._weights, self._model = weights.absolute(), model
+        self._early_rows: list[EncodedRows] | None = []
         self._batcher = Batcher(self.run.schema, self.run.design.buckets)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or another process, maps the folder again."""
+        return type(self), (self._weights.parent, self._model)
 
     def predict(self, table: Any) -> NDArray[np.float64]:
         """A score for each row of an Arrow table, a data frame or a dict of columns.
 
         A score is the probability of the positive class, or the predicted label of a regression.
+        It warns if training saw almost none of a column's ids.
         """
         parts = Encoder(self.run.schema, Reading()).read_source(TableSource(table))
-        return np.concatenate([np.empty(0), *(self.scores(part.rows) for part in parts)])
+        scores: list[NDArray[np.float64]] = []
+        for part in parts:
+            for doubt in () if scores else self.doubts(part.rows):
+                warnings.warn(doubt, stacklevel=2)
+            scores.append(self.scores(part.rows))
+        return np.concatenate([np.empty(0), *scores])
 
     def scores(self, rows: EncodedRows) -> NDArray[np.float64]:
-        return self.run.task.scores(self.outputs(rows))
+        return self._finite(self.run.task.scores(self.outputs(rows)))
 
     @torch.no_grad()
     def outputs(self, rows: EncodedRows) -> NDArray[np.float64]:
@@ -50,7 +67,41 @@ class Predictor:
         size = min(_MOST_ROWS, _MOST_WORDS * len(rows) // max(len(rows.words), 1) + 1)
         batches = map(self._network.prepare, self._batcher.batches([rows], size))
         outputs = [self._network(self._tables, batch).numpy() for batch in batches]
-        return self.run.task.linked(np.concatenate([np.empty(0, np.float32), *outputs]))
+        return self._finite(
+            self.run.task.linked(np.concatenate([np.empty(0, np.float32), *outputs]))
+        )
+
+    def _finite(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        if not np.isfinite(values).all():
+            raise InputError(
+                f"A score is not finite. Either {self._weights.parent} is damaged, which `longtail "
+                "inspect --verify` checks, or a row has a value far larger than any in training."
+            )
+        return values
+
+    def check_tables(self, most_bytes: int) -> int:
+        """Against their checksums, the smallest first. Returns how many did not fit the limit."""
+        return check_tables(self.run, self._weights, most_bytes)
+
+    def doubts(self, rows: EncodedRows) -> list[str]:
+        """New ids are harmless, but a column with nothing else is more likely spelt in another way.
+
+        A few rows prove nothing. So the first small calls are judged together, and no later ones.
+        """
+        if len(rows) < ROWS_TO_JUDGE:
+            if (early := self._early_rows) is None or not len(rows):
+                return []
+            early.append(rows)
+            if sum(map(len, early)) < ROWS_TO_JUDGE:
+                return []
+            self._early_rows, rows = None, EncodedRows.joined(early.copy())
+        shares = self.unknown_shares(rows[:: 1 + len(rows) // _MOST_ROWS_JUDGED])
+        return [
+            f"column {quoted(name)} has almost no id that training saw, in its first rows. "
+            "Unless they are new, spell them as the training files do."
+            for name, share in shares.items()
+            if share > 0.99
+        ]
 
     def unknown_shares(self, rows: EncodedRows) -> dict[str, float]:
         """For each column, the share of these rows' ids that its table has no row for."""

@@ -8,22 +8,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from longtail.core.disk import replacing
+from longtail.core.disk import opened_to_write, replacing
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
 from longtail.data.formats.files import find_files, no_rows
 from longtail.data.formats.location import File
-from longtail.data.formats.names import quoted
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.writing import table_writer
 from longtail.data.schema.encode import Encoded, Encoder
-from longtail.data.schema.rows import EncodedRows
-from longtail.runs.run import EXTRAS, MANIFEST
-from longtail.serving.predictor import Predictor
+from longtail.runs.run import EXTRAS, MANIFEST, unsaved_epoch_warning
+from longtail.serving.predictor import ROWS_TO_JUDGE, Predictor
 
 SCORE = "score"
 
-_ROWS_TO_JUDGE = 20
+_BYTES_CHECKED = 1 << 30  # about a second's reading
 
 
 def evaluate(
@@ -33,7 +31,7 @@ def evaluate(
     progress: Progress,
     model: str | None = None,
 ) -> dict[str, Any]:
-    predictor = Predictor(run, model)
+    predictor = _opened(run, model, progress)
     schema, task = predictor.run.schema, predictor.run.task
     encoder = Encoder(schema, reading, task.reader(schema.labels[0], learning=False))
     metrics, rows = task.metrics(), 0
@@ -55,7 +53,7 @@ def predict(
     model: str | None = None,
 ) -> dict[str, Any]:
     """Writes a row for each row of the input, in order. A skipped row has an empty score."""
-    predictor, files = Predictor(run, model), find_files(patterns)
+    predictor, files = _opened(run, model, progress), find_files(patterns)
     local = [Path(file.path) for file in files if file.filesystem is None]
     _check_out(out, [*local, *(run / name for name in (MANIFEST, *EXTRAS))])
     if SCORE in keep:
@@ -64,7 +62,7 @@ def predict(
     with ExitStack() as stack:
         # A device or a pipe cannot be replaced, and a link is written through.
         direct = out.exists() and not out.is_file()
-        file = stack.enter_context(out.open("wb") if direct else replacing(out.resolve()))
+        file = stack.enter_context(opened_to_write(out) if direct else replacing(out.resolve()))
         write = stack.enter_context(table_writer(file, out.name))
         for part in stack.enter_context(_parts(predictor, encoder, files, "Predicting", progress)):
             scores = np.zeros(len(part.block))
@@ -85,15 +83,16 @@ def _check_out(out: Path, inputs: Sequence[Path]) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _warn_of_unknown_ids(predictor: Predictor, rows: EncodedRows, progress: Progress) -> None:
-    """New ids are harmless, but a column with nothing else is more likely spelt in another way."""
-    if len(rows) >= _ROWS_TO_JUDGE:
-        for name, share in predictor.unknown_shares(rows).items():
-            if share > 0.99:
-                progress.note(
-                    f"Warning: column {quoted(name)} has almost no id that training saw, in its "
-                    "first rows. Unless they are new, spell them as the training files do."
-                )
+def _opened(run: Path, model: str | None, progress: Progress) -> Predictor:
+    predictor = Predictor(run, model)
+    if unchecked := predictor.check_tables(_BYTES_CHECKED):
+        progress.note(
+            f"Too large to check for damage here: {unchecked:,} of the tables. "
+            "`longtail inspect --verify` checks them all."
+        )
+    if warning := unsaved_epoch_warning(run, predictor.run):
+        progress.note(warning)
+    return predictor
 
 
 @contextmanager
@@ -103,8 +102,8 @@ def _parts(
     def reported(source: Iterator[Encoded]) -> Iterator[Encoded]:
         rows = 0
         for part in source:
-            if not rows:
-                _warn_of_unknown_ids(predictor, part.rows, progress)
+            for doubt in predictor.doubts(part.rows) if rows < ROWS_TO_JUDGE else ():
+                progress.note(f"Warning: {doubt}")
             yield part
             rows += len(part.block)
             progress.update(part.block.share, rows)

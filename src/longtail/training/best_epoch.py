@@ -10,7 +10,7 @@ from typing import Any
 from longtail.checkpoint import load
 from longtail.checkpoint.folder import duplicate
 from longtail.checkpoint.manifest import NAME
-from longtail.core.errors import StorageError
+from longtail.core.errors import InputError, StorageError
 from longtail.core.progress import Progress
 from longtail.core.team import Team
 from longtail.embeddings.base import TableModule
@@ -43,6 +43,12 @@ class KeptEpoch:
             self.load({POSITION: (kept := Position())})
             self.epoch = kept.epoch if kept.epoch in (best, position.epoch) else None
         report = self._team.lead(writer.keep_weights, range(position.epoch + 1))
+        try:
+            self._team.lead(writer.check_kept_weights)
+        except InputError:
+            if self.epoch is None and report["best_epoch"] != position.epoch:
+                raise
+            progress.note("Warning: the run's model is damaged. Its checkpoint will restore it.")
         if self.epoch is None and report["best_epoch"] < best:
             progress.note(
                 f"Warning: the model of epoch {best} was in {self._folder}, and is lost. That of "

@@ -1,9 +1,14 @@
 """Turns Ctrl-C and SIGTERM into a request to stop, which training answers between two steps."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+_SECONDS_TO_RETRY = 0.05
 
 
 class Interrupted(KeyboardInterrupt):
@@ -20,13 +25,33 @@ class Stop:
         """The signal that asked to stop, or 0."""
         self.waits = False
         """Until this is set there is nothing to save, and a signal raises at once."""
+        self._imports = _imports_under_way(sys._getframe())
+        self._retry: threading.Timer | None = None
 
-    def _handle(self, number: int, _: object) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         # Schedulers and launchers may repeat SIGTERM, but a second Ctrl-C is someone's choice.
         insists = self.number == number == signal.SIGINT
         self.number = self.number or number
-        if insists or not self.waits:
+        if self.waits and not insists:
+            return
+        self._cancel_retry()
+        if _imports_under_way(frame) <= self._imports:
             raise Interrupted(number, saved=False)
+        # A library that is being imported may swallow the exception, or turn it into a crash.
+        self._retry = threading.Timer(_SECONDS_TO_RETRY, os.kill, (os.getpid(), number))
+        self._retry.start()
+
+    def _cancel_retry(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+
+
+def _imports_under_way(frame: FrameType | None) -> int:
+    count = 0
+    while frame:
+        count += frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        frame = frame.f_back
+    return count
 
 
 @contextmanager
@@ -38,4 +63,5 @@ def catching_signals() -> Iterator[Stop]:
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     stack.callback(signal.signal, number, signal.signal(number, stop._handle))
+        stack.callback(stop._cancel_retry)
         yield stop

@@ -31,7 +31,7 @@ def launch(job: dict[str, Any], ranks: int, progress: Progress, stop: Stop) -> d
             tempfile.TemporaryDirectory(prefix="longtail-", ignore_cleanup_errors=True)
         )
         listeners = stack.enter_context(ThreadPoolExecutor(ranks))
-        job = job | {"folder": folder, "path": sys.path}
+        job = job | {"folder": folder, "path": list(map(str, sys.path))}
         processes = [stack.enter_context(_started(rank, ranks, job)) for rank in range(ranks)]
         stop.waits, deadline, untold = True, math.inf, list(processes)
         ends = [listeners.submit(_listen, process, progress) for process in processes]
@@ -40,7 +40,7 @@ def launch(job: dict[str, Any], ranks: int, progress: Progress, stop: Stop) -> d
                 untold.pop().terminate()
             if any(end.done() and end.result()["code"] for end in ends):
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_END)
-    return _conclude([end.result() for end in ends], stop)
+    return _conclude([end.result() for end in ends], stop, job["overwrite"])
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def _listen(process: Popen[str], progress: Progress) -> dict[str, Any]:
     return outcome | {"code": process.wait()}
 
 
-def _conclude(outcomes: list[dict[str, Any]], stop: Stop) -> dict[str, Any]:
+def _conclude(outcomes: list[dict[str, Any]], stop: Stop, overwrite: bool) -> dict[str, Any]:
     """Raises the first cause, since one rank's end makes the others fail too."""
     reported = [relayed(outcome["error"]) for outcome in outcomes if "error" in outcome]
     for error in reported:
@@ -89,6 +89,9 @@ def _conclude(outcomes: list[dict[str, Any]], stop: Stop) -> dict[str, Any]:
     for rank, code in failed.items():
         if code < 0:
             hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-            name = signal.Signals(-code).name
-            raise PeerError(f"Rank {rank} was killed by {name}{hint}. Go on with --resume.")
+            name = {own.value: own.name for own in signal.Signals}.get(-code, f"signal {-code}")
+            remedy = "Go on with --resume"
+            if overwrite:  # The checkpoint may still be the old run's.
+                remedy += " if an epoch has ended, and else repeat the command"
+            raise PeerError(f"Rank {rank} was killed by {name}{hint}. {remedy}.")
     raise next(iter(reported), PeerError(f"Rank {min(failed)} failed; see above."))
