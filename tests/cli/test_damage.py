@@ -247,7 +247,8 @@ from longtail.cli import main
 main()"""
     command = [sys.executable, "-c", program, "inspect", clicks.train]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (128 + number, "")
+    said = [line for line in done.stderr.splitlines() if not line.startswith("Compiling")]
+    assert (done.returncode, said) == (128 + number, [])
 
 
 @linux

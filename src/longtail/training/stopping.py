@@ -25,7 +25,7 @@ class Stop:
         """The signal that asked to stop, or 0."""
         self.waits = False
         """Until this is set there is nothing to save, and a signal raises at once."""
-        self._imports = _imports_under_way(sys._getframe())
+        self._fragile = _fragile_calls(sys._getframe())
         self._retry: threading.Timer | None = None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
@@ -35,9 +35,8 @@ class Stop:
         if self.waits and not insists:
             return
         self._cancel_retry()
-        if _imports_under_way(frame) <= self._imports:
+        if _fragile_calls(frame) <= self._fragile:
             raise Interrupted(number, saved=False)
-        # A library that is being imported may swallow the exception, or turn it into a crash.
         self._retry = threading.Timer(_SECONDS_TO_RETRY, os.kill, (os.getpid(), number))
         self._retry.start()
 
@@ -46,10 +45,12 @@ class Stop:
             self._retry.cancel()
 
 
-def _imports_under_way(frame: FrameType | None) -> int:
+def _fragile_calls(frame: FrameType | None) -> int:
+    """Imports, finalizers and the compiler may swallow an exception, or turn it into a crash."""
     count = 0
     while frame:
-        count += frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        count += package in ("importlib", "numba", "llvmlite") or frame.f_code.co_name == "__del__"
         frame = frame.f_back
     return count
 
