@@ -17,7 +17,7 @@ class Attention(Network):
     def __init__(self, schema, design):
         super().__init__(schema, design)
         self.attention = nn.MultiheadAttention(design.dim, num_heads=1, batch_first=True)
-        width = len(schema.features) * design.dim + len(schema.numbers)
+        width = len(schema.features) * design.dim + schema.numbers_width
         self.top = nn.Sequential(
             nn.Linear(width, design.hidden[0]),
             nn.ReLU(),

@@ -89,6 +89,8 @@ class Export:
             cell, role = trimmed(row[column["name"]]), column["role"]
             if role == "weighted":
                 raise SystemExit("This example does not read libsvm's or libffm's terms.")
+            if role == "vector" or column.get("is_wrapped") or column.get("is_binary"):
+                raise SystemExit("This example does not read vectors, bytes or lists in brackets.")
             if role in ("id", "both", "list"):
                 items = filter(None, map(trimmed, cell.split(column["separator"] or "|")))
                 cells = items if role == "list" else [cell]

@@ -157,7 +157,7 @@ def test_inspect_shows_a_files_roles_and_a_runs_rows(longtail, clicks):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("run.json", lambda data: data.replace(b'"version": 1', b'"version": 99'), "Upgrade"),
+        ("run.json", lambda data: data.replace(b'"version": 2', b'"version": 99'), "Upgrade"),
         ("run.json", lambda data: data[:50], "run.json is damaged"),
         ("run.json", lambda data: data.replace(b'"weights-', b'"../weights-'), "elsewhere"),
         ("run.json", lambda data: data.replace(b'"dim": 16', b'"dim": 8'), "do not fit"),

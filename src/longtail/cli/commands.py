@@ -152,7 +152,7 @@ def evaluate(
 
 
 @_command
-@flags.taking(LABEL, ROLES, READING, but="skip_bad_rows")
+@flags.taking(LABEL, ROLES, READING)
 def inspect(
     files: Annotated[
         list[str],

@@ -72,7 +72,7 @@ class NoticingRepeats(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def taking(*panels: str, but: str = "") -> Callable[[Command], Command]:
+def taking(*panels: str) -> Callable[[Command], Command]:
     """Gives a command the flags of these panels, or of all, in place of its `**given`."""
 
     def decorate(command: Command) -> Command:
@@ -80,7 +80,7 @@ def taking(*panels: str, but: str = "") -> Callable[[Command], Command]:
         chosen = [
             name for name, flag in _SETTINGS.items() if flag.panel in (panels or [flag.panel])
         ]
-        own += [_parameter(name) for name in chosen if name != but]
+        own += [_parameter(name) for name in chosen]
         vars(command)["__signature__"] = Signature(own)
         return command
 

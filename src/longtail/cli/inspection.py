@@ -1,7 +1,7 @@
 """How files will be read, or what a run holds, as plain data."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ from longtail.core.disk import as_path
 from longtail.core.errors import InputError
 from longtail.data.formats.files import find_files
 from longtail.data.formats.location import File
-from longtail.data.schema.columns import Column, Label, Schema
+from longtail.data.formats.raw import BadRows
+from longtail.data.schema.columns import BINS, Column, Label, Schema
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import survey
 from longtail.data.schema.labels import LabelReader
@@ -29,7 +30,10 @@ def inspect(config: Config) -> dict[str, Any]:
 
 def _inspect_files(config: Config) -> dict[str, Any]:
     files = find_files(config.files)
-    found = survey(files, config, config.roles, _reader(config.target))
+    bins = BINS if config.bins is None else config.bins
+    found = survey(files, config, config.roles, _reader(config.target), bins=bins)
+    others, bad_rows = files[1:] + find_files(config.valid), found.doubts.bad_rows
+    mismatch = _mismatch(others, found.schema, config)
     columns = [
         _entry(column, found.schema) | asdict(found.findings[column.name])
         for column in found.schema.columns
@@ -37,13 +41,21 @@ def _inspect_files(config: Config) -> dict[str, Any]:
     return {
         "files": len(files),
         "sampled_file": found.origin if len(files) > 1 else None,
-        "mismatch": _mismatch(files, found.schema, config) if len(files) > 1 else None,
+        "mismatch": mismatch,
         "format": found.description,
         "sampled_rows": found.rows,
         "bad_row": found.bad_row,
         "totals_row": found.totals_row,
+        "bad_rows": bad_rows.count,
         "columns": columns,
+        "warnings": found.warnings + _without_examples(bad_rows, config).notes(),
+        "problems": found.doubts.problems + ([mismatch] if mismatch else []),
     }
+
+
+def _without_examples(bad_rows: BadRows, config: Config) -> BadRows:
+    """Bad rows that are not skipped are among the problems."""
+    return bad_rows if config.skip_bad_rows else replace(bad_rows, count=0, examples=[])
 
 
 def _reader(label: Label | None) -> LabelReader | None:

@@ -49,7 +49,7 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
             lines.append([title, ", ".join(parts)])
         elif key in metrics and value is None:
             lines.append([title, "undefined"])
-        elif key != "columns" and value is not None and (key, value) != ("bad_rows", 0):
+        elif not isinstance(value, list) and value is not None and (key, value) != ("bad_rows", 0):
             lines.append([title, _cell(key, value)])
     _print_table(lines)
     if columns := result.get("columns"):
@@ -57,9 +57,9 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
         print()
         body = [[_cell(key, column[key]) for key in keys] for column in columns]
         _print_table([[key.replace("_", " ") for key in keys], *body])
-        for column in columns:
-            if column.get("warning"):
-                _print_table([[f"Warning: column {column['name']!r} {column['warning']}"]])
+    problems = [f"Training would stop: {problem}" for problem in result.get("problems", ())]
+    for doubt in [*result.get("warnings", ()), *problems]:
+        _print_table([[doubt]])
 
 
 def _cell(key: str, value: object) -> str:

@@ -69,7 +69,7 @@ class PooledNetwork(Network):
 
     def __init__(self, schema: Schema, design: Design, **settings: Any) -> None:
         super().__init__(schema, design)
-        shape = len(schema.features), design.dim, len(schema.numbers), design.hidden
+        shape = len(schema.features), design.dim, schema.numbers_width, design.hidden
         model = self.kind(*shape, **settings)
         # The model's layers become the network's own, since runs hold them under those names.
         self._modules, self._run = model._modules, model.forward

@@ -32,6 +32,7 @@ EXTRAS = CONFIG, METRICS, PLOT = "config.toml", "metrics.jsonl", "curves.png"
 DENSE, CHECKPOINT = "dense", "checkpoint"
 
 WEIGHTS = re.compile(r"weights-(\d+)")
+_FIRST_COLUMN_KEYS = "name", "role", "separator", "date_format", "scaling", "unit"
 # What decides the scores. People may annotate the rest.
 _SUMMED = ("weights", "dtype", "model", "tables", "schema")
 _FileName = Annotated[str, Within("a file's name", re.compile(rf"{DENSE}|f\d+").fullmatch)]
@@ -59,10 +60,15 @@ class Run:
         """It is marked with the first version that could open it."""
         schema = asdict(self.schema)
         (schema["label"],) = schema.pop("labels")
+        if self.schema.is_legacy:
+            del schema["reading_version"]
+            schema["columns"] = [
+                {key: own[key] for key in _FIRST_COLUMN_KEYS} for own in schema["columns"]
+            ]
         files = {name: list(map(asdict, own)) for name, own in self.checksums.items()}
         stored = {
             "format": FORMAT,
-            "version": 1 if self.design.name in NETWORKS else 2,
+            "version": 1 if self.schema.is_legacy and self.design.name in NETWORKS else 2,
             "weights": weights,
             "dtype": self.dtype,
             "model": asdict(self.design) | asdict(self.task),
@@ -74,11 +80,15 @@ class Run:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Run":
-        entries, model = {"by_position": True} | stored["schema"], dict(stored["model"])
+        entries, model = {"reading_version": 1} | stored["schema"], dict(stored["model"])
         entries["labels"] = [entries.pop("label")]
         schema: Schema = stored_as(Schema, entries)
         if not all(column.scaling for column in schema.numbers):
             raise ValueError("a number has no scaling")
+        for column in schema.vectors:
+            own = column.vector_scaling
+            if not (own and len(own.means) == len(own.deviations) == column.width > 0):
+                raise ValueError("a vector has no scaling")
         task = task_named(schema.labels[0].task)(
             float(model.pop("offset")), float(model.pop("scale"))
         )

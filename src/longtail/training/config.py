@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -54,6 +55,7 @@ _ROLES: dict[str, Role] = {
     "dense": "number",
     "lists": "list",
     "times": "time",
+    "vectors": "vector",
     "ignore": "ignored",
 }
 _PATHS = ("files", "valid", "out", "ssd", "tensorboard")
@@ -101,6 +103,7 @@ class Config(Reading):
     dense: Annotated[_Texts, _role("Numbers.")] = ()
     lists: Annotated[_Texts, _role("Lists of ids, such as a|b|c.")] = ()
     times: Annotated[_Texts, _role("Dates or times.")] = ()
+    vectors: Annotated[_Texts, _role("Lists of numbers, such as embeddings.")] = ()
     ignore: Annotated[_Texts, _role("Columns to leave out.")] = ()
 
     valid: Annotated[_Texts, _valid("FILE", "Validate on this. May be repeated.")] = ()
@@ -164,9 +167,9 @@ class Config(Reading):
         super().__post_init__()
         if self.valid and (self.valid_fraction is not None or self.valid_last):
             raise InputError("With --valid, leave out --valid-fraction and --valid-last.")
-        named = [column for name in _ROLES for column in set(getattr(self, name))]
+        named = Counter(column for name in _ROLES for column in set(getattr(self, name)))
         for column in named:
-            if named.count(column) > 1:
+            if named[column] > 1:
                 flags = " and ".join(
                     f"--{name}" for name in _ROLES if column in getattr(self, name)
                 )

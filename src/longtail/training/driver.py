@@ -120,7 +120,9 @@ def _run(
                 kept.take_over(position, writer, progress)
         elif resume:
             progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
-        given = make_input(config, position is None or position.is_in_rounds)
+        given = make_input(config)
+        if position is not None:
+            given = make_input(config, position.is_in_rounds, position.reading_version)
         dataset = stack.enter_context(open_dataset(given, folder, progress, team))
         if position is not None or (config.memory and not config.ssd):
             dataset.await_all()  # to check the rows, or to count their ids
@@ -130,7 +132,7 @@ def _run(
         batch_size = config.batch_size or batch_size_for(estimates.rows)
         if config.cuda_graph:
             check_shapes(estimates.schema, estimates.rows, batch_size)
-        run, network = make_run(config, estimates, position is not None and position.recipe == 1)
+        run, network = make_run(config, estimates)
         device = find_device(config, team.size)
         setup = Setup(
             config, dataset, run, network, device, batch_size, writer, kept, team, progress, stop

@@ -1,13 +1,13 @@
 """What a run is made of where its config leaves the choice to the data."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import torch
 
 from longtail import rules
 from longtail.core.errors import InputError
 from longtail.data.feed.parsing import Estimates, Input
-from longtail.data.schema.columns import BINS
+from longtail.data.schema.columns import BINS, READING_VERSION
 from longtail.models.design import Design
 from longtail.models.network import Network, damping, network_named
 from longtail.runs.run import Run, TableFile
@@ -32,7 +32,9 @@ def batch_size_for(rows: int) -> int:
     return 4096 if rows > 4_000_000 else min(1024, max(16, 1 << (rows // 64).bit_length() >> 1))
 
 
-def make_input(config: Config, in_rounds: bool = True) -> Input:
+def make_input(
+    config: Config, in_rounds: bool = True, reading_version: int = READING_VERSION
+) -> Input:
     assert config.target is not None
     return Input(
         files=config.files,
@@ -45,11 +47,12 @@ def make_input(config: Config, in_rounds: bool = True) -> Input:
         bins=BINS if config.bins is None else config.bins,
         seed=config.seed,
         in_rounds=in_rounds,
+        reading_version=reading_version,
     )
 
 
-def make_run(config: Config, estimates: Estimates, by_position: bool) -> tuple[Run, Network]:
-    schema = replace(estimates.schema, by_position=by_position)
+def make_run(config: Config, estimates: Estimates) -> tuple[Run, Network]:
+    schema = estimates.schema
     sizes = {name: getattr(config, name) for name in ("dim", "hidden", "bottom", "buckets")}
     design = Design(name=config.model, **sizes)
     torch.default_generator.manual_seed(config.seed)

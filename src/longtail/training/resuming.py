@@ -71,6 +71,10 @@ class Position:
             raise InputError(f"{folder} has reached epoch {self.epoch}. Give more --epochs.")
 
     @property
+    def reading_version(self) -> int:
+        return 1 if self.recipe == 1 else 2
+
+    @property
     def is_in_rounds(self) -> bool:
         """The first version parsed all the input at once, and a run that it began keeps to that."""
         return bool(self.data.get("in_rounds", "rounds" in self.data))

@@ -16,7 +16,7 @@ from longtail.data.schema.scaling import Scaler
 @dataclass(frozen=True)
 class Batch:
     ids: Ids
-    numbers: torch.Tensor  # [batch, numbers]
+    numbers: torch.Tensor  # [batch, schema.numbers_width]
     labels: torch.Tensor  # [batch]; NaN where they were not read
 
     def __len__(self) -> int:

@@ -19,7 +19,7 @@ from longtail.data.formats.files import find_files, no_rows
 from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows, Fragment
 from longtail.data.formats.reading import Reading
-from longtail.data.schema.columns import Label, Role, Schema
+from longtail.data.schema.columns import READING_VERSION, Label, Role, Schema
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import survey
 from longtail.data.schema.labels import LabelReader
@@ -43,6 +43,7 @@ class Input:
     bins: int
     seed: int
     in_rounds: bool = True  # whether a large input is cut into them
+    reading_version: int = READING_VERSION
 
 
 @dataclass(frozen=True)
@@ -204,20 +205,23 @@ def _is_sorted_by_label(moments: Sequence[np.ndarray]) -> bool:
 
 
 def _choose_schema(files: Sequence[File], given: Input, progress: Progress) -> Schema:
-    found = survey(files, given.reading, given.roles, given.labels)
-    schema = replace(found.schema, bins=given.bins)
+    found = survey(
+        files,
+        given.reading,
+        given.roles,
+        given.labels,
+        bins=given.bins,
+        reading_version=given.reading_version,
+    )
+    schema = found.schema
     by_role: dict[str, list[str]] = {}
     for column in schema.columns:
         if column.name != schema.labels[0].name:
             by_role.setdefault(column.role, []).append(column.name)
     for role, columns in by_role.items():
         progress.note(f"{role.capitalize()}: {names.listing(columns)}")
-    for name, finding in found.findings.items():
-        if finding.warning:
-            progress.note(f"Warning: column {name!r} {finding.warning}")
-    if not schema.inputs:
-        remedy = found.bad_row or "Name some in --sparse or --dense."
-        raise InputError(f"{files[0]} has no column to learn from. {remedy}")
-    if not schema.features:
-        raise InputError("With only numbers, a model needs their bins. Leave out --bins 0.")
+    for warning in found.warnings:
+        progress.note(warning)
+    if found.doubts.problems:
+        raise InputError(found.doubts.problems[0])
     return schema

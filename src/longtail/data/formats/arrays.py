@@ -32,6 +32,12 @@ def to_text(cells: pa.Array) -> pa.Array | None:
         return cells
     if isinstance(cells, pa.ExtensionArray):
         cells = cells.storage
+    if (zone := getattr(cells.type, "tz", None) or "").startswith(("+", "-")):
+        # Older Arrows cannot print a time whose zone is an offset.
+        zone, unit = zone.replace(":", "").ljust(5, "0"), cells.type.unit
+        minutes = int(zone[0] + "1") * (60 * int(zone[1:3]) + int(zone[3:]))
+        local = pc.add(cells.cast(pa.timestamp(unit)), pa.scalar(60 * minutes, pa.duration("s")))
+        cells = pc.binary_join_element_wise(local.cast(pa.string()), zone, "")
     try:
         return pc.cast(cells, options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
     except pa.ArrowNotImplementedError:

@@ -22,6 +22,7 @@ MISSING_WORDS = ("", "?", "-", "na", "n/a", "nan", "null", "none", "\\n", "#n/a"
 
 # What a cell turned out to be.
 VALUE, MISSING, BAD, TEXT = 0, 1, 2, 3
+ROUNDED_WITH_COMMA = 4  # an id such as 9,78E+12. It is hashed, as the first release needs.
 
 
 def _packed(*words: str) -> NDArray[np.int64]:
@@ -34,6 +35,7 @@ _FALSE, _TRUE = _packed("false", "true")
 _LONGEST_WORD = 5
 _PLUS, _MINUS, _POINT, _COMMA, _SPACE, _ZERO, _NINE, _E, _HASH, _BANG = b"+-., 09e#!"
 _APOSTROPHE = ord("'")
+_BETWEEN_NUMBERS = np.isin(np.arange(256), [*range(_SPACE + 1), *b",;|[]{}"])
 # Characters of three bytes in UTF-8: the true minus sign, and the marks between thousands.
 _WIDE_MINUS = int.from_bytes("\u2212".encode())
 _WIDE_GROUP_MARKS = np.array([int.from_bytes(mark.encode()) for mark in "\u2009\u2019\u202f"])
@@ -65,6 +67,24 @@ def parse_ids(cells: pa.Array) -> tuple[NDArray[np.int64], Kinds]:
     ids, kinds = np.empty(len(cells), np.int64), np.empty(len(cells), np.uint8)
     _parse_ids(*_buffers(cells), ids, kinds)
     return ids, kinds
+
+
+def hash_bytes(cells: pa.Array) -> NDArray[np.int64]:
+    """Each cell's id, from all its bytes. Only an empty cell is missing."""
+    ids = np.empty(len(cells), np.int64)
+    _hash_cells(*_buffers(cells), ids)
+    return ids
+
+
+def parse_number_lists(
+    cells: pa.Array,
+) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.bool_]]:
+    """All the cells' numbers, how many each cell has, and which cells hold something else."""
+    data, bounds = _buffers(cells)
+    values = np.empty((bounds[-1] - bounds[0]) // 2 + len(cells))
+    lengths, bad = np.zeros(len(cells), np.int64), np.zeros(len(cells), np.bool_)
+    _parse_number_lists(data, bounds, values, lengths, bad)
+    return values[: lengths.sum()], lengths, bad
 
 
 def parse_id_columns(text: TextColumns, names: Sequence[str], ids: NDArray[np.int64]) -> list[str]:
@@ -296,6 +316,43 @@ def _parse_number_columns(
 
 
 @kernel
+def _parse_number_lists(data: Any, bounds: Any, values: Any, lengths: Any, bad: Any) -> None:
+    count = 0
+    for row in range(len(lengths)):
+        at, end, first, commas, kind = bounds[row], bounds[row + 1], count, 0, VALUE
+        while at < end:
+            start = at
+            while at < end and not _BETWEEN_NUMBERS[data[at]]:
+                at += 1
+            if at > start:
+                values[count], kind = _any_number(data, start, at, _POINT)
+                bad[row] |= kind == BAD
+                count += 1
+            commas += at < end and data[at] == _COMMA
+            at += 1
+        if count == first + 1 and kind == MISSING:
+            count = first
+        lengths[row] = count - first
+        # Commas between only some of the numbers are decimal ones, or stand around a gap.
+        bad[row] |= commas != 0 and commas != count - first - 1
+
+
+@inlined
+def _hash(data: Any, a: int, b: int) -> Any:
+    state = _FNV_BASIS
+    for at in range(a, b):
+        state = (state ^ np.uint64(data[np.uint64(at)])) * _FNV_PRIME
+    return np.int64(state)
+
+
+@kernel
+def _hash_cells(data: Any, bounds: Any, ids: Any) -> None:
+    for row in range(len(ids)):
+        a, b = bounds[row], bounds[row + 1]
+        ids[row] = _hash(data, a, b) if a < b else MISSING_ID
+
+
+@kernel
 def _id(data: Any, a: int, b: int) -> tuple[int, int]:
     first = a + 1 if a < b and data[a] == _MINUS else a
     at, magnitude = first, np.uint64(0)
@@ -318,15 +375,14 @@ def _id(data: Any, a: int, b: int) -> tuple[int, int]:
                 return MISSING_ID, BAD
             if value == np.floor(value):
                 return int(value), VALUE
+            if abs(_number(data, a, b, _COMMA)) >= _ROUNDED:
+                return _hash(data, a, b), ROUNDED_WITH_COMMA
     word = _word(data, a, b)
     if word in (_TRUE, _FALSE):
         return int(word == _TRUE), VALUE
     if word and _among(word, _MISSING):
         return MISSING_ID, MISSING
-    state = _FNV_BASIS
-    for at in range(a, b):
-        state = (state ^ np.uint64(data[np.uint64(at)])) * _FNV_PRIME
-    return np.int64(state), TEXT  # type: ignore[return-value]
+    return _hash(data, a, b), TEXT
 
 
 @kernel
@@ -384,5 +440,5 @@ def _parse_id_columns(
                     cell = np.uint64(own[row] + place)
                     a, b = np.int64(bounds[cell, 0]), np.int64(bounds[cell, 1])
                     out[row], kind, accented = _cell_id(data, a, b)  # type: ignore[arg-type]
-                    bad |= (kind == BAD) | accented
+                    bad |= (kind == BAD) | (kind == ROUNDED_WITH_COMMA) | accented
             doubtful[column] |= bad

@@ -67,6 +67,8 @@ def _holds_structs(column: Any) -> bool:
 def _as_array(column: Any, name: str) -> pa.Array:
     if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
         raise InputError(f"Column {name!r} must hold a value for each row. Put one in a list.")
+    if getattr(column, "ndim", 1) == 2:  # a list or a vector for each row
+        column = list(np.asarray(column))
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         try:
             column = pa.array(column, from_pandas=True)

@@ -45,6 +45,14 @@ def find(name: str, names: Sequence[str], origin: str) -> str:
     raise InputError(f"{origin} has no column {quoted(name)}. {hint}")
 
 
+def find_each(wanted: Iterable[str], names: Sequence[str], origin: str) -> list[str]:
+    """As `find`, in time that is linear in the columns."""
+    by_key: dict[str, list[str]] = {}
+    for name in names:
+        by_key.setdefault(key(name), []).append(name)
+    return [find(name, by_key.get(key(name), names), origin) for name in wanted]
+
+
 def quoted(text: object) -> str:
     """A user's text, short and with its control characters escaped."""
     return repr(f"{text[:60]}..." if isinstance(text, str) and len(text) > 60 else text)[:200]

@@ -1,5 +1,6 @@
 """A block of rows as they were read, and what is done about the bad ones."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -11,8 +12,6 @@ from numpy.typing import NDArray
 from longtail.core.errors import InputError
 
 Mask = NDArray[np.bool_]
-
-_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -77,25 +76,32 @@ class BadRows:
     count: int = 0
     examples: list[str] = field(default_factory=list)
     totals: list[str] = field(default_factory=list)  # where the first totals rows were left out
+    rounded: Counter[str] = field(default_factory=Counter)  # ids read as missing, by column
+    most_examples: int = 3
 
     def settle(self, block: RawRows, faults: Sequence[Fault]) -> Mask:
         """The rows of `block` that are good."""
         bad = np.zeros(len(block), np.bool_)
         for fault in faults:
             bad |= fault.rows
-        for row in np.flatnonzero(bad)[: _EXAMPLES - len(self.examples)]:
+        for row in np.flatnonzero(bad)[: self.most_examples - len(self.examples)]:
             message = block.describe(next(fault for fault in faults if fault.rows[row]), int(row))
             if not self.skip:
                 raise InputError(f"{message} To leave out such rows, use --skip-bad-rows.")
             self.examples.append(message)
         self.count += int(bad.sum())
-        if block.totals is not None and len(self.totals) < _EXAMPLES:
+        if block.totals is not None and len(self.totals) < self.most_examples:
             self.totals.append(block.locate(block.totals))
         return ~bad
 
     def notes(self) -> list[str]:
         """What a user should be told once the reading is done."""
         notes = [f"Left out a totals row: {place}." for place in self.totals]
+        notes += [
+            f"Warning: column {name!r} has {count:,} ids that a spreadsheet rounded, as in "
+            "1.23E+12. They are read as missing. To keep them, save the column as text."
+            for name, count in self.rounded.items()
+        ]
         if self.count:
             notes.append(f"Bad rows skipped: {self.count:,}. The first:")
         return notes + [f"  {example}" for example in self.examples]

@@ -1,14 +1,16 @@
 """How each column is read. A run saves this, so that prediction reads as training did."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 # "both" is for integers that could be ids or amounts, and are read both ways.
 # "weighted" is for libsvm's and libffm's lists of `id:weight`.
-Role = Literal["id", "number", "both", "list", "weighted", "time", "ignored"]
-FeatureKind = Literal["id", "list", "weighted", "bin", "hour", "weekday"]
+Role = Literal["id", "number", "both", "list", "weighted", "time", "vector", "ignored"]
+FeatureKind = Literal["id", "list", "weighted", "bin", "hour", "weekday", "missing"]
 
 BINS = 64
+READING_VERSION = 2
 
 _KINDS: dict[Role, tuple[FeatureKind, ...]] = {
     "id": ("id",),
@@ -17,6 +19,7 @@ _KINDS: dict[Role, tuple[FeatureKind, ...]] = {
     "list": ("list",),
     "weighted": ("weighted",),
     "time": ("hour", "weekday"),
+    "vector": (),
     "ignored": (),
 }
 
@@ -31,6 +34,14 @@ class Scaling:
 
 
 @dataclass(frozen=True)
+class VectorScaling:
+    """Each number of a vector enters a model as `(x - mean) / deviation`."""
+
+    means: tuple[float, ...]
+    deviations: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Column:
     name: str
     role: Role
@@ -38,6 +49,12 @@ class Column:
     date_format: str | None = None  # of a time
     scaling: Scaling | None = None  # of a number, once training has measured it
     unit: str | None = None  # of a number, such as "kg" or "$"
+    width: int = 0  # of a vector
+    vector_scaling: VectorScaling | None = None
+    is_wrapped: bool = False  # a list in brackets of any kind, such as {a,b} or [a b]
+    is_binary: bool = False  # ids that are no text, and are hashed whole
+    placeholders: tuple[str, ...] = ()  # text that stands for a missing number or time
+    heading: str | None = None  # text that stood alone above its integers, as a unit does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +91,7 @@ class Feature:
         if self.kind == "bin":
             assert self.column.scaling is not None
             return len(self.column.scaling.edges) + 2
-        return {"hour": 25, "weekday": 8}.get(self.kind)
+        return {"hour": 25, "weekday": 8, "missing": 2}.get(self.kind)
 
 
 @dataclass(frozen=True)
@@ -83,27 +100,43 @@ class Schema:
     labels: tuple[Label, ...] = ()
     has_header: bool = True
     bins: int = BINS  # about how many each number has; with 0, numbers have no tables
-    by_position: bool = False
-    """The first release named features f0, f1 and so on, and a name keys a table's first values."""
+    reading_version: int = READING_VERSION
+    """Of the rules that infer roles, make ids and bins, and name features. A run keeps its own."""
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether it reads as the first release did."""
+        return self.reading_version == 1
 
     @property
     def label(self) -> Label | None:
         return self.labels[0] if self.labels else None
 
-    @property
+    @cached_property
     def inputs(self) -> list[Column]:
         return [column for column in self.columns if column.role != "ignored"]
 
-    @property
+    @cached_property
     def features(self) -> list[Feature]:
         pairs = [(column, kind) for column in self.columns for kind in _KINDS[column.role]]
+        pairs = [(column, kind) for column, kind in pairs if self.bins or kind != "bin"]
+        # A network needs a table. With only vectors, it says whether the first is missing.
+        pairs = pairs or [(column, "missing") for column in self.vectors[:1]]
+        # A name keys a table's first values, so the first release's runs keep theirs.
         return [
-            Feature(f"f{at}" if self.by_position else f"{column.name}/{kind}", column, kind)
-            for at, (column, kind) in enumerate(
-                own for own in pairs if self.bins or own[1] != "bin"
-            )
+            Feature(f"f{at}" if self.is_legacy else f"{column.name}/{kind}", column, kind)
+            for at, (column, kind) in enumerate(pairs)
         ]
 
-    @property
+    @cached_property
     def numbers(self) -> list[Column]:
         return [column for column in self.columns if "bin" in _KINDS[column.role]]
+
+    @cached_property
+    def vectors(self) -> list[Column]:
+        return [column for column in self.columns if column.role == "vector"]
+
+    @property
+    def numbers_width(self) -> int:
+        """Of `batch.numbers`, which holds the `numbers` and then the `vectors`."""
+        return len(self.numbers) + sum(column.width for column in self.vectors)

@@ -5,21 +5,26 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from longtail.core.errors import InputError
 from longtail.data.ahead import ahead
 from longtail.data.formats import names
-from longtail.data.formats.cells import parse_id_columns, parse_number_columns
+from longtail.data.formats.arrays import flags
+from longtail.data.formats.cells import parse_id_columns, parse_ids, parse_number_columns
 from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows, Fault, Fragment, Mask, RawRows
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.records import TextColumns
 from longtail.data.formats.sources import Source, open_source
-from longtail.data.schema.columns import Schema
-from longtail.data.schema.convert import to_floats, to_ids, to_lists
+from longtail.data.schema.columns import Column, Schema
+from longtail.data.schema.convert import cell_fault, text_of, to_floats
+from longtail.data.schema.ids import IdReader
 from longtail.data.schema.labels import LabelReader
 from longtail.data.schema.rows import EncodedRows, Float32s, Int64s, RecordLayout
-from longtail.data.schema.times import hours_and_weekdays, to_seconds
+from longtail.data.schema.times import hours_and_weekdays, likelier_format, to_seconds
+from longtail.data.schema.vectors import to_vectors
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Encoder:
         self._singles = [features[index] for index in self.layout.singles]
         self._wanted = [column.name for column in self._inputs] + list(keep)
         self._wanted += [labels.label.name] if labels else []
+        self._ids = IdReader(schema.is_legacy)
+        self._date_formats: dict[tuple[str, str], str] = {}  # that files have shown, by column
 
     def fragments(self, paths: Sequence[File], size: int | None = None) -> list[Fragment]:
         """Opens every file, so a missing column is found before hours are spent on the others."""
@@ -60,25 +67,38 @@ class Encoder:
 
         def encoded() -> Iterator[Encoded]:
             with closing(ahead(_blocks(fragments), 2)) as blocks:
-                yield from map(self._encode, blocks)
+                yield from map(self.encode, blocks)
 
         return ahead(encoded(), 8)  # enough to go on while the caller writes a chunk
 
     def read_source(self, source: Source) -> Iterator[Encoded]:
         """In the caller's thread."""
-        return map(self._encode, _blocks(source.fragments(self._match(source))))
+        return map(self.encode, _blocks(source.fragments(self._match(source))))
 
-    def _encode(self, block: RawRows) -> Encoded:
+    def encode(self, block: RawRows) -> Encoded:
         singles = np.empty((len(self._singles), len(block)), np.int64)
-        numbers = np.empty((len(self._numbers), len(block)), np.float32)
+        numbers = np.empty((self.layout.numbers, len(block)), np.float32)
         found = self._read_numbers(block, numbers) | self._read_singles(block, singles)
-        lists = []
+        faults, lists, at = list(block.faults), [], len(self._numbers)
         for column in self._inputs:
             if column.role in ("list", "weighted"):
-                separator, weighted = column.separator or "|", column.role == "weighted"
-                bags, found[column.name] = to_lists(block, column.name, separator, weighted)
+                bags, found[column.name] = self._ids.lists(block, column, self.bad_rows.rounded)
                 lists.append(bags)
-        faults = [*block.faults, *(found[c.name] for c in self._inputs if c.name in found)]
+            elif column.role == "vector":
+                vectors, vector_faults = to_vectors(block, column)
+                numbers[at : at + column.width], at = vectors.T, at + column.width
+                faults += vector_faults
+            if column.name in found:
+                faults.append(_but_placeholders(block, column, found[column.name]))
+        if self.layout.kinds == ("missing",):
+            singles[0] = np.isnan(numbers[len(self._numbers)])
+        for ids, feature in zip(singles, self._singles, strict=True):
+            if heading := feature.column.heading:
+                rows = ids == parse_ids(pa.array([heading]))[0]
+                problem = (
+                    "is not a number. Take a row of units out, or name the column in --sparse."
+                )
+                faults.append(cell_fault(block, feature.column.name, rows, problem))
         labels = np.full(len(block), np.nan, np.float32)
         if self._labels:
             labels, label_faults = self._labels.read(block)
@@ -110,12 +130,24 @@ class Encoder:
         for index, feature in enumerate(self._singles):
             name = feature.column.name
             if feature.kind == "hour":
-                date_format = self._reading.date_format or feature.column.date_format
-                seconds, faults[name] = to_seconds(block, name, date_format)
+                seconds, faults[name] = self._read_times(block, feature.column)
                 singles[index : index + 2] = hours_and_weekdays(seconds)
             elif feature.kind == "id" and name in wanted:
-                singles[index], faults[name] = to_ids(block, name)
+                singles[index], faults[name] = self._ids.singles(
+                    block, feature.column, self.bad_rows.rounded
+                )
         return faults
+
+    def _read_times(self, block: RawRows, column: Column) -> tuple[np.ndarray, Fault]:
+        name, key = column.name, (block.origin, column.name)
+        known = self._reading.date_format or column.date_format or self._date_formats.get(key)
+        seconds, fault = to_seconds(block, name, known)
+        # The first release skipped these rows, and its unfinished runs must get the same ones.
+        if known or not fault.rows.any() or (self._schema.is_legacy and self.bad_rows.skip):
+            return seconds, fault
+        if found := likelier_format(block, name):
+            self._date_formats[key] = found
+        return to_seconds(block, name, found)
 
     def _open(self, path: File) -> Source:
         known = [column.name for column in self._inputs] if self._schema.has_header else []
@@ -127,7 +159,13 @@ class Encoder:
         trained = [column.name for column in schema.columns]
         counted = tuple(map(str, range(len(source.names))))  # as pandas names unnamed columns
         if schema.has_header or (source.has_header and source.names != counted):
-            return {name: names.find(name, source.names, source.origin) for name in self._wanted}
+            return dict(
+                zip(
+                    self._wanted,
+                    names.find_each(self._wanted, source.names, source.origin),
+                    strict=True,
+                )
+            )
         # Columns go by position, so only the label may be left out.
         if schema.label and not self._labels and len(source.names) == len(trained) - 1:
             trained.remove(schema.label.name)
@@ -137,7 +175,16 @@ class Encoder:
                 f"{len(trained)}. With no header, the columns must be the same and in order."
             )
         own = dict(zip(trained, source.names, strict=True))
-        return {name: own[names.find(name, trained, source.origin)] for name in self._wanted}
+        found = names.find_each(self._wanted, trained, source.origin)
+        return {name: own[match] for name, match in zip(self._wanted, found, strict=True)}
+
+
+def _but_placeholders(block: RawRows, column: Column, fault: Fault) -> Fault:
+    if not (column.placeholders and fault.rows.any()):
+        return fault
+    text = pc.ascii_trim_whitespace(text_of(block, column.name))
+    known = flags(pc.is_in(text, pa.array(column.placeholders, text.type)))
+    return replace(fault, rows=fault.rows & ~known)
 
 
 def _blocks(fragments: Sequence[Fragment]) -> Iterator[RawRows]:

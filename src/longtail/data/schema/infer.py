@@ -9,16 +9,18 @@ import pyarrow.compute as pc
 
 from longtail.core.errors import InputError
 from longtail.data.formats import names
-from longtail.data.formats.arrays import is_list, readable, to_text
-from longtail.data.formats.cells import MISSING_ID, parse_numbers
+from longtail.data.formats.arrays import is_list, plain, readable, to_text
+from longtail.data.formats.cells import hash_bytes
 from longtail.data.formats.libsvm import LibsvmSource
 from longtail.data.formats.location import File
 from longtail.data.formats.reading import Reading
-from longtail.data.formats.units import without_unit
-from longtail.data.schema.columns import Column, Role, Schema
-from longtail.data.schema.labels import LabelReader, TwoClasses
-from longtail.data.schema.roles import settle_column
+from longtail.data.schema.columns import BINS, READING_VERSION, Column, Role, Schema
+from longtail.data.schema.doubts import Doubts, rehearse
+from longtail.data.schema.labels import LabelReader
+from longtail.data.schema.refining import is_binary, refined_column
+from longtail.data.schema.roles import settle_column, unless_unique
 from longtail.data.schema.sample import Cells, Sample, take_sample
+from longtail.data.schema.vectors import infer_vector, named_vector
 
 
 @dataclass(frozen=True)
@@ -40,39 +42,59 @@ class Survey:
     rows: int  # that were looked at
     bad_row: str | None  # the first of them that has too few or too many fields
     totals_row: str | None  # where one was left out
+    doubts: Doubts
+
+    @property
+    def warnings(self) -> list[str]:
+        found = self.findings.items()
+        return [f"Warning: column {name!r} {own.warning}" for name, own in found if own.warning]
 
 
 def survey(
-    paths: Sequence[File], reading: Reading, roles: Mapping[str, Role], labels: LabelReader | None
+    paths: Sequence[File],
+    reading: Reading,
+    roles: Mapping[str, Role],
+    labels: LabelReader | None,
+    *,
+    bins: int = BINS,
+    reading_version: int = READING_VERSION,
 ) -> Survey:
     """Looks at the first file that has rows. `roles` are the user's, and override inference."""
     sample = take_sample(paths, reading)
-    source, label, targets = sample.source, None, None
-    given = {names.find(name, source.names, source.origin): role for name, role in roles.items()}
+    source, schema = sample.source, Schema((), (), sample.source.has_header, bins, reading_version)
+    given = dict(
+        zip(names.find_each(roles, source.names, source.origin), roles.values(), strict=True)
+    )
     if labels:
         name = names.find(labels.label.name, source.names, source.origin)
         if given.setdefault(name, "ignored") != "ignored":
             raise InputError(f"{name!r} is the label, so it cannot be an input too.")
         label = labels.settled(replace(labels.label, name=name), sample.block)
-        if isinstance(labels, TwoClasses):
-            targets = type(labels)(label, learning=True).classes(sample.block)
+        schema, labels = replace(schema, labels=(label,)), type(labels)(label, learning=True)
     if isinstance(source, LibsvmSource):
         given |= {name: "weighted" for name in source.names[1:] if given.get(name) != "ignored"}
     elif _is_criteo(sample):
         given |= {name: "number" for name in source.names[1:14] if name not in given}
 
     studied = {
-        name: _study(sample, name, given.get(name), reading, targets) for name in source.names
+        name: _study(sample, name, given.get(name), reading, schema.is_legacy)
+        for name in source.names
     }
-    columns = tuple(column for column, _ in studied.values())
+    schema = replace(schema, columns=tuple(column for column, _ in studied.values()))
+    findings = {name: finding for name, (_, finding) in studied.items()}
+    doubts = rehearse(sample, schema, reading, labels)
+    for name, leak in doubts.leaks.items():
+        warning = " It also ".join(filter(None, [findings[name].warning, leak]))
+        findings[name] = replace(findings[name], warning=warning)
     return Survey(
-        Schema(columns, (label,) if label else (), source.has_header),
-        {name: finding for name, (_, finding) in studied.items()},
+        schema,
+        findings,
         source.origin,
         source.description,
         len(sample.block),
         next(iter(sample.left_out.examples), None),
         next(iter(sample.left_out.totals), None),
+        doubts,
     )
 
 
@@ -85,19 +107,28 @@ def _is_criteo(sample: Sample) -> bool:
 
 
 def _study(
-    sample: Sample, name: str, role: Role | None, reading: Reading, targets: np.ndarray | None
+    sample: Sample, name: str, role: Role | None, reading: Reading, is_legacy: bool
 ) -> tuple[Column, Finding]:
-    stored = sample.block.columns[name]
-    if is_list(stored.type) and (role := role or _role_of_lists(stored.flatten())):
-        return Column(name, "list" if role == "id" else role), Finding()
+    stored, warning = sample.block.columns[name], None
+    if role == "vector":
+        return named_vector(sample.block, name), Finding()
+    if is_list(stored.type):
+        if not (role or is_legacy) and (found := infer_vector(sample.block, name, stored)):
+            return found[0], Finding(warning=found[1])
+        if role := role or _role_of_lists(stored.flatten()):
+            are_bytes = not is_legacy and is_binary(plain(stored.flatten()))
+            return Column(name, "list" if role == "id" else role, is_binary=are_bytes), Finding()
     if (text := to_text(stored)) is None:
         warning = None if role else f"is ignored, as values of type {stored.type} cannot be used."
         return Column(name, role or "ignored"), Finding(warning=warning)
-    cells = Cells(text)
-    column, warning = settle_column(sample, name, cells, role, reading)
-    decimal = sample.block.decimals.get(name) or "."
-    if targets is not None and _gives_away(column, cells, decimal, targets):
-        warning = "gives the label away. Unless it is known beforehand, --ignore it."
+    if is_legacy:
+        column, warning = settle_column(sample, name, cells := Cells(text), role, reading)
+    elif role in (None, "id") and is_binary(stored):
+        column, cells = Column(name, "id", is_binary=True), Cells(text, hash_bytes(text))
+    else:
+        column, warning = refined_column(sample, name, cells := Cells(text), role, reading)
+    if role is None and (is_legacy or column.is_binary):
+        column, warning = unless_unique(column, warning, cells)
     example = readable(text[cells.rows[0] :][:1])[0][:40] if len(cells.rows) else None
     return column, Finding(cells.distinct, 1 - len(cells.rows) / len(text), example, warning)
 
@@ -108,21 +139,3 @@ def _role_of_lists(items: pa.Array) -> Role | None:
         values = items.to_numpy(zero_copy_only=False)
         return "list" if np.array_equal(values, np.floor(values), equal_nan=True) else None
     return None if to_text(items[:1]) is None else "list"
-
-
-def _gives_away(column: Column, cells: Cells, decimal: str, targets: np.ndarray) -> bool:
-    """Whether one column alone separates the classes."""
-    positive, negative = np.flatnonzero(targets == 1), np.flatnonzero(targets == 0)
-    if min(len(positive), len(negative)) < 20 or column.role == "ignored":
-        return False
-    ranked = [cells.ids == MISSING_ID]
-    if column.role in ("number", "both"):
-        numbers = parse_numbers(without_unit(cells.text, column.unit), decimal)[0]
-        ranked.append(np.fmax(numbers, -np.inf))
-    for values in ranked:
-        ones, zeros = values[positive], values[negative]
-        if ones.min() > zeros.max() or ones.max() < zeros.min():
-            return True
-    if cells.distinct >= len(cells.ids) / 20:
-        return False
-    return not pc.any(pc.is_in(cells.ids[positive], pa.array(cells.ids[negative]))).as_py()

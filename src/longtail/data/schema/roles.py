@@ -14,14 +14,14 @@ from longtail.data.formats.reading import Reading
 from longtail.data.formats.units import unit_of, without_unit
 from longtail.data.schema.columns import Column, Role
 from longtail.data.schema.sample import Cells, Sample
-from longtail.data.schema.times import AMBIGUOUS_FORMATS, to_seconds
+from longtail.data.schema.times import AMBIGUOUS_FORMATS, likelier_format, to_seconds
 
 _FEW_VALUES = 100  # about as many as have a bin each
 _NEARLY_ALL = 0.95
 # Ledgers write -3 as (3) or 3-.
-_FRACTION = r"^\(?\p{Sc}?-?\d(?:[\d,]*\.|[\d.]*,)\d+[a-zA-Z]{0,3}[-)]?$"
+FRACTION = r"^\(?\p{Sc}?-?\d(?:[\d,]*\.|[\d.]*,)\d+[a-zA-Z]{0,3}[-)]?$"
 _SIGNED_WHOLE = r"^(\d+-?|\(\d+\))$"
-_MIXED_NUMBERS = (
+MIXED_NUMBERS = (
     "looks like numbers mixed with text or in several units, so it is read as ids. Write it as "
     "plain numbers and name it in --dense, or name it in --sparse to keep it so."
 )
@@ -49,12 +49,6 @@ def settle_column(
     warning = None
     if role is None:
         role, warning = _choose(sample, name, cells, reading)
-        if role in ("id", "both") and cells.distinct == len(cells.text) >= 100:
-            if role == "both" and (np.diff(cells.ids) <= 0).any():
-                role, warning = "number", None
-            elif warning != _MIXED_NUMBERS:
-                role = "ignored"
-                warning = "differs in every row, so it is ignored. To use it, name it in --sparse."
     elif role == "id" and _list_separator(cells):
         warning = "looks like lists, but each cell is one id. To split them, name it in --lists."
     has_unit = role == "number" and (parse_numbers(cells.some)[1] == BAD).any()
@@ -65,6 +59,18 @@ def settle_column(
         date_format=_date_format(sample.block, name, cells, reading) if role == "time" else None,
         unit=unit_of(cells.some) if has_unit else None,
     )
+    return column, warning
+
+
+def unless_unique(column: Column, warning: str | None, cells: Cells) -> tuple[Column, str | None]:
+    """An id that never comes again teaches nothing."""
+    if column.role in ("id", "both") and cells.distinct == len(cells.text) >= 100:
+        if column.role == "both" and (np.diff(cells.ids) <= 0).any():
+            return Column(column.name, "number"), None
+        if warning != MIXED_NUMBERS:
+            flag = "--lists" if "--lists" in (warning or "") else "--sparse"
+            warning = f"differs in every row, so it is ignored. To use it, name it in {flag}."
+            return Column(column.name, "ignored"), warning
     return column, warning
 
 
@@ -123,9 +129,9 @@ def _choose_for_text(cells: Cells, decimal: str, has_marks: bool) -> tuple[Role,
         return "id", "looks like dates, but is read as ids. Give its --date-format."
     if unit := unit_of(cells.some):
         kinds = parse_numbers(without_unit(cells.present, unit), decimal)[1]
-        return ("id", _MIXED_NUMBERS) if (kinds == BAD).any() else ("number", None)
-    if has_marks and (cells.share(_FRACTION) > 0.5 or cells.share(_SIGNED_WHOLE) >= _NEARLY_ALL):
-        return "id", _MIXED_NUMBERS
+        return ("id", MIXED_NUMBERS) if (kinds == BAD).any() else ("number", None)
+    if has_marks and (cells.share(FRACTION) > 0.5 or cells.share(_SIGNED_WHOLE) >= _NEARLY_ALL):
+        return "id", MIXED_NUMBERS
     return "id", None
 
 
@@ -165,11 +171,10 @@ def _likeliest(cells: Cells) -> str:
 def _date_format(sample: RawRows, name: str, cells: Cells, reading: Reading) -> str | None:
     if reading.date_format or cells.share(r"^\d\d?/\d\d?/\d{4}") < 0.5:
         return reading.date_format
-    day_first, month_first = (to_seconds(sample, name, f)[1].rows.sum() for f in AMBIGUOUS_FORMATS)
-    if day_first == month_first:
+    if (found := likelier_format(sample, name)) is None:
         example = names.quoted(cells.present[0].as_py())
         raise InputError(
             f"{sample.origin}, column {name!r}: {example} may have the day or the month first. "
             "Give --date-format %d/%m/%Y or --date-format %m/%d/%Y."
         )
-    return AMBIGUOUS_FORMATS[int(month_first < day_first)]
+    return found

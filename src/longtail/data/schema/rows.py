@@ -40,7 +40,7 @@ class RecordLayout:
 
     @classmethod
     def of(cls, schema: Schema) -> "RecordLayout":
-        return cls(tuple(feature.kind for feature in schema.features), len(schema.numbers))
+        return cls(tuple(feature.kind for feature in schema.features), schema.numbers_width)
 
     def _features(self, *kinds: FeatureKind) -> Int64s:
         return np.array([at for at, kind in enumerate(self.kinds) if kind in kinds], np.int64)
@@ -48,7 +48,7 @@ class RecordLayout:
     @cached_property
     def singles(self) -> Int64s:
         """The features that have one id a row. Bins are not stored, but made from the numbers."""
-        return self._features("id", "hour", "weekday")
+        return self._features("id", "hour", "weekday", "missing")
 
     @cached_property
     def jagged(self) -> Int64s:

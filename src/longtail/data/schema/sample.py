@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from longtail.data.formats.arrays import concatenated
-from longtail.data.formats.cells import MISSING, parse_ids
+from longtail.data.formats.cells import MISSING, MISSING_ID, parse_ids
 from longtail.data.formats.files import no_rows
 from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows, RawRows
@@ -23,7 +23,8 @@ _MATCHED_CELLS = 1000
 @dataclass(frozen=True)
 class Sample:
     source: Source
-    block: RawRows
+    blocks: Sequence[RawRows]  # as they were read
+    block: RawRows  # all of those, as one
     whole: bool  # whether there are no other rows
     left_out: BadRows  # rows with too few or too many fields, and totals
 
@@ -49,16 +50,17 @@ def take_sample(paths: Sequence[File], reading: Reading) -> Sample:
             }
             places = np.concatenate([block.places for block in blocks])[:_ROWS]
             joined = replace(blocks[-1], columns=columns, places=places, faults=())
-            return Sample(source, joined, whole, left_out)
+            return Sample(source, blocks, joined, whole, left_out)
     raise no_rows(paths)
 
 
 class Cells:
     """One column of a sample, as text."""
 
-    def __init__(self, text: pa.Array) -> None:
+    def __init__(self, text: pa.Array, ids: np.ndarray | None = None) -> None:
         self.text = text
-        self.ids, kinds = parse_ids(text)
+        self.ids: np.ndarray
+        self.ids, kinds = parse_ids(text) if ids is None else (ids, MISSING * (ids == MISSING_ID))
         self.rows = np.flatnonzero(kinds != MISSING)
         """Those that have a value. All that follows is about these."""
 

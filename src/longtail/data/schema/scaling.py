@@ -8,26 +8,43 @@ from numpy.typing import NDArray
 
 from longtail.data.compiling import kernel
 from longtail.data.intrinsics import FLOATS, count_bits, floats_below
-from longtail.data.schema.columns import Scaling, Schema
+from longtail.data.schema.columns import BINS, Scaling, Schema, VectorScaling
 
 _LIMIT = np.float32(8)  # deviations; one wild value must not blow up a step or a score
+_MOST_CODES = 128  # so few values may be a category's codes, of which no two should share a bin
+_VECTOR_VARIANCE = 32  # at most, over all its numbers; a long one would else drown the other inputs
 
 
 def with_scaling(schema: Schema, sample: NDArray[np.float32]) -> Schema:
     """The schema with its numbers measured on a fair `sample`, which is `[numbers, rows]`."""
-    pairs = zip(schema.numbers, sample, strict=True)
-    fitted = {column.name: _fit(numbers, schema.bins) for column, numbers in pairs}
-    columns = tuple(replace(column, scaling=fitted.get(column.name)) for column in schema.columns)
-    return replace(schema, columns=columns)
+    few = schema.bins if schema.is_legacy or schema.bins < BINS else max(schema.bins, _MOST_CODES)
+    fitted, at = {}, 0
+    for column in schema.numbers:
+        fitted[column.name] = replace(column, scaling=_fit(sample[at], schema.bins, few))
+        at += 1
+    for column in schema.vectors:
+        scaling = _fit_vector(sample[at : at + column.width])
+        fitted[column.name] = replace(column, vector_scaling=scaling)
+        at += column.width
+    return replace(schema, columns=tuple(fitted.get(own.name, own) for own in schema.columns))
 
 
-def _fit(numbers: NDArray[np.float32], bins: int) -> Scaling:
+def _fit_vector(numbers: NDArray[np.float32]) -> VectorScaling:
+    present = np.ma.masked_invalid(numbers.astype(np.float64))
+    deviations = present.std(axis=1).filled(0)
+    deviations[deviations < 1e-30] = deviations.max() if deviations.max() >= 1e-30 else 1
+    deviations *= max(1, len(numbers) / _VECTOR_VARIANCE) ** 0.5
+    return VectorScaling(tuple(present.mean(axis=1).filled(0).tolist()), tuple(deviations.tolist()))
+
+
+def _fit(numbers: NDArray[np.float32], bins: int, few: int) -> Scaling:
+    """Each of so `few` values has a bin of its own."""
     present = numbers[~np.isnan(numbers)].astype(np.float64)
     if not len(present):
         return Scaling(0.0, 1.0, ())
     values, counts = np.unique(present, return_counts=True)
     cuts = np.arange(len(values) - 1 if bins else 0)  # cut k parts values k and k + 1
-    if len(values) > bins > 0:
+    if len(values) > few > 0:
         # The commonest value, often 0, has its own bin and would else swallow most quantiles.
         commonest = counts.argmax()
         counts[commonest] = 0
@@ -46,8 +63,13 @@ class Scaler:
     def __init__(self, schema: Schema) -> None:
         scalings = [column.scaling for column in schema.numbers if column.scaling]
         assert len(scalings) == len(schema.numbers)
-        self._means = np.array([scaling.mean for scaling in scalings], np.float32)
-        self._deviations = np.array([s.deviation for s in scalings], np.float32)
+        vectors = [column.vector_scaling for column in schema.vectors if column.vector_scaling]
+        means = [[own.mean for own in scalings], *(own.means for own in vectors)]
+        deviations = [[own.deviation for own in scalings], *(own.deviations for own in vectors)]
+        self._means, self._deviations = (
+            np.hstack(means, dtype="f4"),
+            np.hstack(deviations, dtype="f4"),
+        )
         self._counts = np.array([len(scaling.edges) for scaling in scalings], np.int64)
         self._edges = np.full((len(scalings), self._counts.max(initial=0) + FLOATS), np.inf, "f4")
         for own, scaling in zip(self._edges, scalings, strict=True):
@@ -58,7 +80,8 @@ class Scaler:
 
     def standardized(self, numbers: NDArray[np.float32]) -> NDArray[np.float32]:
         """A missing number is 0, the mean."""
-        scaled = np.log1p(np.fmax(np.abs(numbers), 0))  # without NaN, which slows numpy's down
+        scaled = np.fmax(np.abs(numbers), 0)  # without NaN, which slows numpy's logarithm down
+        np.log1p(squashed := scaled[: len(self._counts)], out=squashed)  # vectors stay linear
         _standardize(numbers, scaled, self._means, self._deviations)
         return scaled
 
@@ -73,9 +96,9 @@ class Scaler:
 
 
 @kernel
-def _standardize(numbers: Any, logs: Any, means: Any, deviations: Any) -> None:
+def _standardize(numbers: Any, sizes: Any, means: Any, deviations: Any) -> None:
     for column in range(len(numbers)):
-        own, out = numbers[column], logs[column]
+        own, out = numbers[column], sizes[column]
         mean, deviation = means[column], deviations[column]
         for row in range(len(own)):
             scaled = np.divide(np.copysign(out[row], own[row]) - mean, deviation)

@@ -46,6 +46,12 @@ def to_seconds(
     return times, cell_fault(block, name, np.isnan(times) & ~missing, problem)
 
 
+def likelier_format(block: RawRows, name: str) -> str | None:
+    """Day first or month first, if one of them reads more of the cells."""
+    day_first, month_first = (to_seconds(block, name, f)[1].rows.sum() for f in AMBIGUOUS_FORMATS)
+    return None if day_first == month_first else AMBIGUOUS_FORMATS[int(month_first < day_first)]
+
+
 def hours_and_weekdays(seconds: NDArray[np.float64]) -> NDArray[np.int64]:
     """`[2, rows]`. A missing time has hour 24 and weekday 7."""
     missing = np.isnan(seconds)
