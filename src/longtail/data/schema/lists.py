@@ -9,7 +9,7 @@ from longtail.data.formats.arrays import flags
 _BRACKETED = r"(?s)^\s*\[.*\]\s*$"
 # As Python, numpy, Postgres, R and Spark print lists: (1, 2), array([1, 2]), {1,2} and c(1, 2).
 _OPENING, _CLOSING = r"^\s*(?:\w*\(\[?|[\[{])", r"(?:\], \w+=.*\)|\]?\)|[\]}])\s*$"
-WRAPPED = f"(?s){_OPENING}.*{_CLOSING}"
+WRAPPED = r"(?s)^\s*(\w*\(.*\)|\[.*\]|\{.*\})\s*$"  # a range such as (0,10] is not
 _SEPARATORS = ("\x02", "\t", "\n", "|", ";", ",", "^", "->", ">", " ")
 _DOUBTFUL_SEPARATORS = ("/", "#", "&", "+", ":", "~", "_", "-")  # these also occur within an id
 _STUDIED_CELLS, _STUDIED_ITEMS = 2000, 50
