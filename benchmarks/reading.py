@@ -1,6 +1,6 @@
 """Times Criteo-format text on its way to batches, beside pandas with hashing.
 
-    python benchmarks/reading.py [--rows 400000] [--rounds 3] [--no-pandas] [--json]
+    python benchmarks/reading.py [--rows 400000] [--rounds 3] [--no-pandas] [--json-lines] [--json]
 
 pandas hashes the ids and takes logarithms, in two ways: `pandas_chunks` streams the file, and
 `pandas_arrow`, its fastest, has Arrow parse all of it on every core and hashes each distinct id
@@ -8,6 +8,8 @@ once. `longtail` does that job as `predict` does, with roles and scaling known, 
 cell and bins the numbers. `shuffled` is all that `train` does outside its steps: it infers roles,
 measures the scaling, parses, writes the spool and reads one shuffled epoch back. Each is timed in a
 fresh process, after imports and a warm-up. A file ten times as long shows how time and memory grow.
+
+With --json-lines the same rows are JSON lines, and the peer is `read_json`, which only parses them.
 """
 
 import argparse
@@ -43,7 +45,13 @@ def write_log(path: Path, rows: int) -> None:
             for size in np.geomspace(4, len(words), 26):
                 ranks = (size ** rng.random(count)).astype(np.int64) - 1
                 columns.append(words.take(pa.array(ranks, mask=rng.random(count) < 0.1)))
-            pyarrow.csv.write_csv(pa.table(columns, [f"c{i}" for i in range(40)]), file, options)
+            table = pa.table(columns, [f"c{i}" for i in range(40)])
+            if path.suffix == ".tsv":
+                pyarrow.csv.write_csv(table, file, options)
+                continue
+            for row in table.to_pylist():
+                present = {key: value for key, value in row.items() if value is not None}
+                file.write(json.dumps(present).encode() + b"\n")
 
 
 @contextmanager
@@ -71,7 +79,7 @@ def with_longtail(path: Path) -> int:
     from longtail.data.schema.encode import Encoder
     from longtail.data.schema.labels import NamedClasses
 
-    schema = schema_of(path.with_name("0.tsv"))
+    schema = schema_of(path.with_stem("0"))
     encoder = Encoder(schema, Reading(), NamedClasses(schema.label, learning=False))
     windows = (part.rows for part in encoder.read(encoder.fragments([path])))
     return sum(len(batch) for batch in Batcher(schema, None).batches(windows, BATCH))
@@ -101,6 +109,12 @@ def with_pandas_arrow(path: Path) -> int:
     import pandas as pd
 
     return pandas_batches(pd.read_csv(path, **pandas_options("category"), engine="pyarrow"))
+
+
+def with_pandas_json(path: Path) -> int:
+    import pandas as pd
+
+    return len(pd.read_json(path, lines=True))
 
 
 def pandas_options(ids: str) -> dict:
@@ -136,6 +150,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=400_000)
     parser.add_argument("--rounds", type=int, default=3, help="the best of these counts")
     parser.add_argument("--pandas", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--json-lines", action="store_true", help="in place of delimited text")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")
@@ -144,10 +159,14 @@ def main() -> None:
         ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool,
     ):
         sizes = (1000, arguments.rows, 10 * arguments.rows)
-        tiny, short, long = paths = [Path(folder, f"{index}.tsv") for index in range(3)]
+        suffix = "jsonl" if arguments.json_lines else "tsv"
+        tiny, short, long = paths = [Path(folder, f"{index}.{suffix}") for index in range(3)]
         for path, rows in zip(paths, sizes, strict=True):
             pool.submit(write_log, path, rows).result()
-        peers = (with_pandas_chunks, with_pandas_arrow) if arguments.pandas else ()
+        peers = (
+            (with_pandas_json,) if arguments.json_lines else (with_pandas_chunks, with_pandas_arrow)
+        )
+        peers = peers if arguments.pandas else ()
         results = []
         for path, others in ((short, peers), (long, peers[1:])):
             readers = (*others, with_longtail, with_shuffled)

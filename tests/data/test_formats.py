@@ -106,6 +106,7 @@ REFUSED = {
     "a tar archive": tar(),
     "several files: 'a.csv', 'b.csv'": zipped({"a.csv": CSV, "b.csv": CSV}),
     "not JSON lines": json.dumps(ROWS[0], indent=2),
+    "limit of 10,000 columns": lines({"seen": {f"item{n}": 1}} for n in range(50_000)),
     "Vowpal Wabbit": "1 |f 3:0.5\n-1 2.0 'tag|user a b |item c:2\n0 | price:.23 age:4\n",
     "not a whole Arrow file": FORMS["Feather"][:-20],
     "cut short or damaged": FORMS["xz"][:-20],

@@ -45,9 +45,13 @@ class JsonSource:
 
     def __init__(self, file: DataFile, reading: Reading, known: Sequence[str]) -> None:
         self.origin, self._file, self._encoding = str(file), file, reading.encoding
-        keys, searched = file.keys, 0
-        wanted = set(map(names.key, known)) - set(map(names.key, file.constants))
+        keys: dict[str, None] = {}
+        searched = 0
+        wanted = set(map(names.key, known)) - set(map(names.key, [*file.constants, *file.keys]))
         (whole,) = text_ranges(file, reading.encoding, None, None)
+        if not file.keys:  # Where ids are used as keys, parsing would take rows times keys.
+            first, _ = next(whole.chunks(), (b"", 0))
+            check_width(len(set(re.findall(rb'[{,] ?"([^"]{0,200})":', first))), self.origin)
         with closing(self._parsed(whole)) as blocks:
             for block, size in blocks:
                 keys |= dict.fromkeys(block.columns)
@@ -55,6 +59,9 @@ class JsonSource:
                 searched += size
                 if wanted <= set(map(names.key, keys)) if known else searched > _SEARCHED_BYTES:
                     break
+        spelt = set(map(names.key, keys))
+        keys |= {key: None for key in file.keys if names.key(key) not in spelt}
+        file.keys.update(keys)
         # An object that is null in some rows is no column beside its fields.
         objects = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
         self.names = tuple(key for key in keys if known or key not in objects)
@@ -66,19 +73,8 @@ class JsonSource:
     def _blocks(self, columns: Mapping[str, str], text_range: TextRange) -> Iterator[RawRows]:
         for block, _ in self._parsed(text_range):
             absent = pa.nulls(len(block), pa.large_string())
-            # Files that were found together may spell a key differently.
-            found = {names.key(key): cells for key, cells in block.columns.items()}
-            spelt = set(columns.values())
-            cells = {}
-            for name, own in columns.items():
-                if own in block.columns:
-                    cells[name] = block.columns[own]
-                elif any(key != own and names.key(key) == names.key(own) for key in spelt):
-                    cells[name] = absent
-                else:
-                    cells[name] = found.get(names.key(own), absent)
-                if pa.types.is_null(cells[name].type):
-                    cells[name] = absent
+            typed = {key: cells for key, cells in block.columns.items() if cells.type != pa.null()}
+            cells = {name: typed.get(own, absent) for name, own in columns.items()}
             yield replace(block, columns=cells)
 
     def _parsed(self, text_range: TextRange) -> Generator[tuple[RawRows, int]]:

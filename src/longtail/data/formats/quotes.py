@@ -17,8 +17,8 @@ _LINES_WITHOUT_NUMBERS = 10  # fewer could have a row's width by chance
 def swallowed_rows(records: Records, separator: str, width: int) -> Fault:
     """A cell may have line breaks. It is suspect only if its lines would be rows of this table."""
     bad, counts = np.zeros(len(records), np.bool_), {}
-    tall = np.flatnonzero(np.diff(records.lines, append=-1) != 1)
-    if len(tall) and width > 1:
+    if records.has_quotes and width > 1:
+        tall = np.flatnonzero(np.diff(records.lines, append=-1) != 1)
         widths = records.widths[tall]
         owners = np.repeat(tall, widths)
         within = np.arange(len(owners)) - np.repeat(widths.cumsum() - widths, widths)

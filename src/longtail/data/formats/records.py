@@ -21,6 +21,8 @@ class Records:
     text: NDArray[np.uint8]
     bounds: NDArray[np.uint32]  # [cells, 2]: where each starts and ends in the text
     has_commas: bool  # whether a cell may hold one
+    has_quotes: bool
+    has_nuls: bool
     first: NDArray[np.int64]
     widths: NDArray[np.int64]
     filled: NDArray[np.int64]  # the width without empty cells at the end

@@ -65,7 +65,8 @@ def split(text: bytes, separator: str, *, line: int, final: bool) -> tuple[Recor
     if separator == ",":
         between_cells = int(table[1, :count].sum()) - count
         has_commas = has_quotes and _count(data[:used], _COMMA, _COMMA) > between_cells
-    records = Records(out if has_quotes else data, bounds, has_commas, *table[:, :count])
+    marks = has_commas, has_quotes, b"\0" in text
+    records = Records(out if has_quotes else data, bounds, *marks, *table[:, :count])
     return records, used, line
 
 

@@ -93,7 +93,7 @@ class TextSource:
 
 def _with_nul(records: Records) -> Fault:
     rows = np.zeros(len(records), np.bool_)
-    if np.count_nonzero(records.text) < len(records.text):
+    if records.has_nuls:
         nuls = np.flatnonzero(records.text == 0)
         starts = records.bounds[records.first, 0]
         ends = records.bounds[records.first + records.widths - 1, 1]
