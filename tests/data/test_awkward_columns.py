@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from longtail.cli.inspection import inspect
@@ -160,3 +161,15 @@ def test_inspect_shows_all_that_would_stop_training(write):
     problems = inspect(Config(files=[str(path)], label="click"))["problems"]
     causes = "line 101, column 'price'", "line 102: expected 2", "line 103", "is positive"
     assert all(cause in problem for cause, problem in zip(causes, problems, strict=True))
+
+
+def test_offset_zones_and_lists_of_categories_over_row_groups(tmp_path, read):
+    items = pa.array(["a", "b", "c", "a"]).dictionary_encode()
+    columns = {
+        "at": pa.array([0, 3600, 7200, 0], pa.timestamp("s", "+05:30")),
+        "tags": pa.ListArray.from_arrays([0, 1, 2, 3, 4], items),
+        "click": [0, 1, 0, 1],
+    }
+    pq.write_table(pa.table(columns), path := tmp_path / "rows.parquet", row_group_size=2)
+    found = read(path)
+    assert (found["at"], found["tags"]) == ([0, 1, 2, 0], [[fnv(own)] for own in "abca"])

@@ -56,7 +56,12 @@ class ParquetSource:
                     pre_buffer=False,
                     page_checksum_verification=True,
                 )
-                for batch in reader.iter_batches(size, groups, wanted, use_threads=False):
+                # Arrow cannot join row groups in which a list or a struct holds a dictionary.
+                kinds = (own.type for own in reader.schema_arrow if own.type.num_fields)
+                apart = any("dictionary<" in str(kind) for kind in kinds)
+                read = partial(reader.iter_batches, size, columns=wanted, use_threads=False)
+                lots = [[group] for group in groups] if apart else [list(groups)]
+                for batch in (batch for lot in lots for batch in read(lot)):
                     cells = {name: column_at(batch, own) for name, own in stored.items()}
                     places = np.arange(len(batch)) + (before + done + 1)
                     done += len(batch)
