@@ -4,11 +4,14 @@ That release wrote them from made-up rows, with their paths kept relative. `unbr
 it gave without the stop. Users hold runs like these, so never write them again.
 """
 
+import csv
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from longtail.training import Config, Predictor, train
@@ -44,3 +47,14 @@ def test_a_run_moves_to_another_tier_and_resumes_twice(name, place):
     header, *rows = (line.split(",") for line in Path("rows.csv").read_text("utf-8").splitlines())
     columns = dict(zip(header, map(list, zip(*rows, strict=True)), strict=True))
     assert_as_unbroken(name, Predictor(name).predict(columns))
+
+
+def test_a_run_resumes_without_the_partitions_and_struct_fields_that_it_never_had():
+    header, *rows = csv.reader(Path("rows.csv").read_text("utf-8").splitlines())
+    columns = dict(zip(header, map(list, zip(*rows, strict=True)), strict=True))
+    Path("lake/day=1").mkdir(parents=True)
+    nested = columns | {"device": [{"age": n % 3} for n in range(len(rows))]}
+    pq.write_table(pa.table(nested), "lake/day=1/rows.parquet")
+    train(Config.load("ram/config.toml", files=["lake"], out="ram"), resume=True)
+    assert not {"day", "device.age"} & {own.name for own in Predictor("ram").run.schema.columns}
+    assert_as_unbroken("ram", Predictor("ram").predict(columns))

@@ -75,7 +75,9 @@ class Parser:
 
     def __init__(self, given: Input, progress: Progress) -> None:
         self._given, self._progress = given, progress
-        self._files, self._valid_files = find_files(given.files), find_files(given.valid)
+        legacy = given.reading_version == 1
+        self._files = find_files(given.files, legacy)
+        self._valid_files = find_files(given.valid, legacy)
         self._schema = _choose_schema(self._files, given, progress)
         self._labels = type(given.labels)(self._schema.labels[0], learning=True)
         self._encoder = Encoder(self._schema, given.reading, self._labels)

@@ -21,8 +21,11 @@ _JSON = re.compile(r"\.(jsonl?|ndjson)(\.\w+)?$", re.IGNORECASE)
 _RUN_FILES = ("run.json", "config.toml")
 
 
-def find_files(patterns: Sequence[str | Path]) -> list[DataFile]:
-    """The files that `patterns` name, in order, with day_2 before day_10 inside each."""
+def find_files(patterns: Sequence[str | Path], legacy: bool = False) -> list[DataFile]:
+    """The files that `patterns` name, in order, with day_2 before day_10 inside each.
+
+    With `legacy` they are found and read as a run that the first release began must go on.
+    """
     files, tables = [], Tables()
     for pattern in patterns:
         try:
@@ -36,7 +39,11 @@ def find_files(patterns: Sequence[str | Path]) -> list[DataFile]:
             ) from error
         found: dict[str, tuple[list[str], DataFile]] = {}
         for path, listing in sorted(matches.items(), reverse=True):  # a folder after its files
-            found |= _data_files(volume, path, listing, tables)
+            found |= (
+                _plain_files(path, listing)
+                if legacy
+                else _data_files(volume, path, listing, tables)
+            )
         # A shell's glob may name a table's withdrawn files beside its live ones.
         if not found and not any(path.endswith(".parquet") for path in matches):
             raise InputError(f"There is no data file at {pattern}. Check the path.")
@@ -51,6 +58,14 @@ def find_files(patterns: Sequence[str | Path]) -> list[DataFile]:
     }
     keys: dict[str, None] = {}
     return [replace(file, incidental=file.incidental - varied, keys=keys) for file in files]
+
+
+def _plain_files(path: str, listing: Listing) -> dict[str, tuple[list[str], DataFile]]:
+    return {
+        name: (_natural_order(listing[name].origin), replace(listing[name], is_legacy=True))
+        for name in (listing if path in listing else _chosen(path, listing))
+        if "/_" not in name[len(path) :]
+    }
 
 
 def _data_files(

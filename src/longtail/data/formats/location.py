@@ -23,6 +23,7 @@ class DataFile:
     # Shared by files that were found together: the JSON keys that any has shown so far.
     keys: dict[str, None] = field(default_factory=dict)
     unpacked: IO[bytes] | None = None  # a temporary file at `path`, which lasts as long as this
+    is_legacy: bool = False  # whether to give just the rows and columns that the first release did
 
     def __str__(self) -> str:
         return self.origin

@@ -25,7 +25,10 @@ class ParquetSource:
 
     def __init__(self, file: DataFile, known: Sequence[str]) -> None:
         self.origin, self._file = str(file), file
-        self._stored = routes(_footer(self).schema.to_arrow_schema(), self.origin, bool(known))
+        schema = _footer(self).schema.to_arrow_schema()
+        if file.is_legacy:  # a struct was one column, of no use
+            schema = pa.schema([(name, pa.null()) for name in schema.names])
+        self._stored = routes(schema, self.origin, bool(known))
         self.names = tuple(self._stored)
 
     def fragments(self, columns: Mapping[str, str], size: int | None = None) -> list[Fragment]:

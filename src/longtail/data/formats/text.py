@@ -50,8 +50,10 @@ class TextSource:
     ) -> Generator[RawRows]:
         for records, share, totals in self._records(text_range):
             ragged = self._ragged(records)
-            swallowed = swallowed_rows(records, self._dialect.separator, self._width)
-            faults = [swallowed, _with_nul(records), ragged]
+            faults = [ragged]
+            if not self._file.is_legacy:
+                swallowed = swallowed_rows(records, self._dialect.separator, self._width)
+                faults = [swallowed, _with_nul(records), ragged]
             # A ragged row's cells could belong to any column, so they are all left empty.
             cells = TextColumns(records, places, ragged.rows)
             if not marks and (self._reading.decimal or records.has_commas):
