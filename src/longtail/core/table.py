@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Literal, Protocol, runtime_checkable
 
@@ -46,7 +46,7 @@ class Uniform:
 DEFAULT_INIT = Uniform(-0.01, 0.01)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Table:
     """An embedding table of `dim` columns.
 
@@ -67,99 +67,66 @@ class Table:
 
     name: str
     dim: int
-    rows: int | None
-    features: Mapping[str, Pooling]
-    dtype: torch.dtype
-    storage: Storage | None
-    rule: RuleLike | None
-    init: Uniform
-    trainable: bool
-    track_usage: bool
+    _: KW_ONLY
+    rows: int | None = None
+    features: Mapping[str, Pooling] = None  # type: ignore[assignment]
+    dtype: torch.dtype = torch.float32
+    storage: Storage | None = None
+    rule: RuleLike | None = None
+    init: Uniform = DEFAULT_INIT
+    trainable: bool = True
+    track_usage: bool = False
     admit_after: int = 1
 
-    def __init__(
-        self,
-        name: str,
-        dim: int,
-        *,
-        rows: int | None = None,
-        features: Mapping[str, Pooling] | None = None,
-        dtype: torch.dtype = torch.float32,
-        storage: Storage | None = None,
-        rule: RuleLike | None = None,
-        init: Uniform = DEFAULT_INIT,
-        trainable: bool = True,
-        track_usage: bool = False,
-        admit_after: int = 1,
-    ) -> None:
-        def require(holds: bool, setting: str, value: object, wanted: str) -> None:
-            settings.require(holds, f"Table {name!r}", setting, value, wanted)
+    def __post_init__(self) -> None:
+        where = f"Table {self.name!r}"
+        if self.features is None and isinstance(self.name, str):
+            vars(self).update(features={self.name: "sum"})
 
-        require(isinstance(name, str) and name != "", "name", name, "some text")
-        require(is_count(dim) and dim <= MAX_DIM, "dim", dim, f"an integer from 1 to {MAX_DIM:,}")
+        def require(setting: str, holds: bool, wanted: str) -> None:
+            settings.require(holds, where, setting, getattr(self, setting), wanted)
+
+        grows, features, rule = self.rows is None, self.features, self.rule
+        require("name", isinstance(self.name, str) and self.name != "", "some text")
+        is_dim = is_count(self.dim) and self.dim <= MAX_DIM
+        require("dim", is_dim, f"an integer from 1 to {MAX_DIM:,}")
         wanted = "a positive int64, or leave it out for a table that grows"
-        require(rows is None or is_count(rows), "rows", rows, wanted)
-        features = {name: "sum"} if features is None else features
+        require("rows", grows or is_count(self.rows), wanted)
         require(
+            "features",
             isinstance(features, Mapping)
             and len(features) > 0
             and all(isinstance(feature, str) for feature in features),
-            "features",
-            features,
             "a dict from each feature's name to 'sum', 'mean', 'max' or None",
         )
         for feature, pooling in features.items():
-            require(
-                pooling in ("sum", "mean", "max", None),
-                f"the pooling of {feature!r}",
-                pooling,
-                "'sum', 'mean', 'max', or None for a sequence",
-            )
-        require(dtype in WEIGHT_DTYPES, "dtype", dtype, "torch.float32, bfloat16 or float16")
+            is_known = pooling in ("sum", "mean", "max", None)
+            wanted = "'sum', 'mean', 'max', or None for a sequence"
+            settings.require(is_known, where, f"the pooling of {feature!r}", pooling, wanted)
+        require("dtype", self.dtype in WEIGHT_DTYPES, "torch.float32, bfloat16 or float16")
+        wanted = "longtail.SSD(...), longtail.HostMemory(...) or None"
+        require("storage", isinstance(self.storage, Storage | None), wanted)
+        is_rule = rule is None or (isinstance(rule, RuleLike) and not isinstance(rule, type))
+        require("rule", is_rule, "a rule such as longtail.rules.SGD(lr=0.1)")
+        require("init", isinstance(self.init, Uniform), "longtail.Uniform(low, high)")
+        fits = max(-self.init.low, self.init.high) <= torch.finfo(self.dtype).max
+        require("init", fits, f"a range that {self.dtype} can hold")
+        require("trainable", isinstance(self.trainable, bool), "True or False")
         require(
-            isinstance(storage, Storage | None),
-            "storage",
-            storage,
-            "longtail.SSD(...), longtail.HostMemory(...) or None",
-        )
-        require(
-            rule is None or (isinstance(rule, RuleLike) and not isinstance(rule, type)),
-            "rule",
-            rule,
-            "a rule such as longtail.rules.SGD(lr=0.1)",
-        )
-        require(isinstance(init, Uniform), "init", init, "longtail.Uniform(low, high)")
-        require(
-            max(-init.low, init.high) <= torch.finfo(dtype).max,
-            "init",
-            init,
-            f"a range that {dtype} can hold",
-        )
-        require(isinstance(trainable, bool), "trainable", trainable, "True or False")
-        require(
-            track_usage is False or (track_usage is True and rows is None),
             "track_usage",
-            track_usage,
+            self.track_usage is False or (self.track_usage is True and grows),
             "False, or True for a table without `rows`",
         )
         require(
-            is_count(admit_after) and (rows is None or admit_after == 1),
             "admit_after",
-            admit_after,
+            is_count(self.admit_after) and (grows or self.admit_after == 1),
             "1, or a larger integer for a table without `rows`",
         )
         vars(self).update(
-            name=name,
-            dim=int(dim),
-            rows=None if rows is None else int(rows),
+            dim=int(self.dim),
+            rows=None if self.rows is None else int(self.rows),
             features=dict(features),
-            dtype=dtype,
-            storage=storage,
-            rule=rule,
-            init=init,
-            trainable=trainable,
-            track_usage=track_usage,
-            admit_after=int(admit_after),
+            admit_after=int(self.admit_after),
         )
 
     def __hash__(self) -> int:
