@@ -3,8 +3,7 @@
 import json
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,7 +25,10 @@ class Stateful(Protocol):
 
 
 class Member:
-    """One named object. Its keys and paths leave out DDP's and `torch.compile`'s wrappers."""
+    """One named object. Its keys and paths leave out DDP's and `torch.compile`'s wrappers.
+
+    Its `modules` must be `streamed` while its state is taken or restored.
+    """
 
     def __init__(self, name: str, target: Any) -> None:
         self.name, self._target = name, target
@@ -47,25 +49,16 @@ class Member:
         return self.name, tables
 
     def state(self) -> Any:
-        with self._streamed():
-            return self._renamed(self._target.state_dict(), self._unwrapped)
+        return self._renamed(self._target.state_dict(), self._unwrapped)
 
     def restore(self, state: Any) -> None:
         if isinstance(self._target, Optimizer):
             refuse_other_kind(self.name, self._target, state)
-        with self._streamed():
-            if isinstance(self._target, nn.Module) and self._has_wrappers():
-                own = self._target.state_dict()
-                keys = {self._unwrapped(key): key for key in (*_metadata(own), *own)}
-                state = self._renamed(state, lambda key: keys.get(key, key))
-            self._target.load_state_dict(state)
-
-    @contextmanager
-    def _streamed(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in dict.fromkeys(self.modules.values()):
-                stack.enter_context(module.streamed())
-            yield
+        if self._has_wrappers():
+            own = self._target.state_dict()
+            keys = {self._unwrapped(key): key for key in (*_metadata(own), *own)}
+            state = self._renamed(state, lambda key: keys.get(key, key))
+        self._target.load_state_dict(state)
 
     def _has_wrappers(self) -> bool:
         return isinstance(self._target, nn.Module) and any(map(_wrapped, self._target.modules()))

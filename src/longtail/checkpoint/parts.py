@@ -24,10 +24,11 @@ from longtail.core.errors import StorageError
 from longtail.core.layout import RowLayout
 from longtail.core.storage import SSD
 from longtail.core.table import Uniform
-from longtail.embeddings.shards import Disk, LocalShard
+from longtail.embeddings.shards import LocalShard
 from longtail.stores.backing import engine_named
 from longtail.stores.records import from_records
 from longtail.stores.slab import Rows
+from longtail.stores.ssd import SsdStore
 
 CHUNK_BYTES = 32 << 20
 # Rows pass through RocksDB as Python objects, which cost more than a narrow row does.
@@ -46,7 +47,7 @@ class PartWriter:
     def __init__(self, generation: Path, rank: int, link: bool) -> None:
         self._generation, self._rank, self._link = generation, rank, link
         self._numbers = itertools.count()
-        self._snapshots: dict[Disk, str] = {}
+        self._snapshots: dict[SsdStore, str] = {}
         self.databases: dict[str, Sequence[File]] = {}
 
     def write(self, shard: LocalShard) -> Part:
@@ -169,7 +170,7 @@ _Members = list[tuple[SavedTable, Part, LocalShard]]
 
 def _adoptable(manifest: Manifest, tables: Sequence[Transfer]) -> dict[str, _Members]:
     """The databases that hold just what one of this rank's SSD folders should, byte for byte."""
-    matches: dict[tuple[Disk, str], _Members] = defaultdict(list)
+    matches: dict[tuple[SsdStore, str], _Members] = defaultdict(list)
     for table in tables:
         for shard, part in itertools.product(table.shards, table.saved.parts):
             if (

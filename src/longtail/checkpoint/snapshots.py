@@ -17,8 +17,8 @@ from longtail.checkpoint import files, manifest
 from longtail.checkpoint.files import File
 from longtail.core.disk import link_or_copy, sync
 from longtail.core.errors import StorageError
-from longtail.embeddings.shards import Disk
 from longtail.stores.backing import engine_named
+from longtail.stores.ssd import SsdStore
 
 ROW_COUNTS = "longtail-rows.json"
 
@@ -39,7 +39,7 @@ class _Twin(NamedTuple):
     identity: _Identity | None
 
 
-_twins: "weakref.WeakKeyDictionary[Disk, dict[_Identity | None, _Twin]]" = (
+_twins: "weakref.WeakKeyDictionary[SsdStore, dict[_Identity | None, _Twin]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -52,7 +52,7 @@ def _identity(path: Path) -> _Identity | None:
     return _Identity(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def write(disk: Disk, folder: Path, link: bool) -> list[File]:
+def write(disk: SsdStore, folder: Path, link: bool) -> list[File]:
     """Makes `folder`, in a new generation, a copy of the disk's rows."""
     engine, earlier, twins = engine_named(disk.engine), _twins.get(disk, {}), {}
     replaced = _files_replaced(folder.parent)
@@ -102,7 +102,7 @@ def row_counts(folder: Path, listed: Sequence[File]) -> dict[int, int] | None:
 
 
 def adopt(
-    disk: Disk, folder: Path, listed: Sequence[File], counts: dict[int, int], link: bool
+    disk: SsdStore, folder: Path, listed: Sequence[File], counts: dict[int, int], link: bool
 ) -> None:
     """Replaces the disk's rows by those of `folder`, which has been verified."""
     engine, twins = engine_named(disk.engine), {}
@@ -132,7 +132,7 @@ def _files_replaced(generation: Path) -> set[_Identity | None] | None:
     return None
 
 
-def _damaged_live_file(disk: Disk, name: str, is_shared: bool) -> StorageError:
+def _damaged_live_file(disk: SsdStore, name: str, is_shared: bool) -> StorageError:
     earlier = "links to the same file" if is_shared else "is unharmed"
     return StorageError(
         f"Nothing was saved, because the tables' rows are damaged: {name} in {disk.path} does not "

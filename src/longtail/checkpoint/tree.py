@@ -27,11 +27,7 @@ _SEQUENCES: dict[str, type] = {
 _MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {"dict": dict, "counter": Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float)}
-_DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
-}
+_DTYPES = {dtype_name(own): own for own in vars(torch).values() if isinstance(own, torch.dtype)}
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -28,6 +28,7 @@ from longtail.rules.rule import Rule
 from longtail.stores.cached import CachedStore
 from longtail.stores.fixed import FixedStore
 from longtail.stores.growing import GrowingStore
+from longtail.stores.ssd import SsdStore
 from longtail.stores.store import Lookup, Store
 
 _FOUND_ON_DEVICE = ABSENT - 1
@@ -39,18 +40,10 @@ AddSums = Callable[[Tensor, int], None]
 
 def _store_type(table: Table) -> type[Store]:
     if isinstance(table.storage, SSD):
-        from longtail.stores.ssd import SsdStore  # RocksDB is loaded only when it is used.
-
         return SsdStore
     if table.storage is not None:
         return CachedStore
     return GrowingStore if table.rows is None else FixedStore
-
-
-def _close_all(stores: Sequence[Store]) -> None:
-    with contextlib.ExitStack() as stack:
-        for store in stores:
-            stack.callback(store.close)
 
 
 class Operator:
@@ -73,9 +66,9 @@ class Operator:
             members.setdefault((_store_type(table), table.storage), []).append(index)
         self.lock = threading.RLock()
         """Held while slots are in use, since another thread's step may move the rows."""
-        stores: list[Store] = []
+        opened = contextlib.ExitStack()
         # A module that is dropped, or still open at exit, leaves its folders whole too.
-        self.close = weakref.finalize(self, _close_all, stores)
+        self.close = weakref.finalize(self, opened.close)
         with torch.inference_mode(False), torch.device(CPU):
             self.catalog = Catalog(tables, rules, blocks or [Block(t.dim) for t in tables], device)
             for index, table in enumerate(tables):
@@ -83,9 +76,10 @@ class Operator:
             self.kernels = kernels_for(self.catalog)
             self.router = Router(self.catalog)
             try:
-                stores.extend(
-                    kind(self.catalog, self.kernels, own) for (kind, _), own in members.items()
-                )
+                stores = [
+                    opened.enter_context(contextlib.closing(kind(self.catalog, self.kernels, own)))
+                    for (kind, _), own in members.items()
+                ]
             except BaseException:
                 self.close()
                 raise

@@ -1,9 +1,6 @@
 """One block of a table, as those who read and write whole rows see it: by the table's own ids."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Protocol, runtime_checkable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,13 +8,13 @@ from torch import Tensor
 from longtail.core import counts
 from longtail.core.block import part_of
 from longtail.core.layout import LAST_STEP, USES, WEIGHT, RowLayout
-from longtail.core.storage import SsdEngine
 from longtail.core.table import Table, Uniform
 from longtail.embeddings.operator import Operator
 from longtail.kernels.memory import CPU
 from longtail.rules.rule import Rule
 from longtail.stores.cached import CachedStore
 from longtail.stores.slab import Rows
+from longtail.stores.ssd import SsdStore
 from longtail.stores.store import TableStats
 
 ROWS_AT_ONCE = 1 << 16
@@ -32,29 +29,6 @@ def in_sorted_pieces(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
     ids = joined(pieces)
     ids.numpy().sort()
     return (ids[start : start + ROWS_AT_ONCE] for start in range(0, len(ids), ROWS_AT_ONCE))
-
-
-@runtime_checkable
-class Disk(Protocol):
-    """What checkpoints need of `SsdStore`."""
-
-    holds_whole_rows: bool
-    prefixes: dict[int, int]
-
-    @property
-    def engine(self) -> SsdEngine: ...
-
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def stored_rows(self) -> dict[int, int]: ...
-
-    def snapshot(self) -> AbstractContextManager[list[Path]]: ...
-
-    def replace_rows(
-        self, fill: Callable[[Path], None], stored_rows: Mapping[int, int]
-    ) -> None: ...
 
 
 class LocalShard:
@@ -93,10 +67,10 @@ class LocalShard:
         return int(self._catalog.steps[self._index])
 
     @property
-    def disk(self) -> Disk | None:
+    def disk(self) -> SsdStore | None:
         """The folder that holds this block's whole rows, if one does."""
-        store: object = self._store
-        return store if isinstance(store, Disk) and store.holds_whole_rows else None
+        store = self._store
+        return store if isinstance(store, SsdStore) and store.holds_whole_rows else None
 
     @property
     def disk_prefix(self) -> int:

@@ -11,11 +11,10 @@ from longtail.core.errors import InputError
 from longtail.core.layout import WEIGHT
 from longtail.core.table import Uniform
 from longtail.embeddings.operator import Operator
+from longtail.embeddings.shards import ROWS_AT_ONCE, LocalShard
 from longtail.kernels import generator
 from longtail.kernels.catalog import MAX_SLOTS
 from longtail.kernels.memory import CPU
-
-_ROWS_AT_ONCE = 1 << 16
 
 
 def keys_of(operator: Operator, table: int, prefix: str) -> dict[str, str]:
@@ -74,7 +73,7 @@ def restore(operator: Operator, state: Mapping[str, Tensor], prefix: str) -> Non
             _check(operator, index, tables[index], has_ids)
     with operator.lock:
         for index, entries in tables.items():
-            _load(operator, index, entries)
+            _load(LocalShard(operator, index, operator.tables[index]), entries)
 
 
 def _refuse_cached_tables(operator: Operator) -> None:
@@ -122,27 +121,18 @@ def _check(operator: Operator, index: int, entries: Mapping[str, Tensor], has_id
         Uniform(*entries["init"].tolist())
 
 
-def _load(operator: Operator, index: int, entries: Mapping[str, Tensor]) -> None:
-    catalog, store = operator.catalog, operator.store_of[index]
-    seed, init = catalog.origins[index]
+def _load(shard: LocalShard, entries: Mapping[str, Tensor]) -> None:
+    (seed, init), grows = shard.origin, shard.table.rows is None
     if "generator" in entries:
         seed = int(entries["generator"][1])
     if "init" in entries:
         init = Uniform(*entries["init"].tolist())
-    catalog.set_origin(index, seed, init)
-    catalog.publish()
-    catalog.steps[index] = entries.get("step", 0)
-    if "ids" in entries:
-        store.reset(index)
-    names = [field.name for field in catalog.signatures[index].layout.fields]
+    shard.restart(seed, init, int(entries.get("step", 0)), keeps_rows=not grows)
+    names = [field.name for field in shard.layout.fields if field.name in entries]
     count = len(entries[WEIGHT])
-    for start in range(0, count, _ROWS_AT_ONCE):
-        span = slice(start, min(start + _ROWS_AT_ONCE, count))
-        ids = (
-            entries["ids"][span]
-            if "ids" in entries
-            else torch.arange(span.start, span.stop, device=CPU)
-        )
+    for start in range(0, count, ROWS_AT_ONCE):
+        stop = min(start + ROWS_AT_ONCE, count)
+        ids = entries["ids"][start:stop] if grows else torch.arange(start, stop, device=CPU)
         # The state may alias the table, and torch refuses to copy a tensor onto itself by index.
-        rows = {name: entries[name][span].clone() for name in names if name in entries}
-        store.write(index, ids, counts.storable(rows))
+        rows = {name: entries[name][start:stop].clone() for name in names}
+        shard.write(ids, counts.storable(rows))

@@ -17,7 +17,6 @@ from longtail.kernels.memory import CPU, Buffer
 from longtail.stores.footprint import CELL_BYTES, index_bits
 from longtail.stores.io_threads import IoThreads
 from longtail.stores.mover import Mover
-from longtail.stores.records import from_records
 from longtail.stores.segments import draw_admission, number_rows, segment_of
 from longtail.stores.slab import Slab
 
@@ -193,13 +192,6 @@ class Cache:
                 self._notes[slots] &= ~books.DIRTY
             self._threads.wait(writes_left=1)
         self._threads.wait(writes_left=0)
-
-    def scan(
-        self, table: int, rows_at_once: int, ascending: bool
-    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        self.flush()
-        for ids, records in self.mover.scan(table, rows_at_once, ascending):
-            yield torch.from_numpy(ids), from_records(self.layout, records)
 
     def remove(self, table: int, ids: np.ndarray) -> None:
         """Forgets some learnt rows of a table. The other rows stay in the cache."""

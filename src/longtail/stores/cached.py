@@ -22,6 +22,7 @@ from longtail.stores.footprint import cache_bytes
 from longtail.stores.host import HostBacking
 from longtail.stores.io_threads import IoThreads
 from longtail.stores.mover import Share
+from longtail.stores.records import from_records
 from longtail.stores.segments import (
     chosen_among,
     number_rows,
@@ -37,8 +38,6 @@ _MOST_HINTS = 4
 
 
 class CachedStore(Store):
-    resolves_on_host = True
-
     def __init__(self, catalog: Catalog, kernels: Kernels, tables: Sequence[int]) -> None:
         super().__init__(catalog, kernels, tables)
         storage = catalog.tables[tables[0]].storage
@@ -129,7 +128,10 @@ class CachedStore(Store):
     def scan(
         self, table: int, rows_at_once: int, ascending: bool = False
     ) -> Iterator[tuple[Tensor, Rows]]:
-        return self.cache_of[table].scan(table, rows_at_once, ascending)
+        cache = self.cache_of[table]
+        cache.flush()
+        for ids, records in cache.mover.scan(table, rows_at_once, ascending):
+            yield torch.from_numpy(ids), from_records(cache.layout, records)
 
     def remove(self, table: int, ids: Tensor) -> None:
         self.before_change()

@@ -6,8 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from longtail.core.errors import CapacityError
-from longtail.core.layout import RowLayout
+from longtail.core.layout import WEIGHT, RowLayout
 from longtail.kernels.catalog import MAX_SLOTS, Catalog
+from longtail.kernels.cpu.creation import first_values
 from longtail.kernels.interface import Kernels
 from longtail.kernels.memory import CPU
 from longtail.stores.footprint import growing_bytes
@@ -23,8 +24,6 @@ _ROWS_MOVED = 1 << 16
 
 
 class GrowingStore(Store):
-    resolves_on_host = True
-
     def __init__(self, catalog: Catalog, kernels: Kernels, tables: Sequence[int]) -> None:
         super().__init__(catalog, kernels, tables)
         self._indexes = IdIndexes(len(catalog.tables), tables)
@@ -64,8 +63,10 @@ class GrowingStore(Store):
         slots = self._indexes.slots_of(table, ids)
         rows = self._slabs[table].read(slots.clamp(min=0))
         absent = (slots < 0).nonzero()[:, 0]
-        for name, first in self.first_rows(table, ids[absent]).items():
-            rows[name][absent] = first
+        for values in rows.values():
+            values[absent] = 0
+        first = first_values(self.catalog, table, ids[absent])
+        rows[WEIGHT][absent] = first.to(self.catalog.device)
         return rows
 
     def write(self, table: int, ids: Tensor, rows: Rows) -> None:
@@ -118,7 +119,7 @@ class GrowingStore(Store):
         wanted = dict(zip(tables[full].tolist(), needed[full].tolist(), strict=True))
         for table, rows in wanted.items():
             self._make_room(table, rows)
-        self._indexes.reserve_all(wanted)
+        self._indexes.reserve(wanted)
         self.kernels.create_rows(claim.new_rows, claim.ids)
         self._indexes.insert(claim)
 

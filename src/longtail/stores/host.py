@@ -78,7 +78,7 @@ class HostBacking(Backing):
         return int(self._indexes.rows[prefix])
 
     def _reserve(self, prefix: int, rows: int) -> None:
-        self._indexes.reserve(prefix, rows)
+        self._indexes.reserve({prefix: rows})
         for buffers in (self._records, self._ids):
             old = buffers[prefix]
             if rows > len(old.tensor):

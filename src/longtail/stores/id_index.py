@@ -49,7 +49,8 @@ class IdIndexes:
     def find(self, segments: np.ndarray) -> None:
         count = threads.thread_count(int(segments["count"].sum()) * _COST_OF_A_PROBE)
         spans = spans_for(len(segments), count)
-        self._run(index.find, count, len(segments) * spans, spans, segments=segments)
+        tasks = len(segments) * spans
+        self._run(index.find, count, tasks, spans=spans, segments=segments.ctypes.data)
 
     def slots_of(self, table: int, ids: Tensor) -> Tensor:
         """`ids` is contiguous int64, on the host."""
@@ -64,7 +65,8 @@ class IdIndexes:
         bounds = segments["table"].searchsorted(np.arange(tables + 1))
         claims["first_segment"], claims["end_segment"] = bounds[:-1], bounds[1:]
         count = threads.thread_count(int(segments["count"].sum()))
-        self._run(index.count_absent, count, tables, segments=segments, claims=claims)
+        addresses = {"segments": segments.ctypes.data, "claims": claims.ctypes.data}
+        self._run(index.count_absent, count, tables, **addresses)
         absent = claims["absent"]
         if not (total := int(absent.sum())):
             return None
@@ -79,18 +81,17 @@ class IdIndexes:
         new_rows["position"] = absent.cumsum() - absent
         ids = torch.empty(total, dtype=torch.int64, device=CPU)
         count = threads.thread_count(total * _COST_OF_A_PROBE)
-        self._run(index.number_absent, count, tables, 1, segments, claims, Claim(new_rows, ids))
+        addresses |= {"new_rows": new_rows.ctypes.data, "new_ids": ids.data_ptr()}
+        self._run(index.number_absent, count, tables, **addresses)
         return Claim(new_rows[absent > 0], ids)
 
     def insert(self, claim: Claim) -> None:
         """Each index must have `room`."""
         count = threads.thread_count(int(claim.new_rows["count"].sum()) * _COST_OF_A_PROBE)
-        self._run(index.insert, count, len(claim.new_rows), claim=claim)
+        addresses = {"new_rows": claim.new_rows.ctypes.data, "new_ids": claim.ids.data_ptr()}
+        self._run(index.insert, count, len(claim.new_rows), **addresses)
 
-    def reserve(self, table: int, rows: int) -> None:
-        self.reserve_all({table: rows})
-
-    def reserve_all(self, rows: Mapping[int, int]) -> None:
+    def reserve(self, rows: Mapping[int, int]) -> None:
         """Makes `room` for so many rows in each of these tables. No signal may interrupt it."""
         bits = {table: index_bits(count) for table, count in rows.items()}
         self._resize({at: own for at, own in bits.items() if own > self._indexes["bits"][at]})
@@ -138,24 +139,6 @@ class IdIndexes:
         self._indexes["cells"][table], self._indexes["bits"][table] = cells.data_ptr(), bits
         self.room[table] = (5 << bits) // 8 - 1
 
-    def _run(
-        self,
-        worker: Any,
-        thread_count: int,
-        tasks: int,
-        spans: int = 1,
-        segments: np.ndarray | None = None,
-        claims: np.ndarray | None = None,
-        claim: Claim | None = None,
-    ) -> None:
-        job = threads.Job(
-            index.JOB,
-            task_count=tasks,
-            spans=spans,
-            indexes=self._indexes.ctypes.data,
-            segments=0 if segments is None else segments.ctypes.data,
-            claims=0 if claims is None else claims.ctypes.data,
-            new_rows=claim.new_rows.ctypes.data if claim else 0,
-            new_ids=claim.ids.data_ptr() if claim else 0,
-        )
+    def _run(self, worker: Any, thread_count: int, tasks: int, **fields: int) -> None:
+        job = threads.Job(index.JOB, task_count=tasks, indexes=self._indexes.ctypes.data, **fields)
         threads.run(compiled(worker), job, thread_count if self._threaded else 1)

@@ -16,7 +16,7 @@ from longtail.kernels.cpu.cores import quota
 from longtail.kernels.cpu.creation import first_values
 from longtail.stores.backing import Backing, Pieces
 from longtail.stores.io_threads import IoThreads, Request
-from longtail.stores.outbox import Departure, Outbox, take_back
+from longtail.stores.outbox import Departure, take_back
 from longtail.stores.records import RowBuffer, from_records, to_records
 from longtail.stores.slab import Slab
 
@@ -57,7 +57,8 @@ class Mover:
         self._catalog, self._slab, self._threads = catalog, slab, threads
         self._width = slab.layout.record_offsets[-1]
         self._planes = RowBuffer.of_planes(slab.layout, slab.planes) if slab.ids.is_cpu else None
-        self._outbox = Outbox()
+        self._outbox: deque[tuple[Departure, Request[None]]] = deque()
+        """Oldest first, each with its write."""
         self._cores = min(os.cpu_count() or 1, quota())
         self._is_warm = False
         """Whether the last load found nearly all its rows in memory, as the next probably will."""
@@ -74,11 +75,14 @@ class Mover:
 
     def exchange(self, departures: np.ndarray, arrivals: np.ndarray) -> None:
         """Copies rows out of their slots now, and starts writing them and reading the others."""
+        while self._outbox and self._outbox[0][1].is_done:
+            self._outbox.popleft()
         leaving = self._departure(departures) if len(departures) else None
         if len(arrivals):
             self.loads.append(self._load(arrivals))
         if leaving is not None:
-            self._outbox.add(leaving, self._threads.write(functools.partial(self._store, leaving)))
+            write = self._threads.write(functools.partial(self._store, leaving))
+            self._outbox.append((leaving, write))
 
     def await_load(self) -> None:
         for read in self.loads[0].reads:
@@ -109,7 +113,7 @@ class Mover:
 
     def _load(self, moves: np.ndarray) -> Fetch:
         (backing, prefixes, _, _), *others = self.shares
-        unwritten, is_ready = self._outbox.unwritten(), np.zeros(len(moves), bool)
+        unwritten, is_ready = [own for own, _ in self._outbox], np.zeros(len(moves), bool)
         if self._planes is not None and not others:
             # On a CPU, a background thread would take a core from torch's, and the rest of them
             # would wait for it. So what needs no disk is done here, by all of them.

@@ -4,7 +4,6 @@ A read never waits for a write. It takes such rows from here instead, over whate
 """
 
 import secrets
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ import numpy as np
 
 from longtail.kernels.cpu import moving
 from longtail.kernels.cpu.compiling import compiled
-from longtail.stores.io_threads import Request
 from longtail.stores.records import RowBuffer
 
 _SALT = secrets.randbits(62)
@@ -22,24 +20,6 @@ class Departure(NamedTuple):
     moves: np.ndarray
     records: Callable[[], np.ndarray]
     """It waits for the copy from a GPU."""
-
-
-class Outbox:
-    def __init__(self) -> None:
-        self._writes: deque[tuple[Departure, Request[None]]] = deque()
-
-    def add(self, departure: Departure, write: Request[None]) -> None:
-        self._forget_written()
-        self._writes.append((departure, write))
-
-    def unwritten(self) -> list[Departure]:
-        """Oldest first."""
-        self._forget_written()
-        return [departure for departure, _ in self._writes]
-
-    def _forget_written(self) -> None:
-        while self._writes and self._writes[0][1].is_done:
-            self._writes.popleft()
 
 
 def take_back(departures: Sequence[Departure], arrivals: np.ndarray, into: RowBuffer) -> np.ndarray:

@@ -20,13 +20,8 @@ _ROWS_AT_ONCE = 1 << 14
 
 
 class SsdStore(CachedStore):
-    @property
-    def engine(self) -> SsdEngine:
-        return self._folder.engine
-
-    @property
-    def path(self) -> Path:
-        return self._folder.path
+    engine: SsdEngine
+    path: Path
 
     @property
     def stored_rows(self) -> dict[int, int]:
@@ -95,6 +90,7 @@ class SsdStore(CachedStore):
         ordered = sorted(self.tables, key=lambda at: (catalog.tables[at].name, catalog.blocks[at]))
         self.prefixes = {table: prefix for prefix, table in enumerate(ordered)}
         self._folder = Folder(ssd, [describe(catalog, table) for table in ordered])
+        self.engine, self.path = self._folder.engine, self._folder.path
         with contextlib.ExitStack() as resources:
             resources.callback(self._folder.release)
             if is_new := self._folder.progress is None:

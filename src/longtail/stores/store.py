@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from longtail.core.layout import WEIGHT, RowLayout
+from longtail.core.layout import RowLayout
 from longtail.kernels.catalog import Catalog
-from longtail.kernels.cpu.creation import first_values
 from longtail.kernels.interface import KernelBatch, Kernels
 from longtail.stores.slab import Rows
 
@@ -56,7 +54,7 @@ class Lookup:
 
 
 class Store(ABC):
-    resolves_on_host: bool
+    resolves_on_host = True
     """Whether `find` reads `Lookup.host` and writes its slots, instead of the device's."""
     is_half_loaded = False
     """Its rows are from two different states, so they must not outlive it as if they were whole."""
@@ -114,11 +112,3 @@ class Store(ABC):
 
     def close(self) -> None:
         return None
-
-    def first_rows(self, table: int, ids: Tensor) -> dict[str, Tensor]:
-        layout, device = self.catalog.signatures[table].layout, self.catalog.device
-        state = {
-            field.name: torch.zeros(layout.shape(field, len(ids)), dtype=field.dtype, device=device)
-            for field in layout.fields[1:]
-        }
-        return {WEIGHT: first_values(self.catalog, table, ids).to(device), **state}

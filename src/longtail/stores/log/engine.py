@@ -74,6 +74,7 @@ class Log(DiskEngine):
     DATA_SUFFIX: ClassVar[str] = listing.SUFFIX
     # Read-ahead keeps the disk busy, so these only share out the system's work.
     readers = 4
+    sequence = 0
 
     def __init__(self, folder: Path, widths: Widths, create: bool) -> None:
         self._folder, self._widths = folder, widths
@@ -86,17 +87,13 @@ class Log(DiskEngine):
         self._unsynced: set[int] = set()
         self._steps: deque[_Step] = deque()
         self._usages = self._index.usages[:0]
-        self._sequence, self._last_number = 0, 0
+        self._last_number = 0
         self._listed_sequence: int | None = None
         with _explained(folder):
             if create:
                 folder.mkdir()
             else:
                 self._reopen()
-
-    @property
-    def sequence(self) -> int:
-        return self._sequence
 
     def get(self, prefixes: np.ndarray, ids: np.ndarray, into: RowBuffer) -> np.ndarray:
         return self._get(prefixes, ids, into, may_wait=True)
@@ -113,14 +110,14 @@ class Log(DiskEngine):
     def remove(self, prefix: int, ids: np.ndarray) -> None:
         with self._lock:
             self._index.erase(prefix, ids)
-        self._sequence += len(ids)
+        self.sequence += len(ids)
         with _explained(self._folder):
             self._clean(math.inf)
 
     def clear(self, prefix: int) -> None:
         with self._lock:
             self._index.clear(prefix)
-        self._sequence += 1
+        self.sequence += 1
         with _explained(self._folder):
             self._clean(0)  # The other prefixes are often cleared next.
 
@@ -143,7 +140,7 @@ class Log(DiskEngine):
         return self._index.bytes_of(prefix)
 
     def flush(self) -> None:
-        if self._listed_sequence == self._sequence:
+        if self._listed_sequence == self.sequence:
             return
         with _explained(self._folder):
             for head in list(self._open_handles):
@@ -152,8 +149,8 @@ class Log(DiskEngine):
             for handle in self._unsynced:
                 os.fsync(self._segments[handle].descriptor)
             self._unsynced.clear()
-            listing.write(self._folder, self._sequence, self._segments.values())
-        self._listed_sequence = self._sequence
+            listing.write(self._folder, self.sequence, self._segments.values())
+        self._listed_sequence = self.sequence
 
     @contextlib.contextmanager
     def snapshot(self, staging: Path) -> Iterator[list[Path]]:
@@ -196,8 +193,8 @@ class Log(DiskEngine):
 
     def _reopen(self) -> None:
         """Builds the index from the segments' keys. No row is read."""
-        self._sequence, opening = listing.read(self._folder)
-        self._listed_sequence, segments = self._sequence, list(opening)
+        self.sequence, opening = listing.read(self._folder)
+        self._listed_sequence, segments = self.sequence, list(opening)
         numbers = (path.stem for path in self._folder.glob(f"*{listing.SUFFIX}"))
         self._last_number = max(map(int, filter(str.isdecimal, numbers)), default=0)
         # Counted first, so that no hash table has to grow.
@@ -243,7 +240,7 @@ class Log(DiskEngine):
             with self._lock:
                 self._index.assign(prefixes[span], ids[span], places)
             self._usages["rows"][handle] = segment.rows
-            self._sequence += len(places)
+            self.sequence += len(places)
             if segment.rows == segment.capacity:
                 self._seal(head)
             start = span.stop
