@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longtail.core.block import Block
 from longtail.core.errors import InputError, PeerError
 from longtail.core.ids import as_ids
 from longtail.core.table import Table
@@ -21,7 +22,7 @@ from longtail.distributed.communicator import Communicator, Scratch
 from longtail.distributed.dispatch import Dispatch, Dispatcher
 from longtail.distributed.host import ShardHost
 from longtail.distributed.links import Links, Shards
-from longtail.distributed.placement import Storages, local_table
+from longtail.distributed.placement import local_tables
 from longtail.distributed.replicas import Replicas
 from longtail.distributed.row_sums import RowSums
 from longtail.embeddings.engine import refuse_state_behind_a_cache
@@ -79,7 +80,7 @@ class ShardedEngine:
         self._dtype, self._shards = exchange_dtype, Shards.of(tables, plan, comm.rank)
         named = {table.name: table for table in tables}
         rule_of = dict(zip(named, rules, strict=True))
-        ssd_engine = plan.topology.ssd_engine
+        tables_of = functools.partial(local_tables, named, rule_of, ssd, plan.topology.ssd_engine)
         self._host: ShardHost | None = None
         self._replicas: Replicas | None = None
         self.local_shards: list[LocalShard] = []
@@ -88,12 +89,15 @@ class ShardedEngine:
             self.pending = PendingGradients(comm.device, any(rules))
         try:
             if shards := self._shards.by_rank[comm.rank]:
-                storages = Storages(shards, named, rule_of, ssd, f"rank-{comm.rank}", ssd_engine)
-                self._host = ShardHost(shards, named, rule_of, storages, seed, comm)
-                self._hold(self._host.operator, named, is_primary=True)
+                own = tables_of(shards, f"rank-{comm.rank}")
+                blocks = [
+                    Block(named[s.table].dim, s.first_column, s.part, s.parts) for s in shards
+                ]
+                operator = Operator(own, [rule_of[t.name] for t in own], seed, comm.device, blocks)
+                self._host = ShardHost(operator, shards, comm, len(tables))
+                self._hold(operator, named, is_primary=True)
             if shards := self._shards.replicas:
-                storages = Storages(shards, named, rule_of, ssd, f"replica-{comm.rank}", ssd_engine)
-                own = [local_table(named[shard.table], shard, storages)[0] for shard in shards]
+                own = tables_of(shards, f"replica-{comm.rank}")
                 self._replicas = Replicas(own, [rule_of[table.name] for table in own], seed, comm)
                 self._hold(self._replicas.operator, named, is_primary=comm.rank == 0)
         except BaseException:

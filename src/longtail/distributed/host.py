@@ -1,7 +1,7 @@
 """The shards that one rank holds, which serve the batches of all ranks in one lookup."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,11 +11,9 @@ from longtail.core.table import Table
 from longtail.distributed.communicator import Communicator, Scratch
 from longtail.distributed.dispatch import Dispatch
 from longtail.distributed.links import Links
-from longtail.distributed.placement import Storages, local_table
 from longtail.embeddings.operator import Operator
 from longtail.kernels.routing import SEQUENCE, SUM, Outputs, Routing
 from longtail.planner import Shard
-from longtail.rules import Rule
 from longtail.stores.store import Lookup
 
 _SHAPES_REMEMBERED = 16
@@ -25,20 +23,11 @@ class ShardHost:
     """A lookup has a route for each link and sender, so ids are used as they arrive."""
 
     def __init__(
-        self,
-        shards: Sequence[Shard],
-        tables: Mapping[str, Table],
-        rules: Mapping[str, Rule | None],
-        storages: Storages,
-        seed: int,
-        comm: Communicator,
+        self, operator: Operator, shards: Sequence[Shard], comm: Communicator, table_count: int
     ) -> None:
-        own, blocks = zip(
-            *(local_table(tables[shard.table], shard, storages) for shard in shards), strict=True
-        )
-        self.operator = Operator(own, [rules[s.table] for s in shards], seed, comm.device, blocks)
-        self._routing = functools.lru_cache(_SHAPES_REMEMBERED + len(tables))(
-            functools.partial(_routing, own, shards, comm)
+        self.operator = operator
+        self._routing = functools.lru_cache(_SHAPES_REMEMBERED + table_count)(
+            functools.partial(_routing, operator.tables, shards, comm)
         )
 
     def resolve(self, dispatch: Dispatch, weights: Tensor | None) -> Lookup:

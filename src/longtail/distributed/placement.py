@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from longtail.core.block import Block
 from longtail.core.errors import CapacityError, InputError, StorageError
 from longtail.core.storage import SSD, HostMemory, SsdEngine, Storage
 from longtail.core.table import Table
@@ -62,59 +61,55 @@ def plan_for(tables: Sequence[Table], rule: Rule | None, topology: Topology) -> 
     )
 
 
-@dataclasses.dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True)
 class _OwnHostMemory(HostMemory):
     """Unlike `HostMemory`s, two of one size do not share a cache."""
 
     number: int
 
-    def __init__(self, cache: int, number: int) -> None:
-        vars(self).update(cache=cache, number=number)
 
-
-class Storages:
-    """Where one rank keeps each of its shards. A table's own `storage` comes before the plan.
+def local_tables(
+    tables: Mapping[str, Table],
+    rules: Mapping[str, Rule | None],
+    ssd: str | os.PathLike[str] | None,
+    engine: SsdEngine,
+    shards: Sequence[Shard],
+    folder: str,
+) -> list[Table]:
+    """The table that a rank builds for each shard. A table's own `storage` comes before the plan.
 
     A store would divide one cache among rows of different layouts evenly, whatever the plan
     gave each. So only shards of one layout pool their caches.
     """
+    pools = {
+        shard: (shard.tier, shard.columns, signature_of(table, rules[table.name]).layout.fields)
+        for shard in shards
+        if shard.tier != "device" and (table := tables[shard.table]).storage is None
+    }
+    caches: Counter[object] = Counter()
+    for shard, pool in pools.items():
+        caches[pool] += shard.cache_bytes
 
-    def __init__(
-        self,
-        shards: Sequence[Shard],
-        tables: Mapping[str, Table],
-        rules: Mapping[str, Rule | None],
-        ssd: str | os.PathLike[str] | None,
-        name: str,
-        engine: SsdEngine,
-    ) -> None:
-        self._ssd, self._name, self._engine = ssd, name, engine
-        self._pools = {
-            shard: (shard.tier, shard.columns, signature_of(table, rules[table.name]).layout.fields)
-            for shard in shards
-            if shard.tier != "device" and (table := tables[shard.table]).storage is None
-        }
-        self._caches: Counter[object] = Counter()
-        for shard, pool in self._pools.items():
-            self._caches[pool] += shard.cache_bytes
-
-    def of(self, table: Table, shard: Shard) -> Storage | None:
-        if isinstance(given := table.storage, SSD):
-            return SSD(**{**vars(given), "path": given.path / self._name})
-        if shard not in self._pools:
+    def storage_of(shard: Shard) -> Storage | None:
+        if isinstance(given := tables[shard.table].storage, SSD):
+            return dataclasses.replace(given, path=given.path / folder)
+        if shard not in pools:
             return given
-        pool = self._pools[shard]
-        cache, number = self._caches[pool], list(self._caches).index(pool)
+        cache, number = caches[pools[shard]], list(caches).index(pools[shard])
         if shard.tier == "host":
             return _OwnHostMemory(cache, number)
-        if self._ssd is None:
+        if ssd is None:
             raise InputError(
-                f"The plan keeps table {table.name!r} on SSD; name a folder with "
+                f"The plan keeps table {shard.table!r} on SSD; name a folder with "
                 "ShardedEmbeddings(..., ssd=folder), or give the table a storage."
             )
-        return SSD(
-            Path(self._ssd, f"{self._name}-layout-{number}"), cache=cache, engine=self._engine
-        )
+        return SSD(Path(ssd, f"{folder}-layout-{number}"), cache=cache, engine=engine)
+
+    def local(table: Table, shard: Shard) -> Table:
+        rows = table.rows and max(1, shard.rows)
+        return dataclasses.replace(table, dim=shard.columns, rows=rows, storage=storage_of(shard))
+
+    return [local(tables[shard.table], shard) for shard in shards]
 
 
 @contextlib.contextmanager
@@ -129,9 +124,3 @@ def explaining_folders(ssd: str | os.PathLike[str] | None) -> Iterator[None]:
             f"{error} The plan's own folders have no SSD: in place of fresh=True, delete them from "
             f"{os.fspath(ssd)} on every host."
         ) from error
-
-
-def local_table(table: Table, shard: Shard, storages: Storages) -> tuple[Table, Block]:
-    rows, storage = table.rows and max(1, shard.rows), storages.of(table, shard)
-    local = dataclasses.replace(table, dim=shard.columns, rows=rows, storage=storage)
-    return local, Block(table.dim, shard.first_column, shard.part, shard.parts)

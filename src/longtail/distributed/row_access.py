@@ -10,7 +10,7 @@ from torch import Tensor
 from longtail.core.errors import PeerError
 from longtail.core.table import Table
 from longtail.distributed.engine import ShardedEngine
-from longtail.embeddings.shards import in_sorted_pieces, joined
+from longtail.embeddings.shards import LocalShard, in_sorted_pieces, joined
 from longtail.kernels.catalog import signature_of
 from longtail.stores.store import CacheStats, TableStats
 
@@ -20,19 +20,7 @@ def read(engine: ShardedEngine, table: Table, ids: Tensor) -> dict[str, Tensor]:
     own = [shard for shard in engine.local_shards if shard.table is table and shard.is_primary]
     asked = _from_all(engine, table, ids.cpu().clone())
     with comm.together("read_rows"):
-        answers = []
-        for wanted in asked:
-            places = [(shard, shard.owns(wanted).nonzero()[:, 0]) for shard in own]
-            answers.append(
-                [
-                    (
-                        at,
-                        shard.first_column,
-                        {k: v.cpu() for k, v in shard.read(wanted[at]).items()},
-                    )
-                    for shard, at in places
-                ]
-            )
+        answers = [[_answer(shard, wanted) for shard in own] for wanted in asked]
     layout = signature_of(table, engine.rules[engine.tables.index(table)]).layout
     rows = {
         f.name: torch.empty(layout.shape(f, len(ids)), dtype=f.dtype, device="cpu")
@@ -85,6 +73,12 @@ def stats(engine: ShardedEngine) -> dict[str, TableStats]:
             table.rows or sum(counts), sum(sizes), CacheStats(*sums) if sums else None
         )
     return result
+
+
+def _answer(shard: LocalShard, ids: Tensor) -> tuple[Tensor, int, dict[str, Tensor]]:
+    """Which of `ids` the shard holds, its first column, and those rows."""
+    at = shard.owns(ids).nonzero()[:, 0]
+    return at, shard.first_column, {name: own.cpu() for name, own in shard.read(ids[at]).items()}
 
 
 def _from_all(engine: ShardedEngine, table: Table, ids: Tensor) -> list[Tensor]:

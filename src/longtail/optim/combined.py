@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, MutableMapping
 from copy import deepcopy
-from typing import Any, Protocol, TypeVar, overload, runtime_checkable
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -13,20 +13,12 @@ from longtail.core.errors import InputError
 _Loss = TypeVar("_Loss")
 
 
-@runtime_checkable
-class MayRefuseStep(Protocol):
-    """An optimizer that can tell beforehand whether it will step."""
-
-    def accepts_step(self) -> bool:
-        """Return False if `step()` would skip, or raise what `step()` would raise."""
-
-
 def combine(*optimizers: Optimizer) -> "CombinedOptimizer":
     """Return one optimizer that steps all of `optimizers`, in order, or none of them.
 
     Hand it to `GradScaler`, to a scheduler, or to a framework that wants a single optimizer.
     Before any member steps, each that has an `accepts_step()` method is asked, and one False
-    skips the step for all.
+    skips the step for all. That method raises whatever `step()` would raise.
     """
     if not optimizers:
         raise InputError("combine() got no optimizers. Call it as `combine(first, second)`.")
@@ -91,7 +83,7 @@ class CombinedOptimizer(Optimizer):
     def accepts_step(self) -> bool:
         """Return whether every member will step."""
         # No short cut after a refusal: an answer may be a collective that other ranks wait in.
-        answers = [o.accepts_step() for o in self.optimizers if isinstance(o, MayRefuseStep)]
+        answers = [o.accepts_step() for o in self.optimizers if hasattr(o, "accepts_step")]
         return all(answers)
 
     @overload

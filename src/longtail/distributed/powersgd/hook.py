@@ -206,7 +206,7 @@ class PowerSGD:
             if gradient is None:
                 continue
             if gradient.is_sparse:
-                self._average_sparse(gradient)
+                dist.all_reduce(gradient.div_(dist.get_world_size(self._group)), group=self._group)
                 continue
             stats["bytes_before"] += gradient.nbytes
             if compressing and name in self._matrices:
@@ -252,9 +252,6 @@ class PowerSGD:
             self._stats["bytes_after"] += message.nbytes
             means[dtype] = iter(message.split_with_sizes([len(part) for part in parts]))
         return [next(means[tensor.dtype]).view(tensor.shape) for tensor in tensors]
-
-    def _average_sparse(self, gradient: Tensor) -> None:
-        dist.all_reduce(gradient.div_(dist.get_world_size(self._group)), group=self._group)
 
     def _load(self, saved: Mapping[str, Any], group: dist.ProcessGroup) -> None:
         """Check everything before changing anything."""
