@@ -77,10 +77,10 @@ def with_longtail(path: Path) -> int:
     from longtail.data.feed.batches import Batcher
     from longtail.data.formats.reading import Reading
     from longtail.data.schema.encode import Encoder
-    from longtail.data.schema.labels import NamedClasses
+    from longtail.tasks.choosing import known_targets
 
     schema = schema_of(path.with_stem("0"))
-    encoder = Encoder(schema, Reading(), NamedClasses(schema.label, learning=False))
+    encoder = Encoder(schema, Reading(), known_targets(schema.labels, None))
     windows = (part.rows for part in encoder.read(encoder.fragments([path])))
     return sum(len(batch) for batch in Batcher(schema, None).batches(windows, BATCH))
 

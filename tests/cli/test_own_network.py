@@ -59,7 +59,7 @@ class Misshapen(Network):
 
 
 class Median(Regression):
-    def loss(self, outputs, labels):
+    def loss(self, outputs, labels, weights):
         return (outputs - (labels - self.offset) / self.scale).abs().sum()
 
 
@@ -124,7 +124,7 @@ def test_ranks_find_it_in_the_current_folder(longtail, clicks, tmp_path):
         ("nowhere:Net", "No module named 'nowhere'"),
         ("own_network:Absent", "no attribute 'Absent'"),
         ("torch.nn:Linear", "a subclass of longtail.models.Network"),
-        (f"{__name__}:Misshapen", "Make it give [batch]"),
+        (f"{__name__}:Misshapen", "Make it give [batch],"),
     ],
 )
 def test_a_mistake_is_named(longtail, clicks, tmp_path, model, message):

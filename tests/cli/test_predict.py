@@ -179,9 +179,6 @@ def test_a_repeated_flag_never_drops_a_value_in_silence(longtail, clicks, tmp_pa
     assert said.count("Warning") == said.count(f"{str(first)!r} is dropped") == 1
     assert list(tmp_path.iterdir()) == [last]
     assert list(rows_of(last)[0]) == ["price", "device", "score"]
-    for command in (["inspect"], ["train", "--out", tmp_path / "run"]):
-        done = longtail(*command, clicks.train, "--label", "click", "--label", "price", code=1)
-        assert "--label is given as 'click' and as 'price'" in done.err
 
 
 def test_the_example_reads_ids_however_they_are_spelt(longtail, scores, tmp_path):

@@ -197,6 +197,6 @@ def test_the_first_round_stands_for_the_whole(log, tmp_path):
         estimates, features = data.estimates, data.estimates.schema.features
         counts = count_ids(data.train, data.train_chunks, features, estimates.rows, Progress())
     assert estimates.rows == pytest.approx(ROWS, rel=0.05)
-    assert estimates.label_mean == pytest.approx(np.mean(LOG["click"]), abs=0.03)
+    assert estimates.label_means[0] == pytest.approx(np.mean(LOG["click"]), abs=0.03)
     assert counts["row/id"].distinct == pytest.approx(ROWS, rel=0.05)
     assert counts["device/id"] == (4, 1)

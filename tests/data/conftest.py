@@ -6,11 +6,10 @@ import pytest
 
 from longtail.data.formats.files import find_files
 from longtail.data.formats.reading import Reading
-from longtail.data.schema.columns import Label
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import survey
 from longtail.data.schema.rows import EncodedRows
-from longtail.tasks import task_named
+from longtail.tasks.choosing import LabelFlags
 
 
 @pytest.fixture
@@ -58,16 +57,12 @@ def read():
     def read(path, label="click", roles=None, then=None, **settings):
         rules = {k: settings.pop(k) for k in ("positive", "threshold", "task") if k in settings}
         reading = Reading(**settings)
-        target = Label(name=label, **{"task": "binary"} | rules)
-        reader = task_named(target.task).reader
-        schema = survey(
-            find_files([path]), reading, roles or {}, reader(target, learning=True)
-        ).schema
-        labels = reader(schema.label, learning=True)
-        windows = encoded(Encoder(schema, reading, labels), path)
+        flags = LabelFlags(label=[label], **rules)
+        found = survey(find_files([path]), reading, roles or {}, flags.targets)
+        schema, targets = found.schema, found.targets
+        windows = encoded(Encoder(schema, reading, targets), path)
         if then:
-            labels = reader(labels.label, learning=False)
-            windows = encoded(Encoder(schema, reading, labels), then)
+            windows = encoded(Encoder(schema, reading, targets.renewed(learning=False)), then)
         return by_column(EncodedRows.joined(windows), schema)
 
     return read

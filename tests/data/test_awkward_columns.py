@@ -10,12 +10,12 @@ import pytest
 from longtail.cli.inspection import inspect
 from longtail.core.errors import InputError
 from longtail.data.formats.reading import Reading
-from longtail.data.schema.columns import Column, Label, Schema
+from longtail.data.schema.columns import Column, Schema
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import survey
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.scaling import Scaler, with_scaling
-from longtail.tasks import task_named
+from longtail.tasks.choosing import LabelFlags
 from longtail.training.config import Config
 
 ROWS = 400
@@ -34,8 +34,8 @@ def fnv(cell):
 def look(write):
     def look(cells, labels=CLICKS, task="binary", **settings):
         path = write({"x": cells, "y": labels})
-        reader = task_named(task).reader(Label(name="y", task=task), learning=True)
-        found = survey([path], Reading(), {}, reader, **settings)
+        choose = LabelFlags(label=["y"], task=task).targets
+        found = survey([path], Reading(), {}, choose, **settings)
         encoder = Encoder(found.schema, Reading(skip_bad_rows=True))
         rows = EncodedRows.joined([own.rows for own in encoder.read(encoder.fragments([path]))])
         return found, rows

@@ -2,16 +2,14 @@ import numpy as np
 import pytest
 
 from longtail.data.formats.reading import Reading
-from longtail.data.schema.columns import Label
 from longtail.data.schema.infer import survey
-from longtail.tasks.binary import Binary
+from longtail.tasks.choosing import LabelFlags
 
 ROWS = 2000
 
 
 def look(path, label="click", roles=None):
-    labels = Binary.reader(Label(name=label, task="binary"), learning=True)
-    found = survey([path], Reading(), roles or {}, labels)
+    found = survey([path], Reading(), roles or {}, LabelFlags(label=[label]).targets)
     warnings = {name: f.warning for name, f in found.findings.items() if f.warning}
     return {column.name: column.role for column in found.schema.columns}, warnings
 

@@ -14,6 +14,7 @@ from longtail.cli import flags, plan
 from longtail.cli.terminal import report, say, showing_progress
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
+from longtail.data.formats.names import separated
 from longtail.data.formats.reading import READING
 from longtail.models.design import NETWORKS
 from longtail.training.config import LABEL, ROLES
@@ -129,7 +130,7 @@ def predict(
     with showing_progress() as progress:
         from longtail.serving.scoring import predict
 
-        result = predict(run, files, scores, flags.names(keep or ()), reading, progress, model)
+        result = predict(run, files, scores, separated(keep or ()), reading, progress, model)
     report(result, json)
 
 
@@ -138,16 +139,19 @@ def predict(
 def evaluate(
     run: flags.Run,
     files: flags.Files,
+    negative_rate: Annotated[
+        float | None, Option(metavar="X", help="The share of negatives that these files kept.")
+    ] = None,
     json: flags.Json = False,
     model: flags.Model = None,
     **given: Any,
 ) -> None:
     """Measure a model on labelled files."""
-    reading = flags.config_of(**given)
+    reading = flags.config_of(negative_rate=negative_rate, **given)
     with showing_progress() as progress:
         from longtail.serving.scoring import evaluate
 
-        result = evaluate(run, files, reading, progress, model)
+        result = evaluate(run, files, reading, progress, model, negative_rate=negative_rate)
     report(result, json)
 
 

@@ -1,7 +1,6 @@
 """The flags. Those of settings come from `Config`, and are `None` unless they are given."""
 
-import csv
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import fields
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -11,14 +10,14 @@ from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
 from longtail.cli.terminal import say
-from longtail.core.errors import InputError
 from longtail.core.settings import Flag, flag_of
+from longtail.data.formats.names import separated
 from longtail.training.config import Config
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _TYPES: dict[str, Any] = {"": bool, "N": int, "LINE": int, "X": float, "SECONDS": float}
-_TYPES |= {"COLUMNS": list[str], "FILE": list[str]}
+_TYPES |= {"COLUMNS": list[str], "LABELS": list[str], "FILE": list[str]}
 _SETTINGS = {
     field.name: flag
     for field in fields(Config)
@@ -63,11 +62,6 @@ class NoticingRepeats(TyperCommand):
             *earlier, last = given.get(str(option.name)) or [None]
             flag = option.opts[0]
             if dropped := ", ".join(repr(own) for own in dict.fromkeys(earlier) if own != last):
-                if option.name == "label":
-                    raise InputError(
-                        f"{flag} is given as {dropped} and as {last!r}, but a run has one label. "
-                        "Choose one, and give the others to --ignore, or they will be inputs."
-                    )
                 say(f"Warning: {flag} is repeated, so {last!r} is used and {dropped} is dropped.")
         return super().parse_args(ctx, args)
 
@@ -105,20 +99,16 @@ def _parameter(name: str) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
 
 
-def names(values: Sequence[str]) -> list[str]:
-    """Splits at commas. A name that holds one goes in double quotes, as in CSV."""
-    rows = csv.reader((value.replace("\n", " ") for value in values), skipinitialspace=True)
-    return [name.strip() for row in rows for name in row if name.strip()]
-
-
 def config_of(path: Path | None = None, resume: bool = False, **arguments: Any) -> Config:
     """The config that a command's arguments give, over that of its `--config`."""
     given = {name: value for name, value in arguments.items() if value not in (None, [], ())}
     for name in given.keys() & _SETTINGS:
         if _SETTINGS[name].metavar == "COLUMNS":
-            given[name] = names(given[name])
+            given[name] = separated(given[name])
+        elif _SETTINGS[name].metavar == "LABELS" and len(set(given[name])) == 1:
+            given[name] = given[name][0]  # only the files can say whether its commas part names
         elif _SETTINGS[name].metavar == "WIDTHS":
-            given[name] = [int(w) if w.isdecimal() else w for w in names([given[name]])]
+            given[name] = [int(w) if w.isdecimal() else w for w in separated([given[name]])]
     if resume and "out" in given and not (path or "files" in given):
         from longtail.training.resuming import saved_config
 

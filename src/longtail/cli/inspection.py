@@ -1,6 +1,6 @@
 """How files will be read, or what a run holds, as plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,12 @@ from longtail.core.errors import InputError
 from longtail.data.formats.files import find_files
 from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows
-from longtail.data.schema.columns import BINS, Column, Label, Schema
+from longtail.data.schema.columns import BINS, Column, Schema
 from longtail.data.schema.encode import Encoder
-from longtail.data.schema.infer import survey
-from longtail.data.schema.labels import LabelReader
-from longtail.runs.run import is_run, open_run
+from longtail.data.schema.infer import Survey, survey
+from longtail.runs.run import is_run, label_entries, open_run
 from longtail.runs.verifying import BYTES_ON_OPENING, check_weights
 from longtail.runs.weights import map_weights, weight_bytes
-from longtail.tasks import task_named
 from longtail.training.config import Config
 
 
@@ -31,9 +29,9 @@ def inspect(config: Config) -> dict[str, Any]:
 def _inspect_files(config: Config) -> dict[str, Any]:
     files = find_files(config.files)
     bins = BINS if config.bins is None else config.bins
-    found = survey(files, config, config.roles, _reader(config.target), bins=bins)
+    found = survey(files, config, config.roles, config.target_chooser(), bins=bins)
     others, bad_rows = files[1:] + find_files(config.valid), found.doubts.bad_rows
-    mismatch = _mismatch(others, found.schema, config)
+    mismatch = _mismatch(others, found, config)
     columns = [
         _entry(column, found.schema) | asdict(found.findings[column.name])
         for column in found.schema.columns
@@ -47,6 +45,7 @@ def _inspect_files(config: Config) -> dict[str, Any]:
         "bad_row": found.bad_row,
         "totals_row": found.totals_row,
         "bad_rows": bad_rows.count,
+        **({"labels": _labels(found.schema, {})} if found.schema.labels[1:] else {}),
         "columns": columns,
         "warnings": found.warnings + _without_examples(bad_rows, config).notes(),
         "problems": found.doubts.problems + ([mismatch] if mismatch else []),
@@ -58,14 +57,19 @@ def _without_examples(bad_rows: BadRows, config: Config) -> BadRows:
     return bad_rows if config.skip_bad_rows else replace(bad_rows, count=0, examples=[])
 
 
-def _reader(label: Label | None) -> LabelReader | None:
-    return task_named(label.task).reader(label, learning=True) if label else None
+def _labels(schema: Schema, figures: Mapping[str, Any]) -> dict[str, Any]:
+    """How each of several labels is read, with its `figures`."""
+    shown = ("task", "threshold", "positive")
+    return {
+        label.name: {key: getattr(label, key) for key in shown} | figures.get(label.name, {})
+        for label in schema.labels
+    }
 
 
-def _mismatch(files: Sequence[File], schema: Schema, config: Config) -> str | None:
+def _mismatch(files: Sequence[File], found: Survey, config: Config) -> str | None:
     """Why the other files could not be read as the first is."""
     try:
-        Encoder(schema, config, _reader(schema.label)).fragments(files)
+        Encoder(found.schema, config, found.targets).fragments(files)
     except InputError as error:
         return str(error)
     return None
@@ -74,7 +78,11 @@ def _mismatch(files: Sequence[File], schema: Schema, config: Config) -> str | No
 def _inspect_run(folder: Path) -> dict[str, Any]:
     run, weights = open_run(folder)
     check_weights(run, weights, BYTES_ON_OPENING)
-    assert run.schema.label is not None
+    labels, report = run.schema.labels, dict(run.training)
+    if labels[1:]:
+        report["labels"] = _labels(run.schema, report.get("labels", {}))
+    else:
+        report = {"label": label_entries(labels[0])} | report
     rows = {column.name: 0 for column in run.schema.columns}
     columns = {feature.name: feature.column.name for feature in run.schema.features}
     for table in run.tables.values():
@@ -86,8 +94,7 @@ def _inspect_run(folder: Path) -> dict[str, Any]:
         "buckets": run.design.buckets,
         "dtype": run.dtype,
         "bytes": weight_bytes(weights),
-        "label": asdict(run.schema.label),
-        **run.training,
+        **report,
         "columns": [
             _entry(column, run.schema) | {"table_rows": rows[column.name]}
             for column in run.schema.columns
@@ -96,7 +103,6 @@ def _inspect_run(folder: Path) -> dict[str, Any]:
 
 
 def _entry(column: Column, schema: Schema) -> dict[str, Any]:
-    is_label = schema.label is not None and column.name == schema.label.name
-    entry = {"name": column.name, "role": "label" if is_label else column.role}
+    entry = {"name": column.name, "role": schema.target_roles.get(column.name, column.role)}
     has_units = any(other.unit for other in schema.columns)
     return entry | {"unit": column.unit} if has_units else entry

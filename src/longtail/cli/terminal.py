@@ -17,6 +17,7 @@ from longtail.tasks import metric_titles
 
 _SECONDS_BETWEEN_LINES = 10.0
 _FORMATS = {"seconds": ".1f", "compression": ".1f", "missing": ".1%", "hit_rate": ".1%"}
+_TABLES = ("labels",)
 _TITLES = {
     "best_auc": "best possible AUC",
     "best_log_loss": "best possible log-loss",
@@ -43,15 +44,18 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
         return
     lines, metrics = [], metric_titles()
     for key, value in result.items():
-        title = (metrics | _TITLES).get(key, key.replace("_", " "))
+        if key in _TABLES:
+            continue
         if isinstance(value, Mapping):
             parts = (f"{name} {part}" for name, part in value.items() if part not in (None, ()))
-            lines.append([title, ", ".join(parts)])
+            lines.append([_title(key), ", ".join(parts)])
         elif key in metrics and value is None:
-            lines.append([title, "undefined"])
+            lines.append([_title(key), "undefined"])
         elif not isinstance(value, list) and value is not None and (key, value) != ("bad_rows", 0):
-            lines.append([title, _cell(key, value)])
+            lines.append([_title(key), _cell(key, value)])
     _print_table(lines)
+    labels = result.get("labels", {})
+    _print_records([{"label": name, **figures} for name, figures in labels.items()])
     if columns := result.get("columns"):
         keys = [key for key in columns[0] if key != "warning"]
         print()
@@ -60,6 +64,19 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
     problems = [f"Training would stop: {problem}" for problem in result.get("problems", ())]
     for doubt in [*result.get("warnings", ()), *problems]:
         _print_table([[doubt]])
+
+
+def _title(key: str) -> str:
+    return (metric_titles() | _TITLES).get(key, key.replace("_", " "))
+
+
+def _print_records(records: Sequence[Mapping[str, Any]]) -> None:
+    """A table with a column for each key that has a value somewhere."""
+    keys = dict.fromkeys(key for own in records for key in own if own[key] is not None)
+    if shown := [key for key in keys if key not in _TABLES]:
+        print()
+        body = [[_cell(key, own.get(key)) for key in shown] for own in records]
+        _print_table([list(map(_title, shown)), *body])
 
 
 def _cell(key: str, value: object) -> str:

@@ -19,11 +19,11 @@ from typing import Annotated, Any
 
 from longtail.core.errors import InputError
 from longtail.core.settings import Within, is_count, stored_as
-from longtail.data.schema.columns import Schema
+from longtail.data.schema.columns import Label, Schema
 from longtail.models.design import NETWORKS, Design
 from longtail.runs.checksums import Section
 from longtail.runs.weights import damaged
-from longtail.tasks import task_named
+from longtail.tasks.choosing import stored_task
 from longtail.tasks.task import Task
 
 FORMAT, VERSION = "longtail-run", 2
@@ -59,7 +59,11 @@ class Run:
     def manifest(self, weights: str) -> dict[str, Any]:
         """It is marked with the first version that could open it."""
         schema = asdict(self.schema)
-        (schema["label"],) = schema.pop("labels")
+        if not self.schema.weight:
+            del schema["weight"]
+        if len(self.schema.labels) == 1:
+            schema["label"] = label_entries(self.schema.labels[0])
+            del schema["labels"]
         if self.schema.is_legacy:
             del schema["reading_version"]
             schema["columns"] = [
@@ -71,7 +75,7 @@ class Run:
             "version": 1 if self.schema.is_legacy and self.design.name in NETWORKS else 2,
             "weights": weights,
             "dtype": self.dtype,
-            "model": asdict(self.design) | asdict(self.task),
+            "model": {**asdict(self.design), **self.task.stored()},
             "tables": {name: asdict(table) for name, table in self.tables.items()},
             "training": self.training,
             "schema": schema,
@@ -81,7 +85,7 @@ class Run:
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Run":
         entries, model = {"reading_version": 1} | stored["schema"], dict(stored["model"])
-        entries["labels"] = [entries.pop("label")]
+        entries["labels"] = entries.get("labels") or [entries.pop("label")]
         schema: Schema = stored_as(Schema, entries)
         if not all(column.scaling for column in schema.numbers):
             raise ValueError("a number has no scaling")
@@ -89,9 +93,7 @@ class Run:
             own = column.vector_scaling
             if not (own and len(own.means) == len(own.deviations) == column.width > 0):
                 raise ValueError("a vector has no scaling")
-        task = task_named(schema.labels[0].task)(
-            float(model.pop("offset")), float(model.pop("scale"))
-        )
+        task = stored_task(schema.labels, model.pop("offset"), model.pop("scale"))
         # The first release named each file as its feature.
         named = {own.name: TableFile(own.name, (own.name,)) for own in schema.features}
         files = stored["checksums"]["files"] if "checksums" in stored else {}
@@ -104,6 +106,11 @@ class Run:
             training=stored_as(dict[str, Any], stored["training"]),
             checksums=stored_as(dict[_FileName, tuple[Section, ...]], files),
         )
+
+
+def label_entries(label: Label) -> dict[str, Any]:
+    """The first release knows no negative rate."""
+    return {key: own for key, own in asdict(label).items() if own or key != "negative_rate"}
 
 
 def open_run(folder: Path) -> tuple[Run, Path]:
@@ -134,7 +141,7 @@ def open_run(folder: Path) -> tuple[Run, Path]:
 
 def unsaved_epoch_warning(folder: Path, run: Run) -> str | None:
     """A large model is written when training ends, and until then only the log goes on."""
-    loss = run.task.metrics.chief[-1]
+    loss = run.task.metrics().chief[-1]
     with suppress(OSError, ValueError, KeyError, TypeError):  # an export has no log
         log = list(map(json.loads, (folder / METRICS).read_bytes().splitlines()))
         held = best = {"epoch": run.training["best_epoch"], loss: run.training[loss]}

@@ -39,6 +39,8 @@ class Predictor:
         self._weights, self._model = weights.absolute(), model
         self._early_rows: list[EncodedRows] | None = []
         self._batcher = Batcher(self.run.schema, self.run.design.buckets)
+        labels = len(self.run.schema.labels)
+        self._no_rows = np.empty((0, labels) if labels > 1 else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or another process, maps the folder again."""
@@ -48,6 +50,7 @@ class Predictor:
         """A score for each row of an Arrow table, a data frame or a dict of columns.
 
         A score is the probability of the positive class, or the predicted label of a regression.
+        With several labels the result is `[rows, labels]`, in the order of `run.schema.labels`.
         It warns if training saw almost none of a column's ids.
         """
         parts = Encoder(self.run.schema, Reading()).read_source(TableSource(table))
@@ -56,7 +59,7 @@ class Predictor:
             for doubt in () if scores else self.doubts(part.rows):
                 warnings.warn(doubt, stacklevel=2)
             scores.append(self.scores(part.rows))
-        return np.concatenate([np.empty(0), *scores])
+        return np.concatenate([self._no_rows, *scores])
 
     def scores(self, rows: EncodedRows) -> NDArray[np.float64]:
         return self._finite(self.run.task.scores(self.outputs(rows)))
@@ -67,9 +70,7 @@ class Predictor:
         size = min(_MOST_ROWS, _MOST_WORDS * len(rows) // max(len(rows.words), 1) + 1)
         batches = map(self._network.prepare, self._batcher.batches([rows], size))
         outputs = [self._network(self._tables, batch).numpy() for batch in batches]
-        return self._finite(
-            self.run.task.linked(np.concatenate([np.empty(0, np.float32), *outputs]))
-        )
+        return self._finite(self.run.task.linked(np.concatenate([self._no_rows, *outputs])))
 
     def _finite(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         if not np.isfinite(values).all():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from longtail.data.formats.writing import table_writer
 from longtail.data.schema.encode import Encoded, Encoder
 from longtail.runs.run import EXTRAS, MANIFEST, unsaved_epoch_warning
 from longtail.serving.predictor import ROWS_TO_JUDGE, Predictor
+from longtail.tasks.choosing import known_targets, stored_task
 
 SCORE = "score"
 
@@ -30,16 +32,18 @@ def evaluate(
     reading: Reading,
     progress: Progress,
     model: str | None = None,
+    *,
+    negative_rate: float | None = None,
 ) -> dict[str, Any]:
     predictor = _opened(run, model, progress)
-    schema, task = predictor.run.schema, predictor.run.task
-    encoder = Encoder(schema, reading, task.reader(schema.labels[0], learning=False))
-    metrics, rows = task.metrics(), 0
+    schema = predictor.run.schema
+    labels = [replace(label, negative_rate=negative_rate) for label in schema.labels]
+    encoder = Encoder(schema, reading, known_targets(labels, schema.weight))
+    metrics, rows = stored_task(labels, **predictor.run.task.stored()).metrics(), 0
     with _parts(predictor, encoder, find_files(patterns), "Evaluating", progress) as parts:
         for part in parts:
-            if len(part.rows):
-                metrics.add(predictor.outputs(part.rows), part.rows.labels())
-                rows += len(part.rows)
+            metrics.add(predictor.outputs(part.rows), part.rows.labels(), part.rows.weights())
+            rows += len(part.rows)
     return {"rows": rows, "bad_rows": encoder.bad_rows.count, **metrics.result()}
 
 
@@ -56,8 +60,10 @@ def predict(
     predictor, files = _opened(run, model, progress), find_files(patterns)
     local = [Path(file.path) for file in files if file.filesystem is None]
     _check_out(out, [*local, *(run / name for name in (MANIFEST, *EXTRAS))])
-    if SCORE in keep:
-        raise InputError(f"--keep cannot carry a column named {SCORE!r}. Rename that column.")
+    labels = predictor.run.schema.labels
+    names = [f"{SCORE}_{label.name}" for label in labels] if labels[1:] else [SCORE]
+    if taken := [name for name in names if name in keep]:
+        raise InputError(f"--keep cannot carry a column named {taken[0]!r}. Rename that column.")
     encoder, rows = Encoder(predictor.run.schema, reading, keep=keep), 0
     with ExitStack() as stack:
         # A device or a pipe cannot be replaced, and a link is written through.
@@ -65,11 +71,12 @@ def predict(
         file = stack.enter_context(opened_to_write(out) if direct else replacing(out.resolve()))
         write = stack.enter_context(table_writer(file, out.name))
         for part in stack.enter_context(_parts(predictor, encoder, files, "Predicting", progress)):
-            scores = np.zeros(len(part.block))
-            scores[part.good] = predictor.scores(part.rows)
+            scores = np.zeros((len(names), len(part.block)))
+            scores[:, part.good] = predictor.scores(part.rows).T
             kept = {name: part.block.columns[name] for name in keep}
-            write(pa.table(kept | {SCORE: pa.array(scores, mask=~part.good)}))
-            rows += len(scores)
+            scored = (pa.array(own, mask=~part.good) for own in scores)
+            write(pa.table(kept | dict(zip(names, scored, strict=True))))
+            rows += len(part.block)
     return {"out": str(out), "rows": rows, "bad_rows": encoder.bad_rows.count}
 
 

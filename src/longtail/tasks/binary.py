@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 from longtail.core.errors import InputError
 from longtail.data.schema.columns import Label
 from longtail.data.schema.labels import LabelReader, NamedClasses, TwoClasses
-from longtail.tasks.task import Figures, Floats, Metrics, Task
+from longtail.tasks.logistic import entropy, fitted_log_loss, sigmoid
+from longtail.tasks.task import Figures, Floats, LabelTask, Metrics, weights_or_ones
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-
-def sigmoid(logits: Floats) -> NDArray[np.float64]:
-    return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))
+_TIE_BREAK = 1e-12
 
 
 def _ordered(bits: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -25,37 +24,41 @@ def _ordered(bits: NDArray[np.int32]) -> NDArray[np.int32]:
 
 
 class BinaryMetrics(Metrics):
-    """AUC is exact up to `capacity` distinct scores. Past that, the nearest scores become ties."""
+    """AUC is exact up to `capacity` distinct scores. Past that, the nearest scores become ties.
+
+    Each negative stands for `1 / negative_rate` of them.
+    """
 
     titles: ClassVar = {"auc": "AUC", "log_loss": "log-loss"}
     titles |= {"normalized_entropy": "normalized entropy", "calibration": "calibration"}
     chief = "auc", "log_loss"
 
-    def __init__(self, capacity: int = 1 << 19) -> None:
-        self._capacity = capacity
-        self._rows = 0
-        self._sums = np.zeros(3)  # of labels, scores and losses
+    def __init__(self, capacity: int = 1 << 19, negative_rate: float = 1.0) -> None:
+        self._capacity, self._negative_rate = capacity, negative_rate
+        self._sums = np.zeros(2)  # of scores and losses
         self._shift = 0  # low bits dropped from each key
         self._keys = np.empty(0, np.int32)
-        self._counts = np.empty((2, 0))  # rows and positives at each key
+        self._counts = np.empty((2, 0))  # the weights of the negatives and positives at each key
         self._pending: list[tuple[NDArray[np.int32], Floats]] = []
         self._pending_rows = 0
 
-    def add(self, logits: Floats, labels: Floats) -> None:
-        wide = logits.astype(np.float64)
+    def add(self, logits: Floats, labels: Floats, weights: Floats | None = None) -> None:
+        weights = weights_or_ones(weights, len(labels))
+        if not (counted := weights > 0).all():
+            logits, labels, weights = logits[counted], labels[counted], weights[counted]
+        counts = np.stack([weights * (1 - labels) / self._negative_rate, weights * labels])
+        wide, weights = logits.astype(np.float64), counts.sum(axis=0)
         losses = np.logaddexp(0, np.where(labels > 0, -wide, wide))
-        self._rows += len(labels)
-        self._sums += labels.sum(dtype=np.float64), sigmoid(wide).sum(), losses.sum()
+        self._sums += (weights * sigmoid(wide)).sum(), (weights * losses).sum()
         bits = (logits.astype(np.float32) + np.float32(0)).view(np.int32)  # -0 becomes 0
-        self._pending.append((_ordered(bits), labels))
+        self._pending.append((_ordered(bits), counts))
         self._pending_rows += len(labels)
         if self._pending_rows >= self._capacity:
             self._merge()
 
     def _merge(self) -> None:
         keys = np.concatenate([self._keys, *(keys >> self._shift for keys, _ in self._pending)])
-        added = (np.stack([np.ones_like(labels), labels]) for _, labels in self._pending)
-        counts = np.concatenate([self._counts, *added], axis=1)
+        counts = np.concatenate([self._counts, *(counts for _, counts in self._pending)], axis=1)
         keys, groups = np.unique(keys, return_inverse=True)
         while len(keys) > self._capacity:
             self._shift += 1
@@ -64,38 +67,54 @@ class BinaryMetrics(Metrics):
         self._keys, self._counts = keys, np.stack([np.bincount(groups, row) for row in counts])
         self._pending, self._pending_rows = [], 0
 
+    def _histogram(self) -> tuple[Floats, Floats, Floats]:
+        """Ascending logits, and the weights of the negatives and of the positives at each."""
+        if self._pending_rows:
+            self._merge()
+        logits = _ordered(self._keys << self._shift).view(np.float32).astype(np.float64)
+        return logits, self._counts[0], self._counts[1]
+
     def curve(self) -> NDArray[np.float64] | None:
         """The mean score, and the share of positives, in each tenth of the rows by score."""
-        if not self._rows:
+        logits, zeros, ones = self._histogram()
+        if not len(logits):
             return None
-        self._merge()
-        keys, (rows, positives) = self._keys << self._shift, self._counts
-        scores = sigmoid(_ordered(keys).view(np.float32))
-        tenths = np.unique((rows.cumsum() - rows) * 10 // self._rows, return_inverse=True)[1]
-        sums = [np.bincount(tenths, weights) for weights in (scores * rows, positives, rows)]
+        rows = zeros + ones
+        tenths = np.minimum((rows.cumsum() - rows) * 10 // rows.sum(), 9)
+        tenths = np.unique(tenths, return_inverse=True)[1]
+        sums = [np.bincount(tenths, weights) for weights in (sigmoid(logits) * rows, ones, rows)]
         return np.asarray(np.stack(sums[:2]) / sums[2])
 
     def result(self) -> Figures:
-        if not self._rows:
+        logits, zeros, ones = self._histogram()
+        if not len(logits):
             return dict.fromkeys(self.titles)
-        self._merge()
-        positives, scores, losses = self._sums.tolist()
-        rate, log_loss = positives / self._rows, losses / self._rows
-        auc = entropy = None
-        if 0 < rate < 1:
-            ones, zeros = self._counts[1], self._counts[0] - self._counts[1]
-            auc = float((ones * (zeros.cumsum() - zeros / 2)).sum() / (ones.sum() * zeros.sum()))
-            entropy = -(rate * math.log(rate) + (1 - rate) * math.log1p(-rate))
+        (scores, losses), positives = self._sums.tolist(), float(ones.sum())
+        log_loss, baseline = losses / (float(zeros.sum()) + positives), self.baseline_loss()
+        ordered_pairs = (ones * (zeros.cumsum() - zeros / 2)).sum()
         return {
-            "auc": auc,
+            "auc": float(ordered_pairs / (positives * zeros.sum())) if baseline else None,
             "log_loss": log_loss,
-            "normalized_entropy": log_loss / entropy if entropy else None,
+            "normalized_entropy": log_loss / baseline if baseline else None,
             "calibration": scores / positives if positives else None,
         }
 
+    def baseline_loss(self) -> float | None:
+        logits, zeros, ones = self._histogram()
+        return entropy(float(zeros.sum()), float(ones.sum())) if len(logits) else None
 
-class Binary(Task):
-    metrics = BinaryMetrics
+    def calibrated_loss(self) -> float | None:
+        """Where a cut parts the classes it is 0, but for a trace of the loss that breaks ties."""
+        logits, zeros, ones = self._histogram()
+        if logits[zeros > 0].max(initial=-np.inf) >= logits[ones > 0].min(initial=np.inf):
+            return fitted_log_loss(logits, zeros, ones)
+        return (loss := self.loss()) and _TIE_BREAK * loss
+
+
+class Binary(LabelTask):
+    """Linked logits are those of the full log. The loss takes those of the rows that were kept."""
+
+    measures = BinaryMetrics
 
     @classmethod
     def reader(cls, label: Label, *, learning: bool) -> LabelReader:
@@ -104,13 +123,19 @@ class Binary(Task):
         return (NamedClasses if label.threshold is None else TwoClasses)(label, learning=learning)
 
     @classmethod
-    def fitted(cls, mean: float, deviation: float) -> Self:
-        return cls(math.log(mean / (1 - mean)))
+    def fitted(cls, label: Label, mean: float, deviation: float) -> Self:
+        return cls(label, math.log(mean / (1 - mean)) + math.log(label.negative_rate or 1))
 
-    def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+    def loss(
+        self, outputs: "Tensor", labels: "Tensor", weights: "Tensor | None" = None
+    ) -> "Tensor":
         from torch.nn.functional import binary_cross_entropy_with_logits
 
-        return binary_cross_entropy_with_logits(outputs + self.offset, labels, reduction="sum")
+        logits = outputs + (self.offset - math.log(self.label.negative_rate or 1))
+        return binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
 
     def scores(self, linked: NDArray[np.float64]) -> NDArray[np.float64]:
         return sigmoid(linked)
+
+    def metrics(self) -> Metrics:
+        return BinaryMetrics(negative_rate=self.label.negative_rate or 1)

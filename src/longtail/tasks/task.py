@@ -1,6 +1,7 @@
 """What every task provides. `longtail inspect` reads labels by it, so none imports torch early."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Floats = NDArray[np.floating[Any]]
-Figures = dict[str, float | None]
+Figures = dict[str, Any]
 
 
 class Metrics(ABC):
@@ -23,50 +24,109 @@ class Metrics(ABC):
 
     titles: ClassVar[dict[str, str]]
     chief: ClassVar[tuple[str, ...]]
-    """The figures shown after each epoch. The last is the loss, which chooses the best epoch."""
+    """The figures shown after each epoch. The last is the loss."""
 
     @abstractmethod
-    def add(self, linked: Floats, labels: Floats, /) -> None: ...
+    def add(self, linked: Floats, labels: Floats, weights: Floats | None = None, /) -> None: ...
 
     @abstractmethod
     def result(self) -> Figures: ...
+
+    def loss(self) -> float | None:
+        return self.result()[self.chief[-1]]  # type: ignore[no-any-return]
+
+    def calibrated_loss(self) -> float | None:
+        """The loss that is left once a slope, never negative, and an intercept are fitted."""
+        return self.loss()
+
+    def baseline_loss(self) -> float | None:
+        """That of predicting the labels' mean."""
+        return None
 
     def curve(self) -> NDArray[np.float64] | None:
         """Mean scores and mean labels, for a picture of calibration."""
         return None
 
+    def summary(self) -> list[str]:
+        """The chief figures that are defined, in words."""
+        result = self.result()
+        shown = [name for name in self.chief if result[name] is not None]
+        return [f"{self.titles[name]} {result[name]:.4f}" for name in shown]
 
-@dataclass(frozen=True)
+
 class Task(ABC):
-    """A network's outputs times `scale`, plus `offset`, are *linked*: logits, say, or labels."""
+    """Turns a network's outputs into a loss, and into *linked* values: logits, say, or labels.
 
-    offset: float
-    scale: float = 1.0
-
-    metrics: ClassVar[type[Metrics]]
-
-    @classmethod
-    def reader(cls, label: Label, *, learning: bool) -> LabelReader:
-        """Makes the targets."""
-        if (label.threshold, label.positive) != (None, None):
-            raise InputError(f"Give only one of --threshold, --positive and --task {label.task}.")
-        return LabelReader(label, learning=learning)
-
-    @classmethod
-    @abstractmethod
-    def fitted(cls, mean: float, deviation: float) -> Self:
-        """For such targets, so that an untrained network predicts their mean."""
+    Outputs and labels are `[rows]` for one label, and `[rows, labels]` for several.
+    """
 
     @abstractmethod
-    def loss(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+    def loss(
+        self, outputs: "Tensor", labels: "Tensor", weights: "Tensor | None" = None
+    ) -> "Tensor":
         """Summed over the rows."""
 
     def reported(self, mean_loss: float) -> float:
         """In the units of the metrics' loss."""
         return mean_loss
 
-    def linked(self, outputs: Floats) -> NDArray[np.float64]:
-        return outputs.astype(np.float64) * self.scale + self.offset
+    @abstractmethod
+    def linked(self, outputs: Floats) -> NDArray[np.float64]: ...
 
     def scores(self, linked: NDArray[np.float64]) -> NDArray[np.float64]:
         return linked
+
+    @abstractmethod
+    def metrics(self) -> Metrics:
+        """For rows that were sampled as the training rows were."""
+
+    @abstractmethod
+    def stored(self) -> Mapping[str, Any]:
+        """What run.json holds of it."""
+
+
+@dataclass(frozen=True)
+class LabelTask(Task):
+    """Of one label. Its outputs are linked as `outputs * scale + offset`."""
+
+    label: Label
+    offset: float
+    scale: float = 1.0
+
+    measures: ClassVar[type[Metrics]]
+    share: ClassVar[float] = 1.0
+    """The factor of its loss in a sum over several labels."""
+
+    @classmethod
+    def reader(cls, label: Label, *, learning: bool) -> LabelReader:
+        """Makes the targets."""
+        if (label.threshold, label.positive) != (None, None):
+            raise InputError(f"Give only one of --threshold, --positive and --task {label.task}.")
+        if label.negative_rate is not None:
+            raise InputError(
+                f"--negative-rate is for two classes, and {label.name!r} is a {label.task}'s "
+                "label. To undo another kind of sampling, use --weight."
+            )
+        return LabelReader(label, learning=learning)
+
+    @classmethod
+    @abstractmethod
+    def fitted(cls, label: Label, mean: float, deviation: float) -> Self:
+        """For such targets, so that an untrained network predicts their mean."""
+
+    def unreported(self, loss: float) -> float:
+        """The inverse of `reported`."""
+        return loss
+
+    def linked(self, outputs: Floats) -> NDArray[np.float64]:
+        return outputs.astype(np.float64) * self.scale + self.offset
+
+    def metrics(self) -> Metrics:
+        return self.measures()
+
+    def stored(self) -> Mapping[str, Any]:
+        return {"offset": self.offset, "scale": self.scale}
+
+
+def weights_or_ones(weights: Floats | None, rows: int) -> NDArray[np.float64]:
+    return np.ones(rows) if weights is None else weights.astype(np.float64)

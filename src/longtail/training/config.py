@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
@@ -18,6 +18,7 @@ from longtail.core.settings import (
     Flag,
     Number,
     Switch,
+    Takes,
     Text,
     Whole,
     Within,
@@ -34,7 +35,10 @@ from longtail.core.urls import scheme_of
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import BINS, Label, Role
 from longtail.models.design import NETWORKS
-from longtail.tasks import TASKS
+from longtail.tasks import BINARY, TASKS
+
+if TYPE_CHECKING:
+    from longtail.data.schema.targets import TargetChooser
 
 # Each rule's learning rate and weight decay for a few features and rows; see `recipe.make_rule`.
 RULES = {
@@ -59,7 +63,7 @@ _ROLES: dict[str, Role] = {
     "ignore": "ignored",
 }
 _PATHS = ("files", "valid", "out", "ssd", "tensorboard")
-_FIRST_TASK, _FIRST_NETWORK = next(iter(TASKS)), next(iter(NETWORKS))
+_FIRST_NETWORK = next(iter(NETWORKS))
 
 LABEL, ROLES = "Label", "Column roles (comma-separated names; inferred by default)"
 _label, _role = partial(Flag, LABEL), partial(Flag, ROLES, "COLUMNS")
@@ -83,6 +87,11 @@ _Texts = Annotated[Sequence[Text], ONE_OR_MORE]
 _Share = Annotated[Number, Within("from 0 to below 1", lambda share: 0 <= share < 1)]
 _Size = Annotated[Word, Within("a size such as 8GB", _is_size)]
 _DEVICE = Within("cpu, cuda, or a GPU such as cuda:1", re.compile(r"cpu|cuda(:\d{1,2})?").fullmatch)
+_Labels = Annotated[
+    Text | tuple[Text, ...], Takes(read=lambda own: tuple(own) if isinstance(own, list) else own)
+]
+_TASKS = Within(f"one of {', '.join(TASKS)}", lambda text: set(text.split(",")) <= set(TASKS))
+_KeptShare = Annotated[Number, Within("above 0 and at most 1", lambda rate: 0 < rate <= 1)]
 _MODELS = f"{', '.join(NETWORKS)}, or module:Class"
 _MODEL = Within(f"one of {_MODELS}", lambda name: name in NETWORKS or ":" in name)
 
@@ -94,10 +103,20 @@ class Config(Reading):
     files: _Texts = ()
     out: Text | None = None
 
-    label: Annotated[Text | None, _label("COLUMN", "The column to predict.")] = None
-    task: Annotated[Text, one_of(TASKS), _label("NAME", f"{' or '.join(TASKS)}.")] = _FIRST_TASK
+    label: Annotated[
+        _Labels | None, _label("LABELS", "The column to predict, or several: A,B.")
+    ] = None
+    task: Annotated[
+        Text | None,
+        _TASKS,
+        _label("NAME", f"{' or '.join(TASKS)}.", f"{BINARY}, but by their values for several"),
+    ] = None
     threshold: Annotated[Number | None, _label("X", "A label of X or more is positive.")] = None
     positive: Annotated[Word | None, _label("VALUE", "The positive class.")] = None
+    weight: Annotated[Text | None, _label("COLUMN", "Each row's weight.")] = None
+    negative_rate: Annotated[
+        _KeptShare | None, _label("X", "The share of negatives that the files kept.")
+    ] = None
 
     sparse: Annotated[_Texts, _role("Ids or categories.")] = ()
     dense: Annotated[_Texts, _role("Numbers.")] = ()
@@ -165,6 +184,8 @@ class Config(Reading):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.task is None and len(self._labels) < 2 and "," not in "".join(self._labels):
+            vars(self)["task"] = BINARY
         if self.valid and (self.valid_fraction is not None or self.valid_last):
             raise InputError("With --valid, leave out --valid-fraction and --valid-last.")
         named = Counter(column for name in _ROLES for column in set(getattr(self, name)))
@@ -181,11 +202,22 @@ class Config(Reading):
 
     @property
     def target(self) -> Label | None:
-        if self.label is None:
+        """The label, if there is one and it is given as a string."""
+        if not isinstance(self.label, str):
             return None
-        return Label(
-            name=self.label, task=self.task, threshold=self.threshold, positive=self.positive
-        )
+        task = self.task or BINARY
+        return Label(name=self.label, task=task, threshold=self.threshold, positive=self.positive)
+
+    @property
+    def _labels(self) -> tuple[str, ...]:
+        return (self.label,) if isinstance(self.label, str) else self.label or ()
+
+    def target_chooser(self) -> "TargetChooser | None":
+        from longtail.tasks.choosing import LabelFlags
+
+        flags = {own.name: getattr(self, own.name) for own in fields(LabelFlags)}
+        flags["label"] = self._labels
+        return LabelFlags(**flags).targets if self._labels else None
 
     @classmethod
     def load(cls, path: str | Path, **overrides: Any) -> "Config":

@@ -52,6 +52,8 @@ class GraphedStep:
             inputs.ids.values.copy_(batch.ids.values, non_blocking=True)
             inputs.numbers.copy_(batch.numbers, non_blocking=True)
             inputs.labels.copy_(batch.labels, non_blocking=True)
+            if inputs.weights is not None and batch.weights is not None:
+                inputs.weights.copy_(batch.weights, non_blocking=True)
             graph.replay()
             return loss
 

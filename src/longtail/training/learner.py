@@ -62,7 +62,8 @@ class Learner:
 
     def step(self, batch: Batch, upcoming: Batch | None = None) -> torch.Tensor:
         """Trains on a prepared batch that is on the device, and returns the sum of its losses."""
-        loss = self._task.loss(self._run(self.averaging.module, batch, upcoming), batch.labels)
+        outputs = self._run(self.averaging.module, batch, upcoming)
+        loss = self._task.loss(outputs, batch.labels, batch.weights)
         # Gradients are averaged over ranks, so this makes theirs the sum over the whole batch.
         torch.autograd.backward(loss / (_ROWS_PER_LOSS / self._ranks))
         self.averaging.average_gradients()
@@ -89,8 +90,11 @@ class Learner:
     def _run(self, network: nn.Module, batch: Batch, upcoming: Batch | None) -> Tensor:
         self._batches = batch, upcoming
         outputs: Tensor = network(self.embeddings, batch)
-        if (shape := getattr(outputs, "shape", type(outputs))) != (len(batch),):
-            raise InputError(f"The network gave {shape}. Make it give [batch], a number a row.")
+        if (shape := getattr(outputs, "shape", type(outputs))) != batch.labels.shape:
+            wanted = ", ".join(["batch", *map(str, batch.labels.shape[1:])])
+            raise InputError(
+                f"The network gave {shape}. Make it give [{wanted}], a number a label."
+            )
         return outputs
 
     def _prefetch(self, _: object, args: Any, options: Any, __: object) -> None:

@@ -11,7 +11,7 @@ from longtail.data.schema.columns import BINS, READING_VERSION
 from longtail.models.design import Design
 from longtail.models.network import Network, damping, network_named
 from longtail.runs.run import Run, TableFile
-from longtail.tasks import task_named
+from longtail.tasks.choosing import fitted_task
 from longtail.training.config import RULES, VALID_FRACTION, Config
 
 
@@ -35,14 +35,15 @@ def batch_size_for(rows: int) -> int:
 def make_input(
     config: Config, in_rounds: bool = True, reading_version: int = READING_VERSION
 ) -> Input:
-    assert config.target is not None
+    choose_targets = config.target_chooser()
+    assert choose_targets is not None
     return Input(
         files=config.files,
         valid=config.valid,
         valid_fraction=VALID_FRACTION if config.valid_fraction is None else config.valid_fraction,
         valid_last=config.valid_last,
         reading=config,
-        labels=task_named(config.task).reader(config.target, learning=True),
+        choose_targets=choose_targets,
         roles=config.roles,
         bins=BINS if config.bins is None else config.bins,
         seed=config.seed,
@@ -59,5 +60,5 @@ def make_run(config: Config, estimates: Estimates) -> tuple[Run, Network]:
     network = network_named(config.model)(schema, design)
     own = [table for table in network.tables() if table.name not in network.companions()]
     files = {table.name: TableFile(f"f{at}", tuple(table.features)) for at, table in enumerate(own)}
-    task = task_named(config.task).fitted(estimates.label_mean, estimates.label_deviation)
+    task = fitted_task(schema.labels, estimates.label_means, estimates.label_deviations)
     return Run(schema=schema, design=design, task=task, tables=files), network

@@ -18,6 +18,7 @@ from longtail.core.team import Team
 from longtail.data.feed.dataset import Dataset
 from longtail.data.feed.spool import count_rows
 from longtail.runs.run import CHECKPOINT, has_checkpoint
+from longtail.tasks import BINARY
 from longtail.training.config import Config
 
 POSITION = "run"  # its name in the checkpoint
@@ -28,6 +29,7 @@ _START_OVER = "start again with --overwrite"
 FIXED_SETTINGS = (
     *("task", "model", "dim", "hidden", "buckets", "rule", "lr", "weight_decay", "state_dtype"),
     *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph", "bottom", "bins"),
+    *("weight", "negative_rate"),
 )
 
 
@@ -62,7 +64,8 @@ class Position:
     def check_settings(self, config: Config, folder: Path) -> None:
         for name in FIXED_SETTINGS:
             before, now = self.settings.get(name), getattr(config, name)
-            if before != now:
+            # The rows show whether a task that is left to them is the one that was given.
+            if before != now and (name, before, now) != ("task", BINARY, None):
                 raise InputError(
                     f"{folder} was trained with {_flag(name, before)}, and this has "
                     f"{_flag(name, now)}. Resume it as it was, or {_START_OVER}."

@@ -18,7 +18,6 @@ from longtail.data.feed.batches import Batch, Batcher
 from longtail.data.feed.feeding import Feeder
 from longtail.data.feed.spool import count_rows
 from longtail.runs.run import CHECKPOINT, CONFIG, METRICS, PLOT
-from longtail.tasks import metric_titles
 from longtail.tasks.task import Metrics
 from longtail.training import charts
 from longtail.training.best_epoch import is_large
@@ -157,14 +156,15 @@ class Trainer:
         pairs = self._feeder.validation(self._learner.device)
         with self._learner.evaluating(), closing(pairs):
             for batch, upcoming in pairs:
-                own = self._learner.outputs(batch, upcoming), batch.labels.cpu().numpy()
-                outputs, labels, signals = zip(
+                targets = (own for own in (batch.labels, batch.weights) if own is not None)
+                own = self._learner.outputs(batch, upcoming), *(t.cpu().numpy() for t in targets)
+                outputs, *labels_and_weights, signals = zip(
                     *self._team.gather((*own, self._setup.stop.number)), strict=True
                 )
                 if max(signals):
                     raise Interrupted(max(signals), saved=True)
                 _finite((joined := np.concatenate(outputs)).sum())
-                metrics.add(joined, np.concatenate(labels))
+                metrics.add(joined, *map(np.concatenate, labels_and_weights))
         return metrics
 
     def _record(self, train_loss: float, measured: Metrics) -> bool:
@@ -173,11 +173,7 @@ class Trainer:
         traffic = self._traffic.latest()
         entry = {"epoch": at.epoch, "train_loss": train_loss, **metrics, **traffic}
         at.log.append(entry | {"seconds": seconds})
-        titles, shown = (
-            metric_titles(),
-            [name for name in measured.chief if entry[name] is not None],
-        )
-        figures = ", ".join(f"{titles[name]} {entry[name]:.4f}" for name in ["train_loss", *shown])
+        figures = ", ".join([f"training loss {train_loss:.4f}", *measured.summary()])
         self._progress.note(f"Epoch {at.epoch}: {figures}{SsdTraffic.describe(traffic)}")
 
         loss = metrics[measured.chief[-1]]
@@ -240,8 +236,7 @@ class Trainer:
             METRICS: "".join(json.dumps(entry) + "\n" for entry in self._at.log).encode(),
         }
         if self._config.plot:
-            loss = self._setup.run.task.metrics.chief[-1]
-            extras[PLOT] = charts.picture(self._at.log, loss, self._at.calibration)
+            extras[PLOT] = charts.picture(self._at.log, self._at.best, self._at.calibration)
         return extras
 
 

@@ -17,13 +17,15 @@ from longtail.data.schema.scaling import Scaler
 class Batch:
     ids: Ids
     numbers: torch.Tensor  # [batch, schema.numbers_width]
-    labels: torch.Tensor  # [batch]; NaN where they were not read
+    labels: torch.Tensor  # [batch], or [batch, labels] for several; NaN where there is none
+    weights: torch.Tensor | None = None  # [batch]; about 1 on average
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(self.ids.to(device), self.numbers.to(device), self.labels.to(device))
+        weights = None if self.weights is None else self.weights.to(device)
+        return Batch(self.ids.to(device), self.numbers.to(device), self.labels.to(device), weights)
 
 
 class Batcher:
@@ -33,6 +35,7 @@ class Batcher:
         features = schema.features
         self._names, self._buckets = tuple(feature.name for feature in features), buckets
         self._scaler = Scaler(schema)
+        self._mean_weight = schema.weight.mean if schema.weight else 1
         self._bins = np.flatnonzero([feature.kind == "bin" for feature in features])
         self._hashed = np.flatnonzero([bool(buckets) and f.rows is None for f in features])
 
@@ -67,7 +70,12 @@ class Batcher:
         dense.numpy()[:] = self._scaler.standardized(numbers).T
         factors = None if weights is None else torch.from_numpy(weights)
         ids = Ids(self._names, torch.from_numpy(values), torch.from_numpy(offsets), factors)
-        return Batch(ids, dense, torch.from_numpy(rows.labels()))
+        return Batch(ids, dense, torch.from_numpy(rows.labels()), self._weights(rows))
+
+    def _weights(self, rows: EncodedRows) -> torch.Tensor | None:
+        if (weights := rows.weights()) is None:
+            return None
+        return torch.from_numpy((weights.astype(np.float64) / self._mean_weight).astype(np.float32))
 
 
 def _regrouped(windows: Iterable[EncodedRows], size: int) -> Iterator[EncodedRows]:

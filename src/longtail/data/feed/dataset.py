@@ -39,7 +39,7 @@ class Dataset:
     @property
     def labels(self) -> tuple[Label, ...]:
         """They know more classes as more is read."""
-        return (self.rounds[-1].label,)
+        return self.rounds[-1].labels
 
     @property
     def train_chunks(self) -> list[Chunk]:

@@ -22,9 +22,9 @@ from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import READING_VERSION, Label, Role, Schema
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import survey
-from longtail.data.schema.labels import LabelReader
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.scaling import with_scaling
+from longtail.data.schema.targets import TargetChooser, Targets, label_moments
 
 _READ_FIRST = "The rows are sorted by label, or a class is very rare, so all are read first."
 
@@ -38,7 +38,7 @@ class Input:
     valid_fraction: float
     valid_last: bool
     reading: Reading
-    labels: LabelReader
+    choose_targets: TargetChooser
     roles: Mapping[str, Role]
     bins: int
     seed: int
@@ -52,7 +52,7 @@ class Round:
 
     train: list[Chunk]
     valid: list[Chunk]
-    label: Label
+    labels: tuple[Label, ...]
     bad_rows: BadRows
     is_last: bool
 
@@ -63,8 +63,8 @@ class Estimates:
 
     schema: Schema
     rows: int  # to train on
-    label_mean: float
-    label_deviation: float
+    label_means: tuple[float, ...]
+    label_deviations: tuple[float, ...]
 
 
 class Parser:
@@ -78,9 +78,8 @@ class Parser:
         legacy = given.reading_version == 1
         self._files = find_files(given.files, legacy)
         self._valid_files = find_files(given.valid, legacy)
-        self._schema = _choose_schema(self._files, given, progress)
-        self._labels = type(given.labels)(self._schema.labels[0], learning=True)
-        self._encoder = Encoder(self._schema, given.reading, self._labels)
+        self._schema, self._targets = _choose_schema(self._files, given, progress)
+        self._encoder = Encoder(self._schema, given.reading, self._targets)
         self.layout, self._bad_rows = self._encoder.layout, self._encoder.bad_rows
         self._cancelled = threading.Event()
 
@@ -92,29 +91,30 @@ class Parser:
         self._waiting = deal(fragments, dealing_rng) if size else [fragments]
         self._encoder.fragments(self._valid_files)  # only to refuse now what would fail later
         self._size = sum(fragment.size for fragment in fragments)
-        self._moments: list[np.ndarray] = []  # each block's labels: count, sum, sum of squares
+        self._moments: list[np.ndarray] = []  # of each block's labels
+        self._rows, self._weight = 0, 0.0  # of the training rows
 
     def first_round(self, train: Spool, valid: Spool, folder: Path) -> tuple[Round, Estimates]:
         self._train, self._valid = SpoolWriter(train, self._shuffle_rng), SpoolWriter(valid, None)
         self._folder, fragments = folder, self._waiting.pop(0)
         self._parse(fragments)
         share = sum(fragment.size for fragment in fragments) / self._size if self._waiting else 1
-        if self._waiting and _is_sorted_by_label(self._moments):
+        if self._waiting and _is_sorted_by_any_label(self._moments):
             self._progress.note(_READ_FIRST)
             self._parse([fragment for fragments in self._waiting for fragment in fragments])
             self._waiting, share = [], 1
-        rows, total, _ = np.sum([np.zeros(3), *self._moments], axis=0)
-        if not rows:
+        if not self._rows:
             cause = next(iter(self._bad_rows.examples), "Lower --valid-fraction.")
             raise InputError(f"No row is left to train on. {cause}")
-        self._labels.check_training(int(rows), total)
+        self._targets.check_training(moments := np.sum(self._moments, axis=0))
         first = self._finish_round()
         self._progress = Progress()  # from here on, training reports its own
 
         sample = next(train.windows(first.train, self._shuffle_rng))
-        schema = with_scaling(replace(self._schema, labels=(first.label,)), sample.numbers())
-        deviation = float(sample.labels().std(dtype=np.float64)) or 1.0
-        return first, Estimates(schema, round(rows / share), float(total / rows), deviation)
+        schema = with_scaling(replace(self._schema, labels=first.labels), sample.numbers())
+        if schema.weight:
+            schema = replace(schema, weight=replace(schema.weight, mean=self._weight / self._rows))
+        return first, Estimates(schema, round(self._rows / share), *_spreads(moments, sample))
 
     def next_round(self) -> Round:
         self._moments.clear()
@@ -138,18 +138,19 @@ class Parser:
             for rows, held in self._split(source):
                 self._valid.add(rows[held])
                 self._train.add(rows := rows[~held])
-                labels = rows.labels().astype(np.float64)
-                self._moments.append(np.array([len(labels), labels.sum(), (labels**2).sum()]))
+                self._moments.append(label_moments(rows))
+                self._rows += len(rows)
+                if (weights := rows.weights()) is not None:
+                    self._weight += float(weights.sum(dtype=np.float64))
 
     def _finish_round(self) -> Round:
-        train, label, is_last = self._train.take(), self._labels.label, not self._waiting
+        train, labels, is_last = self._train.take(), self._targets.labels, not self._waiting
         if is_last and self._valid_files:
-            self._parse_validation_files(label)
-        return Round(train, self._valid.take(), label, deepcopy(self._bad_rows), is_last)
+            self._parse_validation_files()
+        return Round(train, self._valid.take(), labels, deepcopy(self._bad_rows), is_last)
 
-    def _parse_validation_files(self, label: Label) -> None:
-        labels = type(self._labels)(label, learning=False)
-        encoder = Encoder(self._schema, self._given.reading, labels)
+    def _parse_validation_files(self) -> None:
+        encoder = Encoder(self._schema, self._given.reading, self._targets.renewed(learning=False))
         encoder.bad_rows, fragments, blocks = (
             self._bad_rows,
             encoder.fragments(self._valid_files),
@@ -193,12 +194,28 @@ class Parser:
                 ahead_of_cut -= len(rows)
 
 
-def _is_sorted_by_label(moments: Sequence[np.ndarray]) -> bool:
+def _spreads(
+    moments: np.ndarray, sample: EncodedRows
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each label's mean and deviation."""
+    means, squares = moments.T[1:] / moments.T[0]
+    variances = squares - means**2
+    deviations = np.sqrt(np.where(variances > 1e-14 * squares, variances, 0))  # or it is rounding
+    if sample.layout.targets == 1:  # as the first release measured it, so that its runs resume
+        deviations[0] = sample.labels().std(dtype=np.float64)
+    return tuple(means.tolist()), tuple(own or 1.0 for own in deviations.tolist())
+
+
+def _is_sorted_by_any_label(moments: Sequence[np.ndarray]) -> bool:
+    return not moments or any(map(_is_sorted_by_label, np.stack(moments, axis=1)))
+
+
+def _is_sorted_by_label(moments: np.ndarray) -> bool:
     """Whether labels vary far less within most blocks than over them all.
 
     A rare class would then lie in a few fragments, and so in only some of the rounds.
     """
-    rows, sums, squares = np.reshape([block for block in moments if block[0]], (-1, 3)).T
+    rows, sums, squares = moments[moments[:, 0] > 0].T
     if not len(rows):
         return True
     within = squares / rows - (sums / rows) ** 2
@@ -206,19 +223,23 @@ def _is_sorted_by_label(moments: Sequence[np.ndarray]) -> bool:
     return bool(rows[within <= overall / 2].sum() > rows.sum() / 2)
 
 
-def _choose_schema(files: Sequence[File], given: Input, progress: Progress) -> Schema:
+def _choose_schema(
+    files: Sequence[File], given: Input, progress: Progress
+) -> tuple[Schema, Targets]:
     found = survey(
         files,
         given.reading,
         given.roles,
-        given.labels,
+        given.choose_targets,
         bins=given.bins,
         reading_version=given.reading_version,
     )
     schema = found.schema
+    if schema.labels[1:]:
+        progress.note(f"Labels: {', '.join(map(_described, schema.labels))}")
     by_role: dict[str, list[str]] = {}
     for column in schema.columns:
-        if column.name != schema.labels[0].name:
+        if column.name not in schema.target_roles:
             by_role.setdefault(column.role, []).append(column.name)
     for role, columns in by_role.items():
         progress.note(f"{role.capitalize()}: {names.listing(columns)}")
@@ -226,4 +247,12 @@ def _choose_schema(files: Sequence[File], given: Input, progress: Progress) -> S
         progress.note(warning)
     if found.doubts.problems:
         raise InputError(found.doubts.problems[0])
-    return schema
+    assert found.targets is not None
+    return schema, found.targets
+
+
+def _described(label: Label) -> str:
+    if label.threshold is not None:
+        return f"{label.name!r} ({label.task}, positive from {label.threshold:g})"
+    positive = "" if label.positive is None else f", positive if {label.positive!r}"
+    return f"{label.name!r} ({label.task}{positive})"

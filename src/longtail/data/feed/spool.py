@@ -155,5 +155,5 @@ class SpoolWriter:
 def _nominal_bytes(rows: EncodedRows) -> NDArray[np.int64]:
     """Eight for each value. The order that a checkpoint resumes follows from these."""
     layout = rows.layout
-    columns = len(layout.singles) + layout.numbers + len(layout.jagged) + 1
+    columns = len(layout.singles) + layout.numbers + len(layout.jagged) + layout.targets
     return np.asarray(8 * (columns + rows.lengths().sum(axis=0, dtype=np.int64)))

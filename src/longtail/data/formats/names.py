@@ -1,5 +1,6 @@
 """Column names: making them, and matching them however they were typed."""
 
+import csv
 import difflib
 import re
 from collections.abc import Iterable, Sequence
@@ -27,6 +28,12 @@ def distinct(names: Iterable[str]) -> tuple[str, ...]:
             name = f"{base}.{repeat}"
         taken[name] = None
     return tuple(taken)
+
+
+def separated(values: Iterable[str]) -> list[str]:
+    """Splits at commas. A name that holds one goes in double quotes, as in CSV."""
+    rows = csv.reader((re.sub("[\r\n]", " ", value) for value in values), skipinitialspace=True)
+    return [name.strip() for row in rows for name in row if name.strip()]
 
 
 def find(name: str, names: Sequence[str], origin: str) -> str:

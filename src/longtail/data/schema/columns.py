@@ -67,6 +67,16 @@ class Label:
     positive: str | None = None
     negatives: tuple[str, ...] = ()  # the other classes that training saw
     unit: str | None = None
+    negative_rate: float | None = None  # the share of negatives that the training files kept
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The column of the rows' weights. Training divides them by their `mean`."""
+
+    name: str
+    unit: str | None = None
+    mean: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,7 @@ class Schema:
     bins: int = BINS  # about how many each number has; with 0, numbers have no tables
     reading_version: int = READING_VERSION
     """Of the rules that infer roles, make ids and bins, and name features. A run keeps its own."""
+    weight: Weight | None = None
 
     @property
     def is_legacy(self) -> bool:
@@ -111,6 +122,12 @@ class Schema:
     @property
     def label(self) -> Label | None:
         return self.labels[0] if self.labels else None
+
+    @property
+    def target_roles(self) -> dict[str, str]:
+        """The columns that training reads beside the inputs."""
+        weight = {self.weight.name: "weight"} if self.weight else {}
+        return weight | {label.name: "label" for label in self.labels}
 
     @cached_property
     def inputs(self) -> list[Column]:

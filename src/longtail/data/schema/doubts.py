@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from longtail.core.errors import InputError
 from longtail.data.formats.raw import BadRows
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import Schema
 from longtail.data.schema.encode import Encoder
-from longtail.data.schema.labels import LabelReader, TwoClasses
+from longtail.data.schema.labels import TwoClasses
 from longtail.data.schema.leaks import find_leaks
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.sample import Sample
+from longtail.data.schema.targets import Targets, label_moments
 
 _LISTED_ROWS = 100
 
@@ -24,16 +23,14 @@ class Doubts:
     leaks: dict[str, str] = field(default_factory=dict)  # a warning, by column
 
 
-def rehearse(
-    sample: Sample, schema: Schema, reading: Reading, labels: LabelReader | None
-) -> Doubts:
+def rehearse(sample: Sample, schema: Schema, reading: Reading, targets: Targets | None) -> Doubts:
     doubts = Doubts(BadRows(skip=True, most_examples=_LISTED_ROWS))
     if not schema.inputs:
         remedy = next(iter(sample.left_out.examples), "Name some in --sparse or --dense.")
         doubts.problems.append(f"{sample.source.origin} has no column to learn from. {remedy}")
     elif not schema.features:
         doubts.problems.append("With only numbers, a model needs their bins. Leave out --bins 0.")
-    encoder, parts = Encoder(schema, reading, labels), []
+    encoder, parts = Encoder(schema, reading, targets), []
     encoder.bad_rows = doubts.bad_rows
     try:
         parts = [encoder.encode(block).rows for block in sample.blocks]
@@ -42,12 +39,13 @@ def rehearse(
     if not reading.skip_bad_rows:
         remedy = "To leave out such rows, use --skip-bad-rows."
         doubts.problems += [f"{example} {remedy}" for example in doubts.bad_rows.examples]
-    if labels and any(parts):
+    if targets and any(parts):
         rows = EncodedRows.joined(parts)
-        doubts.leaks = find_leaks(schema, rows, isinstance(labels, TwoClasses))
+        have_classes = [isinstance(reader, TwoClasses) for reader in targets.readers]
+        doubts.leaks = find_leaks(schema, rows, have_classes)
         try:
             if sample.whole:
-                labels.check_training(len(rows), float(rows.labels().sum(dtype=np.float64)))
+                targets.check_training(label_moments(rows))
         except InputError as error:
             doubts.problems.append(str(error))
     return doubts

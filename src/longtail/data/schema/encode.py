@@ -21,8 +21,8 @@ from longtail.data.formats.sources import Source, open_source
 from longtail.data.schema.columns import Column, Schema
 from longtail.data.schema.convert import cell_fault, text_of, to_floats
 from longtail.data.schema.ids import IdReader
-from longtail.data.schema.labels import LabelReader
 from longtail.data.schema.rows import EncodedRows, Float32s, Int64s, RecordLayout
+from longtail.data.schema.targets import Targets
 from longtail.data.schema.times import hours_and_weekdays, likelier_format, to_seconds
 from longtail.data.schema.vectors import to_vectors
 
@@ -35,21 +35,22 @@ class Encoded:
 
 
 class Encoder:
-    """Reads sources by a schema; with `labels` the label too, and `keep` columns as they are."""
+    """Reads sources by a schema; with `targets` those too, and `keep` columns as they are."""
 
     def __init__(
         self,
         schema: Schema,
         reading: Reading,
-        labels: LabelReader | None = None,
+        targets: Targets | None = None,
         keep: Sequence[str] = (),
     ) -> None:
         self.bad_rows, self.layout = BadRows(reading.skip_bad_rows), RecordLayout.of(schema)
-        self._schema, self._reading, self._labels = schema, reading, labels
+        self._schema, self._reading, self._targets = schema, reading, targets
         self._inputs, self._numbers, features = schema.inputs, schema.numbers, schema.features
         self._singles = [features[index] for index in self.layout.singles]
         self._wanted = [column.name for column in self._inputs] + list(keep)
-        self._wanted += [labels.label.name] if labels else []
+        self._wanted += targets.names if targets else []
+        self._optional = set(targets.optional_names if targets else ()).difference(keep)
         self._ids = IdReader(schema.is_legacy)
         self._date_formats: dict[tuple[str, str], str] = {}  # that files have shown, by column
 
@@ -99,12 +100,12 @@ class Encoder:
                     "is not a number. Take a row of units out, or name the column in --sparse."
                 )
                 faults.append(cell_fault(block, feature.column.name, rows, problem))
-        labels = np.full(len(block), np.nan, np.float32)
-        if self._labels:
-            labels, label_faults = self._labels.read(block)
-            faults += label_faults
+        targets = np.full((self.layout.targets, len(block)), np.nan, np.float32)
+        if self._targets:
+            targets, target_faults = self._targets.read(block)
+            faults += target_faults
         good = self.bad_rows.settle(block, faults)
-        rows = EncodedRows.pack(self.layout, singles, numbers, lists, labels)
+        rows = EncodedRows.pack(self.layout, singles, numbers, lists, targets)
         return Encoded(rows if good.all() else rows[good], good, block)
 
     def _read_numbers(self, block: RawRows, numbers: Float32s) -> dict[str, Fault]:
@@ -159,24 +160,30 @@ class Encoder:
         trained = [column.name for column in schema.columns]
         counted = tuple(map(str, range(len(source.names))))  # as pandas names unnamed columns
         if schema.has_header or (source.has_header and source.names != counted):
-            return dict(
-                zip(
-                    self._wanted,
-                    names.find_each(self._wanted, source.names, source.origin),
-                    strict=True,
-                )
-            )
-        # Columns go by position, so only the label may be left out.
-        if schema.label and not self._labels and len(source.names) == len(trained) - 1:
-            trained.remove(schema.label.name)
+            return self._found(source.names, source.origin)
+        # Columns go by position, so those that are not needed may only be left out together.
+        spare = self._optional if self._targets else schema.target_roles.keys()
+        if len(source.names) == len(trained) - len(spare):
+            trained = [name for name in trained if name not in spare]
         if len(source.names) != len(trained):
             raise InputError(
                 f"{source.origin} has {len(source.names)} columns, but the training file has "
                 f"{len(trained)}. With no header, the columns must be the same and in order."
             )
         own = dict(zip(trained, source.names, strict=True))
-        found = names.find_each(self._wanted, trained, source.origin)
-        return {name: own[match] for name, match in zip(self._wanted, found, strict=True)}
+        return {name: own[match] for name, match in self._found(trained, source.origin).items()}
+
+    def _found(self, present: Sequence[str], origin: str) -> dict[str, str]:
+        """The one of `present` that each wanted name means. Some label must be among them."""
+        absent = self._optional.difference(present)
+        if absent:
+            strangers = set(present).difference(column.name for column in self._schema.columns)
+            keys, labels = set(map(names.key, strangers)), [own.name for own in self._schema.labels]
+            absent = {name for name in absent if names.key(name) not in keys}
+            if absent.issuperset(labels):
+                raise InputError(f"{origin} has none of the labels: {names.listing(labels)}.")
+        wanted = [name for name in self._wanted if name not in absent]
+        return dict(zip(wanted, names.find_each(wanted, present, origin), strict=True))
 
 
 def _but_placeholders(block: RawRows, column: Column, fault: Fault) -> Fault:

@@ -16,10 +16,10 @@ from longtail.data.formats.location import File
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import BINS, READING_VERSION, Column, Role, Schema
 from longtail.data.schema.doubts import Doubts, rehearse
-from longtail.data.schema.labels import LabelReader
 from longtail.data.schema.refining import is_binary, refined_column
 from longtail.data.schema.roles import settle_column, unless_unique
 from longtail.data.schema.sample import Cells, Sample, take_sample
+from longtail.data.schema.targets import TargetChooser, Targets
 from longtail.data.schema.vectors import infer_vector, named_vector
 
 
@@ -43,6 +43,7 @@ class Survey:
     bad_row: str | None  # the first of them that has too few or too many fields
     totals_row: str | None  # where one was left out
     doubts: Doubts
+    targets: Targets | None
 
     @property
     def warnings(self) -> list[str]:
@@ -54,7 +55,7 @@ def survey(
     paths: Sequence[File],
     reading: Reading,
     roles: Mapping[str, Role],
-    labels: LabelReader | None,
+    choose_targets: TargetChooser | None,
     *,
     bins: int = BINS,
     reading_version: int = READING_VERSION,
@@ -65,12 +66,11 @@ def survey(
     given = dict(
         zip(names.find_each(roles, source.names, source.origin), roles.values(), strict=True)
     )
-    if labels:
-        name = names.find(labels.label.name, source.names, source.origin)
+    if targets := choose_targets(sample.block, source.names) if choose_targets else None:
+        schema = replace(schema, labels=targets.labels, weight=targets.weight)
+    for name, kind in schema.target_roles.items():
         if given.setdefault(name, "ignored") != "ignored":
-            raise InputError(f"{name!r} is the label, so it cannot be an input too.")
-        label = labels.settled(replace(labels.label, name=name), sample.block)
-        schema, labels = replace(schema, labels=(label,)), type(labels)(label, learning=True)
+            raise InputError(f"{name!r} is the {kind}, so it cannot be an input too.")
     if isinstance(source, LibsvmSource):
         given |= {name: "weighted" for name in source.names[1:] if given.get(name) != "ignored"}
     elif _is_criteo(sample):
@@ -82,7 +82,7 @@ def survey(
     }
     schema = replace(schema, columns=tuple(column for column, _ in studied.values()))
     findings = {name: finding for name, (_, finding) in studied.items()}
-    doubts = rehearse(sample, schema, reading, labels)
+    doubts = rehearse(sample, schema, reading, targets and targets.renewed(learning=True))
     for name, leak in doubts.leaks.items():
         warning = " It also ".join(filter(None, [findings[name].warning, leak]))
         findings[name] = replace(findings[name], warning=warning)
@@ -95,6 +95,7 @@ def survey(
         next(iter(sample.left_out.examples), None),
         next(iter(sample.left_out.totals), None),
         doubts,
+        targets,
     )
 
 

@@ -54,8 +54,8 @@ class LabelReader:
         unusable = cell_fault(block, name, ~(np.abs(values) < 1e30), "is no usable label.")
         return self._targets(values).astype(np.float32), [fault, unusable]
 
-    def check_training(self, rows: int, total: float) -> None:
-        """Refuses so many training rows with this total of targets, if they can teach nothing."""
+    def check_training(self, weight: float, total: float) -> None:
+        """Refuses training rows of this weight and total of targets, if they can teach nothing."""
 
     def _targets(self, values: NDArray[np.float64]) -> np.ndarray:
         return values.clip(-1e30, 1e30)
@@ -69,8 +69,8 @@ class TwoClasses(LabelReader):
         targets, faults = self.read(sample)
         return np.where(np.any([fault.rows for fault in faults], axis=0), np.nan, targets)
 
-    def check_training(self, rows: int, total: float) -> None:
-        if total in (0, rows):
+    def check_training(self, weight: float, total: float) -> None:
+        if total / weight in (0, 1):
             label, remedy = self.label, "Check --label, and give rows of both classes."
             if label.threshold is not None:
                 remedy = f"Choose another --threshold than {label.threshold:g}."

@@ -1,6 +1,6 @@
-"""Finds the columns that nearly decide the label alone, as watch time decides a click."""
+"""Finds the columns that nearly decide a label alone, as watch time decides a click."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,20 +14,29 @@ _MOST_OF_ONE_CLASS, _NEXT_TO_NONE = 0.6, 0.01
 _REMEDY = "Unless it is known beforehand, --ignore it."
 
 
-def find_leaks(schema: Schema, rows: EncodedRows, has_classes: bool) -> dict[str, str]:
-    """A warning for each such column."""
-    order, labels = np.random.default_rng(0).permutation(len(rows)), rows.labels()
+def find_leaks(schema: Schema, rows: EncodedRows, have_classes: Sequence[bool]) -> dict[str, str]:
+    """A warning for each such column. `have_classes` is by label."""
+    leaks: dict[str, str] = {}
+    for label, values, own in zip(schema.labels, rows.label_columns(), have_classes, strict=True):
+        named = f"the label {label.name!r}" if schema.labels[1:] else "the label"
+        for name, figure in _telling(schema, rows, values, own):
+            leaks.setdefault(name, f"nearly gives {named} away: alone, it has {figure}. {_REMEDY}")
+    return leaks
+
+
+def _telling(
+    schema: Schema, rows: EncodedRows, labels: np.ndarray, has_classes: bool
+) -> Iterator[tuple[str, str]]:
+    order = np.random.default_rng(0).permutation(len(rows))
+    order = order[~np.isnan(labels[order])]
     groups = [order[labels[order] == target] for target in (0, 1)] if has_classes else [order]
     if min(map(len, groups)) < _FEWEST_ROWS:
-        return {}
-    rows = rows[np.concatenate([group[:_MOST_ROWS] for group in groups])]
-    labels, leaks = rows.labels().astype(np.float64), {}
-    for name, scores in _scores(schema, rows, labels):
-        if name not in leaks and (
-            figure := (_auc if has_classes else _correlation)(scores, labels)
-        ):
-            leaks[name] = f"nearly gives the label away: alone, it has {figure}. {_REMEDY}"
-    return leaks
+        return
+    chosen = np.concatenate([group[:_MOST_ROWS] for group in groups])
+    labels = labels[chosen].astype(np.float64)
+    for name, scores in _scores(schema, rows[chosen], labels):
+        if figure := (_auc if has_classes else _correlation)(scores, labels):
+            yield name, figure
 
 
 def _scores(

@@ -1,9 +1,9 @@
 """Encoded rows, each one record of 64-bit words, so that moving a row is one copy.
 
 A record's head holds its single ids, and then in 32 bits each: its size in words, whether it is
-wide, its label, its numbers, and the length of each of its lists. The lists follow, in 32 bits an
-id unless one needs more and makes the record wide. A weighted feature has a second list, after all
-the lists of ids, with its weights' bits.
+wide, its labels, its weight if rows have one, its numbers, and the length of each of its lists. The
+lists follow, in 32 bits an id unless one needs more and makes the record wide. A weighted feature
+has a second list, after all the lists of ids, with its weights' bits.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from longtail.data.schema.columns import FeatureKind, Schema
 Int64s = NDArray[np.int64]
 Float32s = NDArray[np.float32]
 
-_SIZE, _WIDE, _LABEL, _NUMBERS = range(4)  # places among the 32-bit fields
+_SIZE, _WIDE, _LABELS = range(3)  # places among the 32-bit fields
 _TILE = 32  # records that are turned into columns, or back, while they are in cache
 
 
@@ -37,10 +37,21 @@ class Bags(NamedTuple):
 class RecordLayout:
     kinds: tuple[FeatureKind, ...]  # of each feature
     numbers: int
+    labels: int = 1
+    has_weight: bool = False
 
     @classmethod
     def of(cls, schema: Schema) -> "RecordLayout":
-        return cls(tuple(feature.kind for feature in schema.features), schema.numbers_width)
+        kinds = tuple(feature.kind for feature in schema.features)
+        return cls(kinds, schema.numbers_width, len(schema.labels) or 1, bool(schema.weight))
+
+    @property
+    def targets(self) -> int:
+        return self.labels + self.has_weight
+
+    @property
+    def first_number(self) -> int:
+        return _LABELS + self.targets
 
     def _features(self, *kinds: FeatureKind) -> Int64s:
         return np.array([at for at, kind in enumerate(self.kinds) if kind in kinds], np.int64)
@@ -64,7 +75,7 @@ class RecordLayout:
 
     @property
     def head(self) -> int:
-        return len(self.singles) + (_NUMBERS + self.numbers + self.lists + 1) // 2
+        return len(self.singles) + (self.first_number + self.numbers + self.lists + 1) // 2
 
 
 @dataclass(frozen=True)
@@ -82,10 +93,10 @@ class EncodedRows:
         singles: Int64s,
         numbers: Float32s,
         lists: Sequence[Bags],
-        labels: Float32s,
+        targets: Float32s,
     ) -> "EncodedRows":
-        """`singles` and `numbers` are `[columns, rows]`."""
-        count, ids = len(labels), len(layout.singles)
+        """`singles`, `numbers` and `targets` are `[columns, rows]`."""
+        count, ids = targets.shape[-1], len(layout.singles)
         items = [bags.values for bags in lists]
         lengths = [bags.offsets[1:] - bags.offsets[:-1] for bags in lists]
         for index, bags in enumerate(lists):
@@ -93,8 +104,9 @@ class EncodedRows:
                 items.append(bags.weights.view(np.int32))
                 lengths.append(lengths[index])
         fields = np.zeros((2 * (layout.head - ids), count), np.int32)
-        fields[_LABEL], first_list = labels.view(np.int32), _NUMBERS + layout.numbers
-        fields[_NUMBERS:first_list] = numbers.view(np.int32)
+        first_list = layout.first_number + layout.numbers
+        fields[_LABELS : layout.first_number] = targets.view(np.int32)
+        fields[layout.first_number : first_list] = numbers.view(np.int32)
         fields[_SIZE] = layout.head
         if lists:
             own = fields[first_list : first_list + len(items)]
@@ -150,15 +162,27 @@ class EncodedRows:
         return np.asarray(self._fields(_SIZE, 1)[0])
 
     def labels(self) -> Float32s:
-        return np.asarray(self._fields(_LABEL, 1)[0].view(np.float32))
+        """`[rows]` for one label, and `[rows, labels]` for several."""
+        columns = self.label_columns()
+        return np.ascontiguousarray(columns[0] if len(columns) == 1 else columns.T)
+
+    def label_columns(self) -> Float32s:
+        """`[labels, rows]`, with NaN for a missing one."""
+        return self._fields(_LABELS, self.layout.labels).view(np.float32)
+
+    def weights(self) -> Float32s | None:
+        """The rows' own, as they were written."""
+        if not self.layout.has_weight:
+            return None
+        return np.asarray(self._fields(_LABELS + self.layout.labels, 1)[0].view(np.float32))
 
     def numbers(self) -> Float32s:
         """`[numbers, rows]`, with NaN for a missing one."""
-        return self._fields(_NUMBERS, self.layout.numbers).view(np.float32)
+        return self._fields(self.layout.first_number, self.layout.numbers).view(np.float32)
 
     def lengths(self) -> NDArray[np.int32]:
         """`[jagged features, rows]`."""
-        return self._fields(_NUMBERS + self.layout.numbers, len(self.layout.jagged))
+        return self._fields(self.layout.first_number + self.layout.numbers, len(self.layout.jagged))
 
     def bags(self) -> Bags:
         """Every feature's ids, feature after feature. Those of bins are left to be filled in."""
@@ -168,7 +192,7 @@ class EncodedRows:
         targets = np.concatenate([layout.jagged, features + np.arange(len(layout.weighted))])
         if layout.lists:
             lengths = np.ones((features + len(layout.weighted), count), np.int64)
-            lengths[targets] = self._fields(_NUMBERS + layout.numbers, layout.lists)
+            lengths[targets] = self._fields(layout.first_number + layout.numbers, layout.lists)
             offsets = np.zeros(lengths.size + 1, np.int64)
             np.cumsum(lengths, out=offsets[1:])
         else:
