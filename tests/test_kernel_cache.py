@@ -138,3 +138,9 @@ def test_processes_that_compile_at_once_each_leave_their_own_signature(source):
     with event.install_recorder("numba:run_pass") as passes:
         assert [scaled(2), scaled(0.5), scaled(2j)] == [6, 1.5, 6j]
     assert not passes.buffer
+
+
+@pytest.mark.parametrize("part", ["_rebuild", "_reduce"])
+def test_a_numba_without_its_private_parts_compiles_each_time(source, monkeypatch, part):
+    monkeypatch.delattr(f"numba.core.compiler.CompileResult.{part}")
+    assert [use(source), use(source)] == [(15, 15, True), (15, 15, True)]

@@ -21,9 +21,6 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
-from numba.core.serialize import dumps
 
 from longtail.core.disk import replacing
 
@@ -31,6 +28,8 @@ _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
 _SECONDS_KEPT_UNUSED = 30 * 24 * 3600
 _VERSIONS = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
+# How it shows that a later Numba has moved or changed the private parts that are used here.
+_CHANGED = ImportError, AttributeError, TypeError
 
 
 @functools.cache
@@ -41,17 +40,40 @@ def digest_of(*sources: Path) -> str:
     return digest.hexdigest()
 
 
-class KernelCache(NullCache):  # type: ignore[misc]
+def without_reference_counts() -> dict[str, bool]:
+    """Numba's option for that, if it still has it."""
+    with contextlib.suppress(*_CHANGED):
+        from numba.core.cpu import CPUTargetOptions
+
+        if hasattr(CPUTargetOptions, "_nrt"):
+            return {"_nrt": False}
+    return {}
+
+
+class KernelCache:
     """Takes the place of a Numba function's `_cache`. A kernel that it cannot give is compiled.
 
     `sources` is `digest_of` the files, beside the function's own, that decide its machine code.
     """
+
+    cache_path = None
 
     def __init__(self, function: Callable[..., Any], sources: str) -> None:
         self._function, code = function, function.__code__
         self._source = sources, digest_of(Path(code.co_filename)), code.co_firstlineno
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        with contextlib.suppress(*_CHANGED):
+            return self._load(signature, context)
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(*_CHANGED):
+            self._save(signature, result)
+
+    def _load(self, signature: Any, context: Any) -> Any:
+        from numba.core.compiler import CompileResult
+
         context.refresh()
         name = self._file_name(signature, context.codegen())
         for folder in _folders(to_write=False):
@@ -59,7 +81,9 @@ class KernelCache(NullCache):  # type: ignore[misc]
                 return CompileResult._rebuild(context, *pickle.loads(payload))
         return None
 
-    def save_overload(self, signature: Any, result: Any) -> None:
+    def _save(self, signature: Any, result: Any) -> None:
+        from numba.core.serialize import dumps
+
         assert not result.library.has_dynamic_globals, "it holds addresses of this process"
         name, payload = self._file_name(signature, result.codegen), dumps(result._reduce())
         for folder in _folders(to_write=True):
@@ -71,6 +95,8 @@ class KernelCache(NullCache):  # type: ignore[misc]
                 return
 
     def _file_name(self, signature: Any, codegen: Any) -> str:
+        from numba.core.serialize import dumps
+
         function = self._function
         key = _VERSIONS, codegen.magic_tuple(), self._source, function.__qualname__, str(signature)
         closure = dumps([cell.cell_contents for cell in function.__closure__ or ()])

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 from numba import njit
 
-from longtail.kernel_cache import KernelCache, digest_of
+from longtail.kernel_cache import KernelCache, digest_of, without_reference_counts
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +19,7 @@ def kernel(function: F, **options: Any) -> F:
     The cache would miss a change in another file, so a kernel calls only those in its own, and
     the intrinsics.
     """
-    dispatcher = njit(nogil=True, _nrt=False, **options)(function)
+    dispatcher = njit(nogil=True, **without_reference_counts(), **options)(function)
     dispatcher._cache = KernelCache(function, digest_of(*_SOURCES))
     return cast(F, dispatcher)
 

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from numba import types
-from numba.core.ccallback import CFunc
+from numba import cfunc, types
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
-from longtail.kernel_cache import KernelCache, digest_of
+from longtail.kernel_cache import KernelCache, digest_of, without_reference_counts
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,13 +19,15 @@ _FOLDER = Path(__file__).parent
 # Read now, beside the import, since an upgrade may replace the files while this process runs.
 _SOURCES = digest_of(*sorted([*_FOLDER.glob("*.py"), *_FOLDER.parent.glob("*.py")]))
 
+_OPTIONS = {"error_model": "numpy", **without_reference_counts()}
+
 _specs: dict[str, Any] = {}
 _lock = threading.RLock()
 
 
 def helper(function: Function) -> Function:
     """Marks a function that kernels call. It is compiled into each of them."""
-    return cast(Function, register_jitable(_nrt=False, error_model="numpy")(function))
+    return cast(Function, register_jitable(**_OPTIONS)(function))
 
 
 def target_has(*features: str) -> bool:
@@ -57,7 +58,11 @@ def compile_kernel(function: Callable[..., None], token: str = "") -> Any:
     with _lock:
         # Specializations of one function, loaded from different processes, need distinct symbols.
         function.__qualname__ = f"{function.__name__}_{token}"
-        kernel: Any = CFunc(function, signature, {}, {"error_model": "numpy", "_nrt": False})
+        try:
+            from numba.core.ccallback import CFunc
+        except ImportError:  # The public way compiles at once, and so cannot be given our cache.
+            return cfunc(types.void(*signature[0]), **_OPTIONS)(function)
+        kernel: Any = CFunc(function, signature, {}, dict(_OPTIONS))
         kernel._cache = KernelCache(function, _SOURCES)
         kernel.compile()
     return kernel
