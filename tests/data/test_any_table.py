@@ -12,7 +12,7 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from longtail.core.errors import InputError
@@ -120,6 +120,7 @@ def test_any_bytes_split_as_the_csv_module_has_them(content, separator, step):
 
 @seeded
 @given(st.sampled_from([b"", b"a,b\n1,2\n", b'{"a":1}\n{"a":', b"1 2:3\n"]), BYTES)
+@example(start=b"a,b\n1,2\n", rest=b"a\r,,1")
 def test_any_file_is_read_or_refused(write, start, rest):
     with suppress(InputError):
         source = open_source(write(start + rest, "any"), Reading())

@@ -103,7 +103,7 @@ def _find_header(rows: list[list[str]], width: int, known: Sequence[str]) -> tup
 
     body = [row for row in rows[len(rows) // 2 :] if len(row) == width] or rows[-1:]
     columns = list(zip(*body, strict=True))
-    numeric = [index for index, cells in enumerate(columns) if _balance(cells) > 0]
+    numeric = [index for index, cells in enumerate(columns[:width]) if _balance(cells) > 0]
 
     def is_data(index: int) -> bool:
         row = rows[index]
