@@ -139,6 +139,16 @@ def predict(
 def evaluate(
     run: flags.Run,
     files: flags.Files,
+    by: Annotated[
+        str | None, Option(metavar="COLUMN", help="Also measure within its groups, such as users.")
+    ] = None,
+    importance: Annotated[
+        bool, Option("--importance", metavar="", help="Rank the columns, by shuffling each.")
+    ] = False,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", min=0, help="Of --importance.")] = 0,
     negative_rate: Annotated[
         float | None, Option(metavar="X", help="The share of negatives that these files kept.")
     ] = None,
@@ -149,9 +159,13 @@ def evaluate(
     """Measure a model on labelled files."""
     reading = flags.config_of(negative_rate=negative_rate, **given)
     with showing_progress() as progress:
+        from longtail.serving.evaluation import Questions
         from longtail.serving.scoring import evaluate
 
-        result = evaluate(run, files, reading, progress, model, negative_rate=negative_rate)
+        asked = Questions(
+            by=by, importance=importance, plot=plot, negative_rate=negative_rate, seed=seed
+        )
+        result = evaluate(run, files, reading, progress, model, asked)
     report(result, json)
 
 

@@ -33,12 +33,12 @@ def plan(
     ] = False,
 ) -> None:
     """Decide how tables are split over a cluster, and show the memory and time that takes."""
+    from longtail.core.pictures import require_plotting
     from longtail.planner.config import plan_from_file
-    from longtail.planner.plot import require_plotting
     from longtail.planner.report import describe
 
     if plot is not None:
-        require_plotting(plot)
+        require_plotting(plot, "--plot")
     made = plan_from_file(config, fastest)
     if plot is not None:
         made.plot(plot)

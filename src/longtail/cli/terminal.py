@@ -16,12 +16,14 @@ from longtail.core.sizes import format_bytes
 from longtail.tasks import metric_titles
 
 _SECONDS_BETWEEN_LINES = 10.0
-_FORMATS = {"seconds": ".1f", "compression": ".1f", "missing": ".1%", "hit_rate": ".1%"}
-_TABLES = ("labels",)
+_FORMATS = {"negative_rate": "g", "threshold": "g"}
+_FORMATS |= {"seconds": ".1f", "compression": ".1f", "missing": ".1%", "hit_rate": ".1%"}
+_TABLES = "labels", "importance"
 _TITLES = {
     "best_auc": "best possible AUC",
     "best_log_loss": "best possible log-loss",
     "out": "wrote",
+    "importance_rows": "rows shuffled",
     "totals_row": "totals left out",
     "ssd_engine": "SSD engine",
     "ssd_bytes_read": "read from SSD",
@@ -55,7 +57,18 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
             lines.append([_title(key), _cell(key, value)])
     _print_table(lines)
     labels = result.get("labels", {})
-    _print_records([{"label": name, **figures} for name, figures in labels.items()])
+    for are_groups in (False, True):  # in two tables, since one would be too wide
+        records = [
+            {key: value for key, value in own.items() if _is_of_groups(key) == are_groups}
+            for own in labels.values()
+        ]
+        if any(records):
+            _print_records(
+                [{"label": name} | own for name, own in zip(labels, records, strict=True)]
+            )
+    _print_records(result.get("importance", ()))
+    for name, own in labels.items():
+        _print_records([{"label": name} | column for column in own.get("importance", ())])
     if columns := result.get("columns"):
         keys = [key for key in columns[0] if key != "warning"]
         print()
@@ -64,6 +77,10 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
     problems = [f"Training would stop: {problem}" for problem in result.get("problems", ())]
     for doubt in [*result.get("warnings", ()), *problems]:
         _print_table([[doubt]])
+
+
+def _is_of_groups(key: str) -> bool:
+    return key.startswith("group_") or key.endswith("_counted")
 
 
 def _title(key: str) -> str:

@@ -1,13 +1,25 @@
 """What every picture needs of matplotlib, which is optional."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from longtail.core.errors import InputError
 from longtail.core.printing import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_FORMATS = (".png", ".svg", ".pdf")
 _LONGEST_TEXT = 40
+
+
+def require_plotting(path: Path, purpose: str) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"Cannot draw {str(path)!r}; end its name in {', '.join(_FORMATS)}.")
+    try:
+        import matplotlib.figure  # noqa: F401
+    except ImportError:
+        raise InputError(f"{purpose} needs matplotlib; run `pip install matplotlib`.") from None
 
 
 def new_figure(width: float, height: float) -> "Figure":

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from longtail.core.errors import InputError
+from longtail.core.pictures import require_plotting
 from longtail.core.settings import checked, is_count, require, require_keys, require_known
 from longtail.core.table import Table
 from longtail.planner.coverage import check_coverage
 from longtail.planner.inputs import read_topology, tier_of
-from longtail.planner.plot import draw, require_plotting
+from longtail.planner.plot import draw
 from longtail.planner.report import describe
 from longtail.planner.shards import PlannedTable, PlanRecords, Shard, Stats, imbalance
 
@@ -99,7 +100,7 @@ class Plan(PlanRecords):
 
     def plot(self, path: str | PathLike[str]) -> None:
         """Draws memory and time by rank to a PNG, SVG or PDF file. Needs matplotlib."""
-        require_plotting(Path(path))
+        require_plotting(Path(path), "Drawing a plan")
         draw(self).savefig(path)
 
     def __str__(self) -> str:

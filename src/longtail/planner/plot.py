@@ -1,12 +1,10 @@
 """A picture of a plan's memory and time by rank."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from longtail.core.errors import InputError
 from longtail.planner.inputs import GB, MB
 from longtail.planner.report import counted
 from longtail.planner.shards import PlanRecords
@@ -15,7 +13,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-FORMATS = (".png", ".svg", ".pdf")
 _MOST_BARS = 64
 # From Okabe and Ito's palette, which stays distinct for colour-blind readers.
 _COLOURS = {
@@ -30,15 +27,6 @@ _COLOURS = {
     "in host memory": "#CC79A7",
     "on SSD": "#D55E00",
 }
-
-
-def require_plotting(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise InputError(f"Cannot draw {str(path)!r}; end its name in {', '.join(FORMATS)}.")
-    try:
-        import matplotlib.figure  # noqa: F401
-    except ImportError:
-        raise InputError("Drawing a plan needs matplotlib; run `pip install matplotlib`.") from None
 
 
 def draw(plan: PlanRecords) -> "Figure":

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import pyarrow as pa
 
 from longtail.core.disk import opened_to_write, replacing
 from longtail.core.errors import InputError
+from longtail.core.pictures import require_plotting
 from longtail.core.progress import Progress
 from longtail.data.formats.files import find_files, no_rows
 from longtail.data.formats.location import File
@@ -18,8 +18,8 @@ from longtail.data.formats.reading import Reading
 from longtail.data.formats.writing import table_writer
 from longtail.data.schema.encode import Encoded, Encoder
 from longtail.runs.run import EXTRAS, MANIFEST, unsaved_epoch_warning
+from longtail.serving.evaluation import Evaluation, Questions
 from longtail.serving.predictor import ROWS_TO_JUDGE, Predictor
-from longtail.tasks.choosing import known_targets, stored_task
 
 SCORE = "score"
 
@@ -32,19 +32,21 @@ def evaluate(
     reading: Reading,
     progress: Progress,
     model: str | None = None,
-    *,
-    negative_rate: float | None = None,
+    asked: Questions | None = None,
 ) -> dict[str, Any]:
+    asked = asked or Questions()
+    if asked.plot:
+        require_plotting(asked.plot, "--plot")
+        if asked.plot.is_dir():
+            raise InputError(f"{asked.plot} is a folder. Give --plot a file.")
+        asked.plot.parent.mkdir(parents=True, exist_ok=True)
     predictor = _opened(run, model, progress)
-    schema = predictor.run.schema
-    labels = [replace(label, negative_rate=negative_rate) for label in schema.labels]
-    encoder = Encoder(schema, reading, known_targets(labels, schema.weight))
-    metrics, rows = stored_task(labels, **predictor.run.task.stored()).metrics(), 0
+    evaluation = Evaluation(predictor, asked, progress)
+    encoder = Encoder(predictor.run.schema, reading, evaluation.targets, evaluation.kept)
     with _parts(predictor, encoder, find_files(patterns), "Evaluating", progress) as parts:
         for part in parts:
-            metrics.add(predictor.outputs(part.rows), part.rows.labels(), part.rows.weights())
-            rows += len(part.rows)
-    return {"rows": rows, "bad_rows": encoder.bad_rows.count, **metrics.result()}
+            evaluation.add(part)
+    return {"rows": evaluation.rows, "bad_rows": encoder.bad_rows.count, **evaluation.result()}
 
 
 def predict(

@@ -12,6 +12,13 @@ TASKS = {
     BINARY: "longtail.tasks.binary:Binary",
     REGRESSION: "longtail.tasks.regression:Regression",
 }
+_TITLES = {
+    "train_loss": "training loss",
+    "loss": "loss",
+    "group_auc": "AUC within groups",
+    "group_correlation": "correlation within groups",
+}
+_WAYS = "fall", "rise"
 
 
 def task_named(name: str) -> "type[LabelTask]":
@@ -24,6 +31,7 @@ def loss_names() -> list[str]:
 
 
 def metric_titles() -> dict[str, str]:
-    titles = (task_named(name).measures.titles.items() for name in TASKS)
-    losses = {"train_loss": "training loss", "loss": "loss"}
-    return losses | {name: title for own in titles for name, title in own}
+    measures = [task_named(name).measures for name in TASKS]
+    titles = {name: title for own in measures for name, title in own.titles.items()}
+    changes = {f"{name}_{way}": f"{way} in {titles[name]}" for name in titles for way in _WAYS}
+    return _TITLES | titles | changes

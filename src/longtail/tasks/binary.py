@@ -9,8 +9,16 @@ from numpy.typing import NDArray
 from longtail.core.errors import InputError
 from longtail.data.schema.columns import Label
 from longtail.data.schema.labels import LabelReader, NamedClasses, TwoClasses
+from longtail.tasks.grouped import aucs
 from longtail.tasks.logistic import entropy, fitted_log_loss, sigmoid
-from longtail.tasks.task import Figures, Floats, LabelTask, Metrics, weights_or_ones
+from longtail.tasks.task import (
+    Figures,
+    Floats,
+    LabelTask,
+    Metrics,
+    calibration_curve,
+    weights_or_ones,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,7 +39,7 @@ class BinaryMetrics(Metrics):
 
     titles: ClassVar = {"auc": "AUC", "log_loss": "log-loss"}
     titles |= {"normalized_entropy": "normalized entropy", "calibration": "calibration"}
-    chief = "auc", "log_loss"
+    chief, group_figure = ("auc", "log_loss"), "group_auc"
 
     def __init__(self, capacity: int = 1 << 19, negative_rate: float = 1.0) -> None:
         self._capacity, self._negative_rate = capacity, negative_rate
@@ -46,7 +54,7 @@ class BinaryMetrics(Metrics):
         weights = weights_or_ones(weights, len(labels))
         if not (counted := weights > 0).all():
             logits, labels, weights = logits[counted], labels[counted], weights[counted]
-        counts = np.stack([weights * (1 - labels) / self._negative_rate, weights * labels])
+        counts = self._by_class(labels, weights)
         wide, weights = logits.astype(np.float64), counts.sum(axis=0)
         losses = np.logaddexp(0, np.where(labels > 0, -wide, wide))
         self._sums += (weights * sigmoid(wide)).sum(), (weights * losses).sum()
@@ -55,6 +63,9 @@ class BinaryMetrics(Metrics):
         self._pending_rows += len(labels)
         if self._pending_rows >= self._capacity:
             self._merge()
+
+    def _by_class(self, labels: Floats, weights: Floats) -> Floats:
+        return np.stack([weights * (1 - labels) / self._negative_rate, weights * labels])
 
     def _merge(self) -> None:
         keys = np.concatenate([self._keys, *(keys >> self._shift for keys, _ in self._pending)])
@@ -77,13 +88,13 @@ class BinaryMetrics(Metrics):
     def curve(self) -> NDArray[np.float64] | None:
         """The mean score, and the share of positives, in each tenth of the rows by score."""
         logits, zeros, ones = self._histogram()
-        if not len(logits):
-            return None
-        rows = zeros + ones
-        tenths = np.minimum((rows.cumsum() - rows) * 10 // rows.sum(), 9)
-        tenths = np.unique(tenths, return_inverse=True)[1]
-        sums = [np.bincount(tenths, weights) for weights in (sigmoid(logits) * rows, ones, rows)]
-        return np.asarray(np.stack(sums[:2]) / sums[2])
+        return calibration_curve(sigmoid(logits), zeros + ones, ones)
+
+    def within_groups(
+        self, groups: NDArray[np.intp], linked: Floats, labels: Floats, weights: Floats
+    ) -> tuple[np.ndarray, np.ndarray]:
+        zeros, ones = self._by_class(labels, weights)
+        return aucs(groups, linked, zeros, ones), np.bincount(groups, zeros + ones)
 
     def result(self) -> Figures:
         logits, zeros, ones = self._histogram()

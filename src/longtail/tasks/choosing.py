@@ -20,6 +20,10 @@ from longtail.tasks.several import Several
 from longtail.tasks.task import LabelTask, Task
 
 _MOST_STRAYS = 0.02  # of a label's values
+_ONE_RATE = (
+    "--negative-rate is for one label, since a row that is negative for one may be positive for "
+    "another. Instead, train with a --weight that holds 1 over the chance that each row was kept."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +80,7 @@ class LabelFlags:
 
     def _check_several(self, labels: Sequence[Label]) -> None:
         if self.negative_rate is not None:
-            raise InputError(
-                "--negative-rate is for one label, since a row that is negative for one may be "
-                "positive for another. Instead, give --weight a column that holds 1 over the "
-                "chance that each row was kept."
-            )
+            raise InputError(_ONE_RATE)
         for rule, kind in (("threshold", "numbers other than two classes"), ("positive", "names")):
             if getattr(self, rule) is not None and all(
                 getattr(own, rule) is None for own in labels
@@ -103,6 +103,8 @@ def _reader(label: Label, learning: bool) -> LabelReader:
 
 def known_targets(labels: Sequence[Label], weight: Weight | None) -> Targets:
     """Those of a trained model, as far as a file has them."""
+    if labels[1:] and labels[0].negative_rate is not None:
+        raise InputError(_ONE_RATE)
     return Targets([_reader(label, False) for label in labels], weight, are_optional=True)
 
 

@@ -8,12 +8,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from longtail.tasks.task import Figures, Floats, LabelTask, Metrics, Task, weights_or_ones
+from longtail.tasks.task import (
+    CURVE_POINTS,
+    Figures,
+    Floats,
+    LabelTask,
+    Metrics,
+    Task,
+    weights_or_ones,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_CURVE_POINTS = 10
 
 
 class SeveralMetrics(Metrics):
@@ -36,6 +42,10 @@ class SeveralMetrics(Metrics):
             self._rows[at] += len(rows)
             self._weights[at] += float(weights[rows].sum())
 
+    @property
+    def by_label(self) -> Sequence[Metrics]:
+        return self._parts
+
     def result(self) -> Figures:
         losses, labels = [], {}
         for at, (task, part) in enumerate(zip(self._tasks, self._parts, strict=True)):
@@ -52,7 +62,7 @@ class SeveralMetrics(Metrics):
 
     def curve(self) -> NDArray[np.float64] | None:
         """`[labels, 2, points]`, with NaN where a label has fewer points."""
-        curves = np.full((len(self._parts), 2, _CURVE_POINTS), np.nan)
+        curves = np.full((len(self._parts), 2, CURVE_POINTS), np.nan)
         for padded, part in zip(curves, self._parts, strict=True):
             if (curve := part.curve()) is not None:
                 padded[:, : curve.shape[1]] = curve

@@ -1,7 +1,7 @@
 """What every task provides. `longtail inspect` reads labels by it, so none imports torch early."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from longtail.core.errors import InputError
 from longtail.data.schema.columns import Label
 from longtail.data.schema.labels import LabelReader
+from longtail.tasks.grouped import correlations
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Floats = NDArray[np.floating[Any]]
 Figures = dict[str, Any]
+
+CURVE_POINTS = 10
 
 
 class Metrics(ABC):
@@ -25,12 +28,24 @@ class Metrics(ABC):
     titles: ClassVar[dict[str, str]]
     chief: ClassVar[tuple[str, ...]]
     """The figures shown after each epoch. The last is the loss."""
+    group_figure: ClassVar[str] = "group_correlation"
+    """The name of what `within_groups` gives."""
 
     @abstractmethod
     def add(self, linked: Floats, labels: Floats, weights: Floats | None = None, /) -> None: ...
 
     @abstractmethod
     def result(self) -> Figures: ...
+
+    @property
+    def by_label(self) -> Sequence["Metrics"]:
+        return [self]
+
+    def within_groups(
+        self, groups: NDArray[np.intp], linked: Floats, labels: Floats, weights: Floats
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's figure, or NaN, and its weight. Groups are numbered from 0 with no gap."""
+        return correlations(groups, linked, labels, weights), np.bincount(groups, weights)
 
     def loss(self) -> float | None:
         return self.result()[self.chief[-1]]  # type: ignore[no-any-return]
@@ -126,6 +141,21 @@ class LabelTask(Task):
 
     def stored(self) -> Mapping[str, Any]:
         return {"offset": self.offset, "scale": self.scale}
+
+
+def calibration_curve(
+    scores: Floats, weights: Floats, totals: Floats
+) -> NDArray[np.float64] | None:
+    """The mean score and the mean label in each tenth of the weight, by ascending `scores`.
+
+    `totals` are the labels times their weights.
+    """
+    if not len(scores):
+        return None
+    tenths = (weights.cumsum() - weights) * CURVE_POINTS // weights.sum()
+    tenths = np.unique(np.minimum(tenths, CURVE_POINTS - 1), return_inverse=True)[1]
+    sums = [np.bincount(tenths, own) for own in (scores * weights, totals, weights)]
+    return np.asarray(np.stack(sums[:2]) / sums[2])
 
 
 def weights_or_ones(weights: Floats | None, rows: int) -> NDArray[np.float64]:

@@ -142,6 +142,17 @@ class EncodedRows:
             written += len(part.compact(words[written:]))
         return cls(parts[0].layout, words, ends[:-1])
 
+    def unpack(self) -> tuple[Int64s, Float32s, list[Bags]]:
+        """The singles, numbers and lists that `pack` takes."""
+        (values, offsets, weights), count, lists = self.bags(), len(self), []
+        for feature in self.layout.jagged:
+            own = offsets[feature * count : (feature + 1) * count + 1]
+            items, is_weighted = slice(own[0], own[-1]), feature in self.layout.weighted
+            factors = weights[items] if is_weighted and weights is not None else None
+            lists.append(Bags(values[items], own - own[0], factors))
+        singles = self.words[np.arange(len(self.layout.singles))[:, None] + self.starts]
+        return singles, self.numbers(), lists
+
     def __len__(self) -> int:
         return len(self.starts)
 
