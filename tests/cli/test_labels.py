@@ -2,6 +2,7 @@
 
 import json
 import signal
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +12,12 @@ import torch
 from sklearn import metrics
 from torch import nn
 
+from longtail.data.formats.reading import Reading
+from longtail.data.schema.encode import Encoder
+from longtail.data.schema.infer import survey
 from longtail.models import Network
 from longtail.serving import Predictor
+from longtail.tasks.choosing import LabelFlags
 from longtail.training import Config, train
 from longtail.training.learner import Learner
 
@@ -187,6 +192,35 @@ def test_a_label_that_counts_nowhere_is_refused(longtail, tmp_path, flags, messa
     (tmp_path / "a.csv").write_text("user,a,b,w\n" + "1,0,,0\n2,1,NA,0\n" * 20)
     command = ["train", tmp_path / "a.csv", *flags.split(), "--out", tmp_path / "run"]
     assert message in longtail(*command, code=1).err
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "parquet", "jsonl"])
+def test_missing_labels_read_alike_however_they_are_saved(tmp_path, suffix):
+    frame = pd.DataFrame({"user": ["a", "b", "c", "a"], "flag": [True, None, False, True]})
+    frame = frame.assign(number=[1.0, 0.0, None, None], time=[None, 2.5, 0.0, 7.0], never=None)
+    path = tmp_path / f"a.{suffix}"
+    {
+        "csv": partial(frame.to_csv, sep=";", decimal=",", na_rep="#N/A"),
+        "tsv": partial(frame.to_csv, sep="\t", na_rep="\\N"),
+        "parquet": frame.to_parquet,
+        "jsonl": partial(frame.to_json, orient="records", lines=True),
+    }[suffix](path, index=False)
+    found = survey([path], Reading(), {}, LabelFlags(label=list(frame)[1:]).targets)
+    encoder = Encoder(found.schema, Reading(), found.targets)
+    (part,) = encoder.read(encoder.fragments([path]))
+    np.testing.assert_array_equal(part.rows.labels(), frame.iloc[:, 1:].astype(float))
+    assert [label.task[0] for label in found.schema.labels] == list("bbrb")
+
+
+def test_files_with_no_header_may_lack_all_the_targets(longtail, log, tmp_path):
+    log.frame.to_csv(path := tmp_path / "a.csv", index=False, header=False)
+    new = tmp_path / "b.csv"
+    flags = ["--label", "c2,c4", "--weight", "c5", "--epochs", 1, "--ignore", "c3", *OWN]
+    longtail("train", path, *flags, "--valid-fraction", 0, "--plot", "--out", tmp_path / "run")
+    log.frame[["user_id", "item_id", "like"]].to_csv(new, index=False, header=False)
+    for file in (path, new):
+        longtail("predict", tmp_path / "run", file, *OWN, "--out", file.with_suffix(".tsv"))
+    assert path.with_suffix(".tsv").read_text() == new.with_suffix(".tsv").read_text()
 
 
 def test_a_config_keeps_its_label_as_it_was_given(tmp_path):

@@ -54,7 +54,8 @@ def _draw_groups(axes: Any, groups: GroupFigures, column: str) -> None:
     if groups.mean is None:
         return _say_undefined(axes)
     bounds = -1 if groups.values.min() < 0 else 0, 1
-    axes.hist(groups.values.clip(-1, 1), 20, bounds, weights=groups.weights / groups.weights.sum())
+    shares = groups.weights / groups.weights.sum()
+    axes.hist(groups.values.clip(-1, 1), bins=20, range=bounds, weights=shares)
     axes.axvline(groups.mean, color="black", linestyle="--", label=f"mean {groups.mean:.4f}")
     axes.legend()
 

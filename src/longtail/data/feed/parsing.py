@@ -235,6 +235,8 @@ def _choose_schema(
         reading_version=given.reading_version,
     )
     schema = found.schema
+    if schema.labels[0].negative_rate and given.valid:
+        progress.note("The --valid files are taken to have kept the same share of negatives.")
     if schema.labels[1:]:
         progress.note(f"Labels: {', '.join(map(_described, schema.labels))}")
     by_role: dict[str, list[str]] = {}
