@@ -17,7 +17,7 @@ from longtail.core.errors import InputError
 from longtail.data.formats.names import separated
 from longtail.data.formats.reading import READING
 from longtail.models.design import NETWORKS
-from longtail.training.config import LABEL, ROLES
+from longtail.training.config import JOINS, LABEL, ROLES
 from longtail.training.stopping import Interrupted
 
 app = typer.Typer(
@@ -121,6 +121,7 @@ def predict(
     keep: Annotated[
         list[str] | None, Option(metavar="COLUMNS", help="Input columns to write beside the score.")
     ] = None,
+    join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
     **given: Any,
@@ -130,7 +131,9 @@ def predict(
     with showing_progress() as progress:
         from longtail.serving.scoring import predict
 
-        result = predict(run, files, scores, separated(keep or ()), reading, progress, model)
+        result = predict(
+            run, files, scores, separated(keep or ()), reading, progress, model, join=join or ()
+        )
     report(result, json)
 
 
@@ -152,6 +155,7 @@ def evaluate(
     negative_rate: Annotated[
         float | None, Option(metavar="X", help="The share of negatives that these files kept.")
     ] = None,
+    join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
     **given: Any,
@@ -165,12 +169,12 @@ def evaluate(
         asked = Questions(
             by=by, importance=importance, plot=plot, negative_rate=negative_rate, seed=seed
         )
-        result = evaluate(run, files, reading, progress, model, asked)
+        result = evaluate(run, files, reading, progress, model, asked, join=join or ())
     report(result, json)
 
 
 @_command
-@flags.taking(LABEL, ROLES, READING)
+@flags.taking(LABEL, JOINS, ROLES, READING)
 def inspect(
     files: Annotated[
         list[str],

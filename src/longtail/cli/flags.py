@@ -17,7 +17,7 @@ from longtail.training.config import Config
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _TYPES: dict[str, Any] = {"": bool, "N": int, "LINE": int, "X": float, "SECONDS": float}
-_TYPES |= {"COLUMNS": list[str], "LABELS": list[str], "FILE": list[str]}
+_TYPES |= {"COLUMNS": list[str], "LABELS": list[str], "FILE": list[str], "FILE[:KEY]": list[str]}
 _SETTINGS = {
     field.name: flag
     for field in fields(Config)
@@ -40,6 +40,10 @@ Resume = Annotated[
 ]
 ConfigFile = Annotated[
     Path | None, Option("--config", metavar="FILE", help="Settings in TOML. Flags override them.")
+]
+Newer = Annotated[
+    list[str] | None,
+    Option(metavar="FILE[:KEY]", help="Newer rows for a join of the run's. May be repeated."),
 ]
 Model = Annotated[
     str | None, Option(metavar="MODULE:CLASS", help="The run's network, if it is your own.")

@@ -1,7 +1,9 @@
 """How files will be read, or what a run holds, as plain data."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from longtail.data.schema.columns import BINS, Column, Schema
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import Survey, survey
 from longtail.runs.run import is_run, label_entries, open_run
+from longtail.runs.side_rows import open_side_rows
 from longtail.runs.verifying import BYTES_ON_OPENING, check_weights
 from longtail.runs.weights import map_weights, weight_bytes
 from longtail.training.config import Config
@@ -29,13 +32,25 @@ def inspect(config: Config) -> dict[str, Any]:
 def _inspect_files(config: Config) -> dict[str, Any]:
     files = find_files(config.files)
     bins = BINS if config.bins is None else config.bins
-    found = survey(files, config, config.roles, config.target_chooser(), bins=bins)
+    found = survey(
+        files,
+        config,
+        config.roles,
+        config.target_chooser(),
+        bins=bins,
+        joins=config.join,
+        order_by=config.order_by,
+    )
     others, bad_rows = files[1:] + find_files(config.valid), found.doubts.bad_rows
     mismatch = _mismatch(others, found, config)
     columns = [
         _entry(column, found.schema) | asdict(found.findings[column.name])
         for column in found.schema.columns
     ]
+    joins = {
+        name: {"keys": len(tables[0]) if tables else None, "matched": 1 - own.unmatched / own.rows}
+        for (name, own), tables in zip_longest(found.matches.items(), found.joined.tables)
+    }
     return {
         "files": len(files),
         "sampled_file": found.origin if len(files) > 1 else None,
@@ -46,14 +61,18 @@ def _inspect_files(config: Config) -> dict[str, Any]:
         "totals_row": found.totals_row,
         "bad_rows": bad_rows.count,
         **({"labels": _labels(found.schema, {})} if found.schema.labels[1:] else {}),
+        **({"joins": joins} if joins else {}),
         "columns": columns,
-        "warnings": found.warnings + _without_examples(bad_rows, config).notes(),
+        "warnings": found.warnings
+        + found.doubts.notes
+        + _without_examples(bad_rows, config).notes(),
         "problems": found.doubts.problems + ([mismatch] if mismatch else []),
     }
 
 
 def _without_examples(bad_rows: BadRows, config: Config) -> BadRows:
     """Bad rows that are not skipped are among the problems."""
+    bad_rows = replace(bad_rows, unmatched=Counter())  # the table of joins shows them
     return bad_rows if config.skip_bad_rows else replace(bad_rows, count=0, examples=[])
 
 
@@ -69,7 +88,7 @@ def _labels(schema: Schema, figures: Mapping[str, Any]) -> dict[str, Any]:
 def _mismatch(files: Sequence[File], found: Survey, config: Config) -> str | None:
     """Why the other files could not be read as the first is."""
     try:
-        Encoder(found.schema, config, found.targets).fragments(files)
+        Encoder(found.schema, config, found.targets, joined=found.joined).fragments(files)
     except InputError as error:
         return str(error)
     return None
@@ -83,6 +102,12 @@ def _inspect_run(folder: Path) -> dict[str, Any]:
         report["labels"] = _labels(run.schema, report.get("labels", {}))
     else:
         report = {"label": label_entries(labels[0])} | report
+    if run.schema.joins:
+        unmatched, joined = report.pop("unmatched_rows", {}), open_side_rows(run, weights)
+        report["joins"] = {
+            join.name: {"keys": len(table), "unmatched_rows": unmatched.get(join.name)}
+            for join, (table,) in zip(run.schema.joins, joined.tables, strict=True)
+        }
     rows = {column.name: 0 for column in run.schema.columns}
     columns = {feature.name: feature.column.name for feature in run.schema.features}
     for table in run.tables.values():
@@ -103,6 +128,11 @@ def _inspect_run(folder: Path) -> dict[str, Any]:
 
 
 def _entry(column: Column, schema: Schema) -> dict[str, Any]:
-    entry = {"name": column.name, "role": schema.target_roles.get(column.name, column.role)}
+    entry: dict[str, Any] = {
+        "name": column.name,
+        "role": schema.target_roles.get(column.name, column.role),
+    }
+    if schema.joins:
+        entry["join"] = next((own.name for own in schema.joins if column.name in own.columns), None)
     has_units = any(other.unit for other in schema.columns)
     return entry | {"unit": column.unit} if has_units else entry

@@ -16,9 +16,9 @@ from longtail.core.sizes import format_bytes
 from longtail.tasks import metric_titles
 
 _SECONDS_BETWEEN_LINES = 10.0
-_FORMATS = {"negative_rate": "g", "threshold": "g"}
+_FORMATS = {"negative_rate": "g", "threshold": "g", "matched": ".1%"}
 _FORMATS |= {"seconds": ".1f", "compression": ".1f", "missing": ".1%", "hit_rate": ".1%"}
-_TABLES = "labels", "importance"
+_TABLES = "labels", "importance", "joins"
 _TITLES = {
     "best_auc": "best possible AUC",
     "best_log_loss": "best possible log-loss",
@@ -69,6 +69,7 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
     _print_records(result.get("importance", ()))
     for name, own in labels.items():
         _print_records([{"label": name} | column for column in own.get("importance", ())])
+    _print_records([{"join": name, **own} for name, own in result.get("joins", {}).items()])
     if columns := result.get("columns"):
         keys = [key for key in columns[0] if key != "warning"]
         print()

@@ -35,7 +35,8 @@ def export(
         raise InputError(f"Exporting into {source} would replace the run. Give another --out.")
 
     def files() -> Iterator[WeightFile]:
-        yield WeightFile.of(DENSE, map_weights(weights, DENSE))
+        for name in (DENSE, *stored.join_files):
+            yield WeightFile.of(name, map_weights(weights, name))
         for table in stored.tables.values():
             yield _converted(table.file, map_weights(weights, table.file), dtype)
 

@@ -2,6 +2,7 @@
 
 run.json        the format's version, the schema, the model's design, the weights' checksums
 weights-N/      dense.safetensors, and the tables' files that run.json names: f0.safetensors, ...
+                and for each join, its rows: j0.safetensors, ...
 config.toml     the settings, for repeating the run
 metrics.jsonl   a line for each epoch
 curves.png      if asked for
@@ -35,7 +36,7 @@ WEIGHTS = re.compile(r"weights-(\d+)")
 _FIRST_COLUMN_KEYS = "name", "role", "separator", "date_format", "scaling", "unit"
 # What decides the scores. People may annotate the rest.
 _SUMMED = ("weights", "dtype", "model", "tables", "schema")
-_FileName = Annotated[str, Within("a file's name", re.compile(rf"{DENSE}|f\d+").fullmatch)]
+_FileName = Annotated[str, Within("a file's name", re.compile(rf"{DENSE}|[fj]\d+").fullmatch)]
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,15 @@ class Run:
     checksums: Mapping[str, tuple[Section, ...]] = field(default_factory=dict)
     """By file. The first release wrote none."""
 
+    @property
+    def join_files(self) -> list[str]:
+        return list(map(join_file, range(len(self.schema.joins))))
+
     def manifest(self, weights: str) -> dict[str, Any]:
         """It is marked with the first version that could open it."""
         schema = asdict(self.schema)
-        if not self.schema.weight:
-            del schema["weight"]
+        for unused in (name for name in ("weight", "joins") if not getattr(self.schema, name)):
+            del schema[unused]
         if len(self.schema.labels) == 1:
             schema["label"] = label_entries(self.schema.labels[0])
             del schema["labels"]
@@ -111,6 +116,10 @@ class Run:
 def label_entries(label: Label) -> dict[str, Any]:
     """The first release knows no negative rate."""
     return {key: own for key, own in asdict(label).items() if own or key != "negative_rate"}
+
+
+def join_file(index: int) -> str:
+    return f"j{index}"
 
 
 def open_run(folder: Path) -> tuple[Run, Path]:

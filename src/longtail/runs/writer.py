@@ -7,13 +7,13 @@ at any moment holds a whole model or none.
 import json
 import re
 import shutil
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from longtail.core.disk import locked, replacing, sync
+from longtail.core.disk import link_or_copy, locked, replacing, sync
 from longtail.core.errors import InputError
 from longtail.runs.checksums import Section
 from longtail.runs.run import (
@@ -31,7 +31,7 @@ from longtail.runs.run import (
 from longtail.runs.verifying import check_weights
 from longtail.runs.weights import WeightFile, damaged, weight_path
 
-_WEIGHT_FILE = re.compile(r"(dense|f\d+)\.safetensors|\.tmp\w+")
+_WEIGHT_FILE = re.compile(r"(dense|[fj]\d+)\.safetensors|\.tmp\w+")
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|generation-\d+-[0-9a-f]+|\.DS_Store")
 
 
@@ -42,6 +42,9 @@ class RunWriter:
         self.folder = folder
         self._weights: str | None = None
         self._checksums: Mapping[str, tuple[Section, ...]] = {}
+        self.constants: Sequence[WeightFile] = ()
+        """Files that go with any weights. They are written once, and from then on linked."""
+        self._has_written = False
 
     @property
     def has_weights(self) -> bool:
@@ -85,6 +88,7 @@ class RunWriter:
             file.write(json.dumps(run.manifest(name), indent=2, allow_nan=False).encode() + b"\n")
         sync(self.folder)
         self._weights, self._checksums = name, checksums
+        self._has_written |= weights is not None
         self.write_extras(extras)
         for old in self.folder.iterdir():
             if old.name != name and _is_weights(old):
@@ -109,6 +113,15 @@ class RunWriter:
             for file in weights:
                 checksums[file.name] = file.write(target)
                 sync(weight_path(target, file.name))
+            for file in self.constants:
+                path = weight_path(target, file.name)
+                if self._has_written:
+                    earlier = weight_path(self.folder / str(self._weights), file.name)
+                    link_or_copy(earlier, path, [earlier])
+                    checksums[file.name] = self._checksums[file.name]
+                else:
+                    checksums[file.name] = file.write(target)
+                sync(path)
             sync(target)
         except BaseException as error:
             shutil.rmtree(target, ignore_errors=True)

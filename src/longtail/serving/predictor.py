@@ -1,6 +1,7 @@
 """Scores rows with a saved run or export, reading table rows from disk as they are needed."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,18 @@ from numpy.typing import NDArray
 
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
+from longtail.core.progress import Progress
 from longtail.data.feed.batches import Batcher
 from longtail.data.formats.memory import TableSource
 from longtail.data.formats.names import quoted
+from longtail.data.formats.raw import are_nearly_all, unmatched_note
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.rows import EncodedRows
+from longtail.data.schema.side_files import SideFiles, with_newer_rows
 from longtail.runs.mapped import open_network
 from longtail.runs.run import open_run
+from longtail.runs.side_rows import open_side_rows
 from longtail.runs.verifying import check_tables
 
 _MOST_ROWS, _MOST_WORDS = 4096, 1 << 19  # in a batch, since each id's row is copied
@@ -31,12 +36,18 @@ class Predictor:
 
     Args:
         model: `module:Class`, if the run was trained with a network of the user's own.
+        join: Newer rows for the run's joins: a `FILE[:KEY]` or a table, or a list of them.
     """
 
-    def __init__(self, folder: str | Path, model: str | None = None) -> None:
+    def __init__(self, folder: str | Path, model: str | None = None, *, join: Any = ()) -> None:
         self.run, weights = open_run(as_path(folder))
         self._network, self._tables = open_network(self.run, weights, model)
         self._weights, self._model = weights.absolute(), model
+        self._join = (
+            list(join) if isinstance(join, list | tuple) else [] if join is None else [join]
+        )
+        newer = list(map(SideFiles.of, self._join))
+        self.joined = with_newer_rows(open_side_rows(self.run, weights), newer, Progress())
         self._early_rows: list[EncodedRows] | None = []
         self._batcher = Batcher(self.run.schema, self.run.design.buckets)
         labels = len(self.run.schema.labels)
@@ -44,21 +55,25 @@ class Predictor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or another process, maps the folder again."""
-        return type(self), (self._weights.parent, self._model)
+        return partial(type(self), join=self._join), (self._weights.parent, self._model)
 
     def predict(self, table: Any) -> NDArray[np.float64]:
         """A score for each row of an Arrow table, a data frame or a dict of columns.
 
         A score is the probability of the positive class, or the predicted label of a regression.
         With several labels the result is `[rows, labels]`, in the order of `run.schema.labels`.
-        It warns if training saw almost none of a column's ids.
+        It warns if training saw almost none of a column's ids, or if a join matches almost no row.
         """
-        parts = Encoder(self.run.schema, Reading()).read_source(TableSource(table))
+        encoder = Encoder(self.run.schema, Reading(), joined=self.joined)
         scores: list[NDArray[np.float64]] = []
-        for part in parts:
+        for part in encoder.read_source(TableSource(table)):
             for doubt in () if scores else self.doubts(part.rows):
                 warnings.warn(doubt, stacklevel=2)
             scores.append(self.scores(part.rows))
+        for join, unmatched in encoder.bad_rows.unmatched.items():
+            if are_nearly_all(unmatched, rows := encoder.bad_rows.joined[join]):
+                note = unmatched_note(join, unmatched, rows)
+                warnings.warn(note.removeprefix("Warning: "), stacklevel=2)
         return np.concatenate([self._no_rows, *scores])
 
     def scores(self, rows: EncodedRows) -> NDArray[np.float64]:

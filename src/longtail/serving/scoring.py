@@ -13,10 +13,11 @@ from longtail.core.errors import InputError
 from longtail.core.pictures import require_plotting
 from longtail.core.progress import Progress
 from longtail.data.formats.files import find_files, no_rows
-from longtail.data.formats.location import File
+from longtail.data.formats.location import DataFile, File
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.writing import table_writer
 from longtail.data.schema.encode import Encoded, Encoder
+from longtail.data.schema.side_files import SideFiles, with_newer_rows
 from longtail.runs.run import EXTRAS, MANIFEST, unsaved_epoch_warning
 from longtail.serving.evaluation import Evaluation, Questions
 from longtail.serving.predictor import ROWS_TO_JUDGE, Predictor
@@ -33,6 +34,8 @@ def evaluate(
     progress: Progress,
     model: str | None = None,
     asked: Questions | None = None,
+    *,
+    join: Sequence[str] = (),
 ) -> dict[str, Any]:
     asked = asked or Questions()
     if asked.plot:
@@ -42,11 +45,12 @@ def evaluate(
         asked.plot.parent.mkdir(parents=True, exist_ok=True)
     predictor = _opened(run, model, progress)
     evaluation = Evaluation(predictor, asked, progress)
-    encoder = Encoder(predictor.run.schema, reading, evaluation.targets, evaluation.kept)
+    joined = with_newer_rows(predictor.joined, _sides(join, reading), progress)
+    encoder = Encoder(joined.schema, reading, evaluation.targets, evaluation.kept, joined=joined)
     with _parts(predictor, encoder, find_files(patterns), "Evaluating", progress) as parts:
         for part in parts:
             evaluation.add(part)
-    return {"rows": evaluation.rows, "bad_rows": encoder.bad_rows.count, **evaluation.result()}
+    return {"rows": evaluation.rows, **encoder.bad_rows.report(), **evaluation.result()}
 
 
 def predict(
@@ -57,16 +61,21 @@ def predict(
     reading: Reading,
     progress: Progress,
     model: str | None = None,
+    *,
+    join: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Writes a row for each row of the input, in order. A skipped row has an empty score."""
     predictor, files = _opened(run, model, progress), find_files(patterns)
-    local = [Path(file.path) for file in files if file.filesystem is None]
+    sides = _sides(join, reading)
+    read = [*files, *(file for side in sides for file in side.files if isinstance(file, DataFile))]
+    local = [Path(file.path) for file in read if file.filesystem is None]
     _check_out(out, [*local, *(run / name for name in (MANIFEST, *EXTRAS))])
     labels = predictor.run.schema.labels
     names = [f"{SCORE}_{label.name}" for label in labels] if labels[1:] else [SCORE]
     if taken := [name for name in names if name in keep]:
         raise InputError(f"--keep cannot carry a column named {taken[0]!r}. Rename that column.")
-    encoder, rows = Encoder(predictor.run.schema, reading, keep=keep), 0
+    joined = with_newer_rows(predictor.joined, sides, progress)
+    encoder, rows = Encoder(predictor.run.schema, reading, keep=keep, joined=joined), 0
     with ExitStack() as stack:
         # A device or a pipe cannot be replaced, and a link is written through.
         direct = out.exists() and not out.is_file()
@@ -79,7 +88,11 @@ def predict(
             scored = (pa.array(own, mask=~part.good) for own in scores)
             write(pa.table(kept | dict(zip(names, scored, strict=True))))
             rows += len(part.block)
-    return {"out": str(out), "rows": rows, "bad_rows": encoder.bad_rows.count}
+    return {"out": str(out), "rows": rows, **encoder.bad_rows.report()}
+
+
+def _sides(given: Sequence[str], reading: Reading) -> list[SideFiles]:
+    return [SideFiles.named(own, reading) for own in given]
 
 
 def _check_out(out: Path, inputs: Sequence[Path]) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -62,10 +63,11 @@ _ROLES: dict[str, Role] = {
     "vectors": "vector",
     "ignore": "ignored",
 }
-_PATHS = ("files", "valid", "out", "ssd", "tensorboard")
+_PATHS = ("files", "join", "valid", "out", "ssd", "tensorboard")
 _FIRST_NETWORK = next(iter(NETWORKS))
 
 LABEL, ROLES = "Label", "Column roles (comma-separated names; inferred by default)"
+JOINS = "Other files"
 _label, _role = partial(Flag, LABEL), partial(Flag, ROLES, "COLUMNS")
 _valid, _model = partial(Flag, "Validation"), partial(Flag, "Model")
 _step, _chart = partial(Flag, "Training"), partial(Flag, "Charts")
@@ -86,6 +88,10 @@ _Widths = Annotated[Sequence[_Width], ONE_OR_MORE, Within("widths such as 64,32"
 _Texts = Annotated[Sequence[Text], ONE_OR_MORE]
 _Share = Annotated[Number, Within("from 0 to below 1", lambda share: 0 <= share < 1)]
 _Size = Annotated[Word, Within("a size such as 8GB", _is_size)]
+# TOML reads a date that has no quotes.
+_Moment = Annotated[
+    Word, Takes(read=lambda given: str(given) if isinstance(given, date) else given)
+]
 _DEVICE = Within("cpu, cuda, or a GPU such as cuda:1", re.compile(r"cpu|cuda(:\d{1,2})?").fullmatch)
 _Labels = Annotated[
     Text | tuple[Text, ...], Takes(read=lambda own: tuple(own) if isinstance(own, list) else own)
@@ -118,18 +124,28 @@ class Config(Reading):
         _KeptShare | None, _label("X", "The share of negatives that the files kept.")
     ] = None
 
+    join: Annotated[
+        _Texts, Flag(JOINS, "FILE[:KEY]", "Add its columns by key, or LEFT=RIGHT. May be repeated.")
+    ] = ()
+
     sparse: Annotated[_Texts, _role("Ids or categories.")] = ()
     dense: Annotated[_Texts, _role("Numbers.")] = ()
     lists: Annotated[_Texts, _role("Lists of ids, such as a|b|c.")] = ()
     times: Annotated[_Texts, _role("Dates or times.")] = ()
     vectors: Annotated[_Texts, _role("Lists of numbers, such as embeddings.")] = ()
     ignore: Annotated[_Texts, _role("Columns to leave out.")] = ()
+    order_by: Annotated[
+        Text | None, Flag(ROLES, "COLUMN", "The events' order: a time or any number.")
+    ] = None
 
     valid: Annotated[_Texts, _valid("FILE", "Validate on this. May be repeated.")] = ()
     valid_fraction: Annotated[_Share | None, _valid("X", "The share held out.", VALID_FRACTION)] = (
         None
     )
-    valid_last: Annotated[Switch, _valid("", "Hold out the last rows, not random ones.")] = False
+    valid_last: Annotated[Switch, _valid("", "Hold out the last rows, or the latest.")] = False
+    valid_after: Annotated[
+        _Moment | None, _valid("VALUE", "Hold out the rows after this value of --order-by.")
+    ] = None
     patience: Annotated[_Count, _valid("N", "Stop after N epochs with no better loss.")] = 2
 
     model: Annotated[Text, _MODEL, _model("NAME", f"{_MODELS}.")] = _FIRST_NETWORK
@@ -188,6 +204,13 @@ class Config(Reading):
             vars(self)["task"] = BINARY
         if self.valid and (self.valid_fraction is not None or self.valid_last):
             raise InputError("With --valid, leave out --valid-fraction and --valid-last.")
+        if self.valid_after is not None:
+            if self.valid or self.valid_fraction is not None or self.valid_last:
+                raise InputError(
+                    "With --valid-after, leave out --valid, --valid-fraction and --valid-last."
+                )
+            if not self.order_by:
+                raise InputError("--valid-after needs the column to cut. Name it in --order-by.")
         named = Counter(column for name in _ROLES for column in set(getattr(self, name)))
         for column in named:
             if named[column] > 1:

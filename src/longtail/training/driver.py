@@ -22,6 +22,7 @@ from longtail.embeddings.base import TableModule
 from longtail.models.design import NETWORKS
 from longtail.models.network import network_named
 from longtail.runs.run import CHECKPOINT
+from longtail.runs.side_rows import side_row_files
 from longtail.runs.writer import RunWriter, claim
 from longtail.training import charts
 from longtail.training.best_epoch import KeptEpoch
@@ -124,6 +125,8 @@ def _run(
         if position is not None:
             given = make_input(config, position.is_in_rounds, position.reading_version)
         dataset = stack.enter_context(open_dataset(given, folder, progress, team))
+        if dataset.joined:
+            writer.constants = side_row_files(dataset.joined)
         if position is not None or (config.memory and not config.ssd):
             dataset.await_all()  # to check the rows, or to count their ids
         if position is not None:

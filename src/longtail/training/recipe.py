@@ -47,6 +47,9 @@ def make_input(
         roles=config.roles,
         bins=BINS if config.bins is None else config.bins,
         seed=config.seed,
+        joins=config.join,
+        order_by=config.order_by,
+        valid_after=config.valid_after,
         in_rounds=in_rounds,
         reading_version=reading_version,
     )

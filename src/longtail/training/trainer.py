@@ -225,7 +225,7 @@ class Trainer:
         return {
             "train_rows": count_rows(data.train_chunks),
             "valid_rows": count_rows(data.valid_chunks),
-            "bad_rows": data.rounds[-1].bad_rows.count,
+            **data.rounds[-1].bad_rows.report(),
             **self._at.best,
             "epochs": len(self._at.log),
         }

@@ -13,6 +13,7 @@ from longtail.core.team import Team
 from longtail.data.feed.parsing import Estimates, Input, Parser, Round
 from longtail.data.feed.spool import Chunk, Spool, count_rows
 from longtail.data.schema.columns import Label
+from longtail.data.schema.joined import JoinedRows
 from longtail.data.schema.rows import RecordLayout
 
 _SPOOLS = ".train-rows", ".valid-rows"
@@ -27,6 +28,7 @@ class Dataset:
     valid: Spool
     estimates: Estimates
     in_rounds: bool
+    joined: JoinedRows | None  # on rank 0
     _coming: deque[Future[Round]]
     _progress: Progress
     _team: Team
@@ -84,14 +86,17 @@ def open_dataset(given: Input, folder: Path, progress: Progress, team: Team) -> 
     """
     spools: list[Spool] = []
     coming: deque[Future[Round]] = deque()
+    joined: JoinedRows | None = None
 
     def begin() -> tuple[Round, Estimates]:
-        parser = Parser(given, progress)
+        nonlocal joined
+        parser = Parser(given, folder, progress)
+        joined = parser.joined
         for name in _SPOOLS:
             (folder / name).unlink(missing_ok=True)  # left by ranks that were killed
             spool = Spool(folder, parser.layout, name if team.size > 1 else None)
             spools.append(stack.enter_context(closing(spool)))
-        begun = parser.first_round(spools[0], spools[1], folder)
+        begun = parser.first_round(spools[0], spools[1])
         worker = ThreadPoolExecutor(1, "longtail-parser")
         stack.callback(worker.shutdown, cancel_futures=True)
         stack.callback(parser.cancel)
@@ -109,6 +114,8 @@ def open_dataset(given: Input, folder: Path, progress: Progress, team: Team) -> 
                 f"{folder} is not the same folder on ranks 0 and {found.index(False)}. Give --out "
                 "a folder on a file system that all the hosts share."
             )
-        dataset = Dataset(spools[0], spools[1], estimates, given.in_rounds, coming, progress, team)
+        dataset = Dataset(
+            spools[0], spools[1], estimates, given.in_rounds, joined, coming, progress, team
+        )
         dataset.add(first)
         yield dataset

@@ -12,21 +12,23 @@ import numpy as np
 
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
+from longtail.data.feed.holding_out import Cut, Split, last_rows
 from longtail.data.feed.rounds import deal, fragment_size
-from longtail.data.feed.spool import Chunk, Spool, SpoolWriter, count_rows
+from longtail.data.feed.spool import Chunk, Spool, SpoolWriter
 from longtail.data.formats import names
 from longtail.data.formats.files import find_files, no_rows
 from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows, Fragment
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import READING_VERSION, Label, Role, Schema
-from longtail.data.schema.encode import Encoder
-from longtail.data.schema.infer import survey
+from longtail.data.schema.encode import Encoded, Encoder
+from longtail.data.schema.infer import Survey, survey
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.scaling import with_scaling
-from longtail.data.schema.targets import TargetChooser, Targets, label_moments
+from longtail.data.schema.targets import TargetChooser, label_moments
 
 _READ_FIRST = "The rows are sorted by label, or a class is very rare, so all are read first."
+_ONE_SIDED = "Few rows lie on one side of --valid-after, so all are read first."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,9 @@ class Input:
     roles: Mapping[str, Role]
     bins: int
     seed: int
+    joins: Sequence[str] = ()
+    order_by: str | None = None
+    valid_after: str | None = None
     in_rounds: bool = True  # whether a large input is cut into them
     reading_version: int = READING_VERSION
 
@@ -73,13 +78,21 @@ class Parser:
     Call `first_round`, and then `next_round` for each of the `rounds_left`, never two at once.
     """
 
-    def __init__(self, given: Input, progress: Progress) -> None:
-        self._given, self._progress = given, progress
+    def __init__(self, given: Input, folder: Path, progress: Progress) -> None:
+        self._given, self._folder, self._progress = given, folder, progress
         legacy = given.reading_version == 1
         self._files = find_files(given.files, legacy)
         self._valid_files = find_files(given.valid, legacy)
-        self._schema, self._targets = _choose_schema(self._files, given, progress)
-        self._encoder = Encoder(self._schema, given.reading, self._targets)
+        found = _surveyed(self._files, given, folder, progress)
+        assert found.targets is not None
+        self._schema, self._targets = found.schema, found.targets
+        self.joined, self._order = found.joined, found.order
+        self._cut = None
+        if self._order and given.valid_after is not None:
+            self._cut = Cut(self._order, given.valid_after)
+        self._encoder = Encoder(
+            self._schema, given.reading, self._targets, joined=self.joined, order=self._order
+        )
         self.layout, self._bad_rows = self._encoder.layout, self._encoder.bad_rows
         self._cancelled = threading.Event()
 
@@ -89,20 +102,24 @@ class Parser:
         size = fragment_size(self._files) if given.in_rounds and not given.valid_last else None
         fragments = self._encoder.fragments(self._files, size)
         self._waiting = deal(fragments, dealing_rng) if size else [fragments]
-        self._encoder.fragments(self._valid_files)  # only to refuse now what would fail later
+        self._validation_encoder().fragments(
+            self._valid_files
+        )  # only to refuse now what would fail later
         self._size = sum(fragment.size for fragment in fragments)
         self._moments: list[np.ndarray] = []  # of each block's labels
         self._rows, self._weight = 0, 0.0  # of the training rows
 
-    def first_round(self, train: Spool, valid: Spool, folder: Path) -> tuple[Round, Estimates]:
+    def first_round(self, train: Spool, valid: Spool) -> tuple[Round, Estimates]:
         self._train, self._valid = SpoolWriter(train, self._shuffle_rng), SpoolWriter(valid, None)
-        self._folder, fragments = folder, self._waiting.pop(0)
-        self._parse(fragments)
+        self._parse(fragments := self._waiting.pop(0))
         share = sum(fragment.size for fragment in fragments) / self._size if self._waiting else 1
-        if self._waiting and _is_sorted_by_any_label(self._moments):
-            self._progress.note(_READ_FIRST)
+        is_one_sided = self._cut is not None and not self._cut.has_both_sides
+        if self._waiting and (is_one_sided or _is_sorted_by_any_label(self._moments)):
+            self._progress.note(_ONE_SIDED if is_one_sided else _READ_FIRST)
             self._parse([fragment for fragments in self._waiting for fragment in fragments])
             self._waiting, share = [], 1
+        if self._cut:
+            self._cut.check()
         if not self._rows:
             cause = next(iter(self._bad_rows.examples), "Lower --valid-fraction.")
             raise InputError(f"No row is left to train on. {cause}")
@@ -149,23 +166,25 @@ class Parser:
             self._parse_validation_files()
         return Round(train, self._valid.take(), labels, deepcopy(self._bad_rows), is_last)
 
+    def _validation_encoder(self) -> Encoder:
+        targets = self._targets.renewed(learning=False)
+        encoder = Encoder(self._schema, self._given.reading, targets, joined=self.joined)
+        encoder.bad_rows = self._bad_rows
+        return encoder
+
     def _parse_validation_files(self) -> None:
-        encoder = Encoder(self._schema, self._given.reading, self._targets.renewed(learning=False))
-        encoder.bad_rows, fragments, blocks = (
-            self._bad_rows,
-            encoder.fragments(self._valid_files),
-            0,
-        )
+        encoder = self._validation_encoder()
+        fragments, blocks = encoder.fragments(self._valid_files), 0
         with closing(self._read(encoder, fragments, "Reading the validation rows")) as source:
-            for rows in source:
-                self._valid.add(rows)
+            for part in source:
+                self._valid.add(part.rows)
                 blocks += 1
         if not blocks:
             raise no_rows(self._valid_files)
 
     def _read(
         self, encoder: Encoder, fragments: Sequence[Fragment], task: str
-    ) -> Generator[EncodedRows]:
+    ) -> Generator[Encoded]:
         self._progress.start(task)
         rows = 0
         with closing(encoder.read(fragments)) as source:
@@ -174,24 +193,15 @@ class Parser:
                     raise CancelledError
                 rows += len(encoded.block)
                 self._progress.update(encoded.block.share, rows)
-                yield encoded.rows
+                yield encoded
 
-    def _split(self, source: Iterator[EncodedRows]) -> Iterator[tuple[EncodedRows, np.ndarray]]:
-        """The rows, and which of them are held out."""
-        fraction = self._given.valid_fraction
-        if not self._given.valid_last:
-            fraction = 0 if self._valid_files else fraction
-            yield from ((rows, self._split_rng.random(len(rows)) < fraction) for rows in source)
-            return
-        with closing(Spool(self._folder, self.layout)) as waiting:
-            writer = SpoolWriter(waiting, None)
-            for rows in source:
-                writer.add(rows)
-            chunks = writer.take()
-            ahead_of_cut = count_rows(chunks) - round(count_rows(chunks) * fraction)
-            for rows in waiting.windows(chunks):
-                yield rows, np.arange(len(rows)) >= ahead_of_cut
-                ahead_of_cut -= len(rows)
+    def _split(self, source: Iterator[Encoded]) -> Split:
+        fraction = 0 if self._valid_files else self._given.valid_fraction
+        if self._cut:
+            return self._cut.split(source)
+        if self._given.valid_last:
+            return last_rows(source, fraction, self._order, self.layout, self._folder)
+        return ((own.rows, self._split_rng.random(len(own.rows)) < fraction) for own in source)
 
 
 def _spreads(
@@ -223,9 +233,7 @@ def _is_sorted_by_label(moments: np.ndarray) -> bool:
     return bool(rows[within <= overall / 2].sum() > rows.sum() / 2)
 
 
-def _choose_schema(
-    files: Sequence[File], given: Input, progress: Progress
-) -> tuple[Schema, Targets]:
+def _surveyed(files: Sequence[File], given: Input, folder: Path, progress: Progress) -> Survey:
     found = survey(
         files,
         given.reading,
@@ -233,6 +241,10 @@ def _choose_schema(
         given.choose_targets,
         bins=given.bins,
         reading_version=given.reading_version,
+        joins=given.joins,
+        order_by=given.order_by,
+        folder=folder,
+        progress=progress,
     )
     schema = found.schema
     if schema.labels[0].negative_rate and given.valid:
@@ -245,12 +257,11 @@ def _choose_schema(
             by_role.setdefault(column.role, []).append(column.name)
     for role, columns in by_role.items():
         progress.note(f"{role.capitalize()}: {names.listing(columns)}")
-    for warning in found.warnings:
+    for warning in found.warnings + found.doubts.notes:
         progress.note(warning)
     if found.doubts.problems:
         raise InputError(found.doubts.problems[0])
-    assert found.targets is not None
-    return schema, found.targets
+    return found
 
 
 def _described(label: Label) -> str:

@@ -68,6 +68,18 @@ class Source(Protocol):
         """
 
 
+def are_nearly_all(unmatched: int, rows: int) -> bool:
+    """A few rows prove nothing."""
+    return rows >= 20 and unmatched >= 0.9 * rows
+
+
+def unmatched_note(join: str, unmatched: int, rows: int) -> str:
+    note = f"{unmatched:,} of {rows:,} rows have no match in {join!r}, and get missing values."
+    if are_nearly_all(unmatched, rows):
+        return f"Warning: {note} Check that both files spell the key alike: 007 is not 7."
+    return note
+
+
 @dataclass
 class BadRows:
     """Stops at the first bad row or, with `skip`, counts them all."""
@@ -78,6 +90,9 @@ class BadRows:
     totals: list[str] = field(default_factory=list)  # where the first totals rows were left out
     rounded: Counter[str] = field(default_factory=Counter)  # ids read as missing, by column
     most_examples: int = 3
+    # By join, the good rows that it was asked for, and those that it had no match for:
+    joined: Counter[str] = field(default_factory=Counter)
+    unmatched: Counter[str] = field(default_factory=Counter)
 
     def settle(self, block: RawRows, faults: Sequence[Fault]) -> Mask:
         """The rows of `block` that are good."""
@@ -94,6 +109,14 @@ class BadRows:
             self.totals.append(block.locate(block.totals))
         return ~bad
 
+    def count_matches(self, join: str, matched: Mask) -> None:
+        self.joined[join] += len(matched)
+        self.unmatched[join] += len(matched) - int(np.count_nonzero(matched))
+
+    def report(self) -> dict[str, object]:
+        unmatched = {"unmatched_rows": dict(self.unmatched)} if self.joined else {}
+        return {"bad_rows": self.count, **unmatched}
+
     def notes(self) -> list[str]:
         """What a user should be told once the reading is done."""
         notes = [f"Left out a totals row: {place}." for place in self.totals]
@@ -101,6 +124,11 @@ class BadRows:
             f"Warning: column {name!r} has {count:,} ids that a spreadsheet rounded, as in "
             "1.23E+12. They are read as missing. To keep them, save the column as text."
             for name, count in self.rounded.items()
+        ]
+        notes += [
+            unmatched_note(join, count, self.joined[join])
+            for join, count in self.unmatched.items()
+            if count
         ]
         if self.count:
             notes.append(f"Bad rows skipped: {self.count:,}. The first:")

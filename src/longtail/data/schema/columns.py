@@ -80,6 +80,18 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Join:
+    """A left join. The row of another file whose key is the `key` column's id brings `columns`."""
+
+    name: str  # for people, such as users.csv:user_id
+    key: str
+    side_key: str  # as the other file names it
+    columns: tuple[str, ...]
+    side_columns: tuple[str, ...]  # likewise
+    is_binary: bool = False  # as a column may be
+
+
+@dataclass(frozen=True)
 class Feature:
     """One bag of ids for each row. It is named by its column and kind, as in `price/bin`."""
 
@@ -113,6 +125,7 @@ class Schema:
     reading_version: int = READING_VERSION
     """Of the rules that infer roles, make ids and bins, and name features. A run keeps its own."""
     weight: Weight | None = None
+    joins: tuple[Join, ...] = ()  # Their columns follow the training file's.
 
     @property
     def is_legacy(self) -> bool:

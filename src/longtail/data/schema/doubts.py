@@ -1,5 +1,6 @@
 """Reads the sample as training will, to find what would stop it or mislead it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from longtail.core.errors import InputError
@@ -7,8 +8,10 @@ from longtail.data.formats.raw import BadRows
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import Schema
 from longtail.data.schema.encode import Encoder
+from longtail.data.schema.joined import JoinedRows
 from longtail.data.schema.labels import TwoClasses
 from longtail.data.schema.leaks import find_leaks
+from longtail.data.schema.order import Order
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.sample import Sample
 from longtail.data.schema.targets import Targets, label_moments
@@ -21,19 +24,29 @@ class Doubts:
     bad_rows: BadRows
     problems: list[str] = field(default_factory=list)  # any of these stops training
     leaks: dict[str, str] = field(default_factory=dict)  # a warning, by column
+    notes: list[str] = field(default_factory=list)  # on the rows of joined files
 
 
-def rehearse(sample: Sample, schema: Schema, reading: Reading, targets: Targets | None) -> Doubts:
+def rehearse(
+    sample: Sample,
+    schema: Schema,
+    reading: Reading,
+    targets: Targets | None,
+    order: Order | None,
+    encode_joins: Callable[[], tuple[JoinedRows, list[str]]],
+) -> tuple[Doubts, JoinedRows]:
     doubts = Doubts(BadRows(skip=True, most_examples=_LISTED_ROWS))
     if not schema.inputs:
         remedy = next(iter(sample.left_out.examples), "Name some in --sparse or --dense.")
         doubts.problems.append(f"{sample.source.origin} has no column to learn from. {remedy}")
     elif not schema.features:
         doubts.problems.append("With only numbers, a model needs their bins. Leave out --bins 0.")
-    encoder, parts = Encoder(schema, reading, targets), []
-    encoder.bad_rows = doubts.bad_rows
+    joined, parts = JoinedRows(schema, ()), []
     try:
-        parts = [encoder.encode(block).rows for block in sample.blocks]
+        joined, doubts.notes = encode_joins()
+        encoder = Encoder(schema, reading, targets, joined=joined, order=order)
+        encoder.bad_rows = doubts.bad_rows
+        parts = [part.rows for part in encoder.encode_all(sample.blocks)]
     except InputError as error:
         doubts.problems.append(str(error))
     if not reading.skip_bad_rows:
@@ -48,4 +61,4 @@ def rehearse(sample: Sample, schema: Schema, reading: Reading, targets: Targets 
                 targets.check_training(label_moments(rows))
         except InputError as error:
             doubts.problems.append(str(error))
-    return doubts
+    return doubts, joined

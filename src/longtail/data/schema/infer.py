@@ -1,24 +1,32 @@
 """Chooses a schema from the first rows, and notes what a user should know about each column."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from longtail.core.errors import InputError
+from longtail.core.progress import Progress
 from longtail.data.formats import names
 from longtail.data.formats.arrays import is_list, plain, readable, to_text
 from longtail.data.formats.cells import hash_bytes
 from longtail.data.formats.libsvm import LibsvmSource
 from longtail.data.formats.location import File
+from longtail.data.formats.raw import are_nearly_all, unmatched_note
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import BINS, READING_VERSION, Column, Role, Schema
 from longtail.data.schema.doubts import Doubts, rehearse
+from longtail.data.schema.joined import JoinedRows
+from longtail.data.schema.joined_sample import Matches, check_log_columns, joined_sample
+from longtail.data.schema.order import Order
 from longtail.data.schema.refining import is_binary, refined_column
 from longtail.data.schema.roles import settle_column, unless_unique
 from longtail.data.schema.sample import Cells, Sample, take_sample
+from longtail.data.schema.side_files import SideFiles, encode_joins
 from longtail.data.schema.targets import TargetChooser, Targets
 from longtail.data.schema.vectors import infer_vector, named_vector
 
@@ -44,11 +52,16 @@ class Survey:
     totals_row: str | None  # where one was left out
     doubts: Doubts
     targets: Targets | None
+    joined: JoinedRows
+    matches: Mapping[str, Matches]  # by join
+    order: Order | None
 
     @property
     def warnings(self) -> list[str]:
         found = self.findings.items()
-        return [f"Warning: column {name!r} {own.warning}" for name, own in found if own.warning]
+        warnings = [f"Warning: column {name!r} {own.warning}" for name, own in found if own.warning]
+        counts = ((join, own.unmatched, own.rows) for join, own in self.matches.items())
+        return [unmatched_note(*own) for own in counts if are_nearly_all(*own[1:])] + warnings
 
 
 def survey(
@@ -59,32 +72,55 @@ def survey(
     *,
     bins: int = BINS,
     reading_version: int = READING_VERSION,
+    joins: Sequence[str] = (),
+    order_by: str | None = None,
+    folder: Path | None = None,
+    progress: Progress | None = None,
 ) -> Survey:
-    """Looks at the first file that has rows. `roles` are the user's, and override inference."""
-    sample = take_sample(paths, reading)
+    """Looks at the first file that has rows. `roles` are the user's, and override inference.
+
+    It also encodes all the rows of the files that it `joins`, into temporary files in `folder`.
+    """
+    sample, sides = take_sample(paths, reading), [SideFiles.named(own, reading) for own in joins]
+    sample, made, matches = joined_sample(sample, sides)
+    present = list(sample.block.columns)
     source, schema = sample.source, Schema((), (), sample.source.has_header, bins, reading_version)
-    given = dict(
-        zip(names.find_each(roles, source.names, source.origin), roles.values(), strict=True)
-    )
-    if targets := choose_targets(sample.block, source.names) if choose_targets else None:
+    schema = replace(schema, joins=made)
+    given = dict(zip(names.find_each(roles, present, source.origin), roles.values(), strict=True))
+    if targets := choose_targets(sample.block, present) if choose_targets else None:
         schema = replace(schema, labels=targets.labels, weight=targets.weight)
     for name, kind in schema.target_roles.items():
         if given.setdefault(name, "ignored") != "ignored":
             raise InputError(f"{name!r} is the {kind}, so it cannot be an input too.")
+    order_by = order_by and names.find(order_by, present, source.origin)
+    check_log_columns(schema, order_by)
     if isinstance(source, LibsvmSource):
         given |= {name: "weighted" for name in source.names[1:] if given.get(name) != "ignored"}
     elif _is_criteo(sample):
         given |= {name: "number" for name in source.names[1:14] if name not in given}
 
     studied = {
-        name: _study(sample, name, given.get(name), reading, schema.is_legacy)
-        for name in source.names
+        name: _study(sample, name, given.get(name), reading, schema.is_legacy) for name in present
     }
+    order = None
+    if order_by:
+        column, finding = studied[order_by]
+        order = Order.of(sample.block, order_by, reading.date_format or column.date_format)
+        # Later rows have none of its values, but they have the same hours and weekdays.
+        if order_by not in given and column.role != "time":
+            studied[order_by] = Column(order_by, "ignored"), replace(finding, warning=None)
     schema = replace(schema, columns=tuple(column for column, _ in studied.values()))
     findings = {name: finding for name, (_, finding) in studied.items()}
-    doubts = rehearse(sample, schema, reading, targets and targets.renewed(learning=True))
-    for name, leak in doubts.leaks.items():
-        warning = " It also ".join(filter(None, [findings[name].warning, leak]))
+    doubts, joined = rehearse(
+        sample,
+        schema,
+        reading,
+        targets and targets.renewed(learning=True),
+        order,
+        partial(encode_joins, sides, schema, folder, progress or Progress()),
+    )
+    for name, doubt in [*_second_keys(schema, findings, matches, given), *doubts.leaks.items()]:
+        warning = " It also ".join(filter(None, [findings[name].warning, doubt]))
         findings[name] = replace(findings[name], warning=warning)
     return Survey(
         schema,
@@ -96,7 +132,26 @@ def survey(
         next(iter(sample.left_out.totals), None),
         doubts,
         targets,
+        joined,
+        matches,
+        order,
     )
+
+
+def _second_keys(
+    schema: Schema,
+    findings: Mapping[str, Finding],
+    matches: Mapping[str, Matches],
+    given: Mapping[str, Role],
+) -> Iterator[tuple[str, str]]:
+    """A joined title is an input, as in a file that was joined beforehand, but a useless one."""
+    roles = {column.name: column.role for column in schema.columns}
+    for join in schema.joins:
+        keys = matches[join.name].keys
+        for name in join.columns if keys >= 100 and roles[join.key] in ("id", "both") else ():
+            is_id = roles[name] == "id" and name not in given
+            if is_id and (findings[name].distinct or 0) >= 0.99 * keys:
+                yield name, f"says no more than {join.key!r} does. To save a table, --ignore it."
 
 
 def _is_criteo(sample: Sample) -> bool:

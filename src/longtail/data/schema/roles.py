@@ -16,6 +16,7 @@ from longtail.data.schema.columns import Column, Role
 from longtail.data.schema.sample import Cells, Sample
 from longtail.data.schema.times import AMBIGUOUS_FORMATS, likelier_format, to_seconds
 
+INDEX_NAME = r"Unnamed: 0(\.\d+)?|__index_level_\d+__"  # as pandas writes one
 _FEW_VALUES = 100  # about as many as have a bin each
 _NEARLY_ALL = 0.95
 # Ledgers write -3 as (3) or 3-.
@@ -76,7 +77,7 @@ def unless_unique(column: Column, warning: str | None, cells: Cells) -> tuple[Co
 
 def _choose(sample: Sample, name: str, cells: Cells, reading: Reading) -> tuple[Role, str | None]:
     kind = sample.block.columns[name].type
-    if re.fullmatch(r"Unnamed: 0(\.\d+)?|__index_level_\d+__", name):
+    if re.fullmatch(INDEX_NAME, name):
         return "ignored", None
     if is_time(kind):
         return "time", None

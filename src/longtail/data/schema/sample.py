@@ -16,7 +16,7 @@ from longtail.data.formats.raw import BadRows, RawRows
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.sources import Source, open_source
 
-_ROWS, _BYTES = 100_000, 32 << 20
+_ROWS, SAMPLE_BYTES = 100_000, 32 << 20
 _MATCHED_CELLS = 1000
 
 
@@ -40,7 +40,7 @@ def take_sample(paths: Sequence[File], reading: Reading) -> Sample:
             blocks.append(block)
             left_out.settle(block, block.faults)
             size += sum(cells.nbytes for cells in block.columns.values())
-            if sum(map(len, blocks)) > _ROWS or size > _BYTES:
+            if sum(map(len, blocks)) > _ROWS or size > SAMPLE_BYTES:
                 whole = False
                 break
         if blocks:

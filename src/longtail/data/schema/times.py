@@ -16,7 +16,8 @@ from longtail.data.schema.convert import cell_fault, no_fault, text_of
 AMBIGUOUS_FORMATS = ("%d/%m/%Y", "%m/%d/%Y")
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y")
 _CLOCKS = (" %H:%M:%S", "", " %H:%M:%S%z", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
-_EARLIEST_EPOCH = 1e8  # 1973; smaller numbers are more likely days or yyyymmdd
+TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second
+EARLIEST_EPOCH = 1e8  # 1973; smaller numbers are more likely days or yyyymmdd
 _YEAR_1000 = -30_610_224_000
 
 
@@ -27,8 +28,7 @@ def to_seconds(
     cells = plain(block.columns[name])
     if is_time(cells.type):
         stamps = cells if pa.types.is_timestamp(cells.type) else cells.cast(pa.timestamp("ms"))
-        ticks = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[stamps.type.unit]
-        seconds = stamps.cast(pa.int64()).fill_null(0).to_numpy() // ticks
+        seconds = stamps.cast(pa.int64()).fill_null(0).to_numpy() // TICKS[stamps.type.unit]
         missing = stamps.is_null().to_numpy(zero_copy_only=False)
         return np.where(missing, np.nan, seconds), no_fault(block)
 
@@ -38,12 +38,16 @@ def to_seconds(
     times = np.full(len(text), np.nan)
     if date_format:
         _fill(times, ~missing, text, (date_format,))
-    # Seconds, milliseconds, microseconds or nanoseconds: whichever gives a time after 1973.
-    epoch = np.isnan(times) & (numbers >= _EARLIEST_EPOCH) & (numbers < 1e19)
-    times[epoch] = numbers[epoch] // 1000 ** (np.log10(numbers[epoch] / _EARLIEST_EPOCH) // 3)
+    epoch = np.isnan(times) & (numbers >= EARLIEST_EPOCH) & (numbers < 1e19)
+    times[epoch] = numbers[epoch] // epoch_unit(numbers[epoch])
     _fill(times, ~missing, text, _DATES)
     problem = "is not a time that can be read. Write it as 2024-01-31, or give its --date-format."
     return times, cell_fault(block, name, np.isnan(times) & ~missing, problem)
+
+
+def epoch_unit(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Ticks in a second, from 1 to a billion: whichever gives a time after 1973."""
+    return np.asarray(1000 ** (np.log10(numbers / EARLIEST_EPOCH) // 3))
 
 
 def likelier_format(block: RawRows, name: str) -> str | None:
