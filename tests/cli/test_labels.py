@@ -19,6 +19,7 @@ from longtail.models import Network
 from longtail.serving import Predictor
 from longtail.tasks.choosing import LabelFlags
 from longtail.training import Config, train
+from longtail.training.charts import write_events
 from longtail.training.learner import Learner
 
 ROWS = 3000
@@ -102,6 +103,21 @@ def test_evaluate_measures_the_labels_that_a_file_has(longtail, log, tmp_path):
     log.test[["user_id", "item_id"]].to_csv(tmp_path / "b.csv")
     said = longtail("evaluate", log.run, tmp_path / "b.csv", *OWN, code=1).err
     assert "has none of the labels: 'click', 'like', 'watch'" in said
+
+
+def test_tensorboard_has_each_labels_figures(log, tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    write_events(str(tmp_path), log.report | {"epoch": 1})
+    events = reader.EventAccumulator(str(tmp_path)).Reload()
+    for name, label in (("auc", "like"), ("rmse", "watch")):
+        (event,) = events.Scalars(f"{name}/{label}")
+        assert event.value == pytest.approx(log.report["labels"][label][name])
+
+
+def test_a_leak_is_named_with_its_label(longtail, log):
+    result = longtail("inspect", log.train_file, "--label", "like,click", "--json").json
+    (warning,) = result["warnings"]
+    assert "'watch' nearly gives the label 'click' away" in warning
 
 
 def test_inspect_shows_each_label(longtail, log):

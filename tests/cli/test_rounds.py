@@ -200,3 +200,17 @@ def test_the_first_round_stands_for_the_whole(log, tmp_path):
     assert estimates.label_means[0] == pytest.approx(np.mean(LOG["click"]), abs=0.03)
     assert counts["row/id"].distinct == pytest.approx(ROWS, rel=0.05)
     assert counts["device/id"] == (4, 1)
+
+
+def test_the_first_round_stands_for_each_label_and_the_weights(tmp_path):
+    rng = np.random.default_rng(0)
+    spend = pa.array(rng.normal(50, 4, len(LOG)), mask=rng.random(len(LOG)) < 0.5)
+    log = LOG.append_column("spend", spend).append_column("w", [1 + 9 * LOG["click"].to_numpy()])
+    pyarrow.csv.write_csv(log, tmp_path / "a.csv")
+    config = Config(files=[tmp_path / "a.csv"], label="click,spend", weight="w")
+    with open_dataset(make_input(config), tmp_path, Progress(), Team()) as data:
+        assert not data.is_whole
+    rate = np.average(log["click"], weights=log["w"])
+    assert data.estimates.label_means == pytest.approx([rate, 50], rel=0.05)
+    assert data.estimates.label_deviations[1] == pytest.approx(4, rel=0.1)
+    assert data.estimates.schema.weight.mean == pytest.approx(np.mean(log["w"]), rel=0.1)
