@@ -90,6 +90,20 @@ def test_each_label_is_measured_within_groups_by_its_weights(evaluate, log):
     )
 
 
+def test_a_joined_column_makes_groups(evaluate, log, tmp_path):
+    teams = pd.DataFrame({"team": range(1, 60)})
+    teams = teams.assign(city=[f"c{at % 9}" for at in teams.team], size=teams.team % 4 / 2)
+    teams.to_csv(tmp_path / "teams.csv", index=False)
+    settings = {"label": "click", "ignore": ["spend", "w"], "model": MODEL, "epochs": 1}
+    train(Config(files=[log.file], join=[tmp_path / "teams.csv"], out=tmp_path, **settings))
+    frame = log.frame.assign(score=Predictor(tmp_path, MODEL).predict(log.frame), w=1)
+    frame = frame.merge(teams)
+    for name in ("city", "size"):
+        result = evaluate(tmp_path, log.file, "--by", name, "--json").json
+        expected = within_teams(frame.assign(team=frame[name]), "click", auc)
+        assert counted(result, "group_auc") == expected
+
+
 def test_groups_with_one_class_count_for_nothing(evaluate, log, tmp_path):
     result = evaluate(log.one, log.file, "--by", "click", "--plot", tmp_path / "a.png", "--json")
     assert counted(result.json, "group_auc") == [None, 0, 0]

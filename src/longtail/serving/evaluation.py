@@ -38,10 +38,10 @@ class Evaluation:
         self._schema = schema = predictor.run.schema
         labels = [replace(label, negative_rate=asked.negative_rate) for label in schema.labels]
         self.targets = known_targets(labels, schema.weight)
-        self.kept = [] if asked.by is None else [asked.by]
         self._task = stored_task(labels, **predictor.run.task.stored())
         self._metrics, self._rng = self._task.metrics(), np.random.default_rng(asked.seed)
-        self._groups = None if asked.by is None else Groups(asked.by)
+        self._groups = None if asked.by is None else Groups(asked.by, schema)
+        self.kept = self._groups.kept if self._groups else []
         self._sample = RowSample(self._rng) if asked.importance or asked.plot else None
         self._found: set[str] = set()  # the labels that some file has
         self._origins: dict[bool, str] = {}  # a file with the weight, and one without it
