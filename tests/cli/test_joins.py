@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from longtail.core.errors import InputError
-from longtail.data.schema import joined, side_tables
+from longtail.data.schema import joined, side_files, side_tables
+from longtail.runs.weights import WeightFile
 from longtail.serving import Predictor
 from longtail.training import Config, train
 
@@ -125,6 +126,10 @@ def test_scoring_needs_only_the_logs_columns(shop, longtail, tmp_path):
     result = longtail("predict", shop.run, path, "--out", out, "--json")
     assert np.array_equal(pq.read_table(out)["score"], wanted)
     assert f"{result.json['unmatched_rows']['users.csv:user_id']} of 2,000 rows" in result.err
+    assert (
+        "from a join"
+        in longtail("predict", shop.run, path, "--out", out, "--keep", "age", code=1).err
+    )
     wide = save(shop.widened(rows), tmp_path / "wide.parquet")
     measured = longtail("evaluate", shop.run, path, "--json").json
     assert measured.items() >= longtail("evaluate", shop.wide, wide, "--json").json.items()
@@ -184,8 +189,6 @@ def test_it_resumes_and_repeats(shop, longtail, outcome, tmp_path, monkeypatch):
 
 
 def test_joined_rows_are_written_once(shop, longtail, tmp_path, monkeypatch):
-    from longtail.runs.weights import WeightFile
-
     written, write = [], WeightFile.write
     monkeypatch.setattr(WeightFile, "write", lambda f, at: written.append(f.name) or write(f, at))
     longtail(*shop.command(tmp_path), "--valid-fraction", 0, "--out", tmp_path / "run")
@@ -209,7 +212,10 @@ def test_inspect_shows_the_joins(shop, longtail, tmp_path):
     _, path, *flags = shop.command(tmp_path)
     found = longtail("inspect", path, "--label", "click", *flags[len(QUICK) :], "--json").json
     unmatched = shop.report["unmatched_rows"]["users.csv:user_id"]
-    assert found["joins"]["users.csv:user_id"] == {"keys": 200, "matched": 1 - unmatched / 2000}
+    assert found["joins"]["users.csv:user_id"] == {
+        "keys": 200,
+        "matched": (2000 - unmatched) / 2000,
+    }
     assert {own["name"]: own["join"] for own in found["columns"]}["size"] == "makers.csv:maker"
     assert [
         warning for warning in found["warnings"] if "'title' says no more than 'item'" in warning
@@ -236,9 +242,19 @@ def inspected(longtail, tmp_path):
 
 def test_keys_match_as_ids_do(inspected):
     found = inspected('user,age\n1.0,5\n"2",6\n 3,7\n04,8\n,9\nNA,10\n')
-    assert found["joins"] == {"side.csv:user": {"keys": 4, "matched": pytest.approx(0.3)}}
+    assert found["joins"] == {"side.csv:user": {"keys": 4, "matched": 0.3}}
     assert not found["problems"]
     assert "40 of 40 rows have no match" in inspected("user,age\n01,5\n02,6\n")["warnings"][0]
+
+
+@pytest.mark.parametrize("kind", [pa.date32(), pa.timestamp("ms"), pa.string()])
+def test_times_match_whatever_their_types(longtail, tmp_path, kind):
+    days = pa.array([f"2024-01-{1 + at % 4:02}" for at in range(40)])
+    log, side = tmp_path / "log.parquet", tmp_path / "days.parquet"
+    pq.write_table(pa.table({"day": days.cast(pa.timestamp("ns"))}), log)
+    pq.write_table(pa.table({"day": days[:3].cast(kind), "rain": [0.5, 1, 2]}), side)
+    found = longtail("inspect", log, "--join", side, "--json").json
+    assert found["joins"] == {"days.parquet:day": {"keys": 3, "matched": 0.75}}
 
 
 def test_a_repeated_key_is_shown(inspected):
@@ -289,6 +305,4 @@ def test_what_cannot_be_joined_is_explained(inspected, text, key, flags, message
     ],
 )
 def test_a_urls_colons_begin_no_key(given, wanted):
-    from longtail.data.schema.side_files import _readings
-
-    assert _readings(given) == wanted
+    assert side_files._readings(given) == wanted

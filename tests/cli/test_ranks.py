@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds ranks thr
 
 
 def assert_close(ours, theirs):
+    assert ours["report"].pop("unmatched_rows", 0) == theirs["report"].pop("unmatched_rows", 0)
     assert ours["report"] == pytest.approx(theirs["report"], abs=1e-4)
     np.testing.assert_allclose(ours["losses"], theirs["losses"], atol=1e-5)
     for name, content in theirs["weights"].items():
@@ -48,6 +49,8 @@ def test_three_ranks_learn_what_one_does_from_uneven_and_empty_batches(
 ):
     # 3,799 and 201 rows in batches of 211: the last to train on has one row.
     flags = ["--valid-last", "--valid-fraction", 201 / 4000, "--batch-size", 211, "--json"]
+    (tmp_path / "devices.csv").write_text("device,inches\nphone,6.1\ntablet,10.9\n")
+    flags += ["--join", tmp_path / "devices.csv"]
     longtail(*long_tail, *flags, "--out", tmp_path / "one")
     done = longtail(*long_tail, *flags, "--out", tmp_path / "three", "--nproc", 3)
     assert done.json["train_rows"] % 211 == 1

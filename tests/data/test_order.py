@@ -77,6 +77,19 @@ def test_dates_are_cut_after_the_day(split, written, value):
     assert split(days, "csv", valid_after=value) == wanted
 
 
+@pytest.mark.parametrize("value", [MILLISECONDS[100], MILLISECONDS[100] / 1000])
+def test_a_unix_time_cuts_written_ones(split, value):
+    assert split(SPELLINGS["text"], valid_after=value) == [*range(101, len(TIMES))]
+
+
+@pytest.mark.parametrize(
+    ("value", "first"), [("20010200", 25), ("20010105", 6), ("2020-01-01", 24)]
+)
+def test_a_value_may_be_in_the_columns_format(split, value, first):
+    hours = [20010100 + 100 * (at // 24) + at % 24 for at in range(48)]
+    assert split(hours, date_format="%y%m%d%H", valid_after=value) == [*range(first, len(hours))]
+
+
 def test_dates_in_a_given_format_are_in_the_order_of_time(split):
     days = [int(f"{own:%d%m%Y}") for own in (MAY_4 + timedelta(days=7 + at) for at in range(28))]
     days = [f"{own:08}" for own in days]

@@ -48,7 +48,10 @@ def _inspect_files(config: Config) -> dict[str, Any]:
         for column in found.schema.columns
     ]
     joins = {
-        name: {"keys": len(tables[0]) if tables else None, "matched": 1 - own.unmatched / own.rows}
+        name: {
+            "keys": len(tables[0]) if tables else None,
+            "matched": (own.rows - own.unmatched) / own.rows,
+        }
         for (name, own), tables in zip_longest(found.matches.items(), found.joined.tables)
     }
     return {

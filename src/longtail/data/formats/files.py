@@ -121,6 +121,6 @@ def _natural_order(path: str) -> list[str]:
     return [part.zfill(24) if part.isdigit() else part for part in re.split(r"(\d+)", path)]
 
 
-def no_rows(paths: Sequence[File]) -> InputError:
+def no_rows(paths: Sequence[File | str]) -> InputError:
     others = f" or the {len(paths) - 1} other files" if len(paths) > 1 else ""
     return InputError(f"There are no rows in {paths[0]}{others}. Check how it was exported.")

@@ -88,7 +88,7 @@ class Join:
     side_key: str  # as the other file names it
     columns: tuple[str, ...]
     side_columns: tuple[str, ...]  # likewise
-    is_binary: bool = False  # as a column may be
+    key_kind: Literal["id", "bytes", "time"] = "id"  # by the type that either file gives it
 
 
 @dataclass(frozen=True)

@@ -126,9 +126,14 @@ class Encoder:
             absent = {name for name in absent if names.key(name) not in keys}
             if absent.issuperset(labels):
                 raise InputError(f"{origin} has none of the labels: {names.listing(labels)}.")
-        wanted = [
-            name for name in self._reader.columns(present) + self._wanted if name not in absent
-        ]
+        for name in self._joined.names.intersection(self._wanted):
+            if names.key(name) not in map(names.key, present):
+                raise InputError(
+                    f"{name!r} comes from a join, and the run keeps it only in its own encoding. "
+                    f"Name a column of {origin}."
+                )
+        needed = self._reader.columns(present) + self._wanted
+        wanted = [name for name in needed if name not in absent]
         return dict(zip(wanted, names.find_each(wanted, present, origin), strict=True))
 
 

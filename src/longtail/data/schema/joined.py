@@ -6,12 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from longtail.core.errors import InputError
 from longtail.data.formats import names
+from longtail.data.formats.arrays import is_list
+from longtail.data.formats.cells import MISSING_ID
 from longtail.data.formats.raw import BadRows, Fault, Mask, RawRows
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.slicing import sliced
 from longtail.data.schema.columns import Column, Join, Schema
+from longtail.data.schema.convert import cell_fault
 from longtail.data.schema.ids import IdReader
+from longtail.data.schema.order import read_times
 from longtail.data.schema.rows import Bags, Int64s
 from longtail.data.schema.side_tables import SideTable, take_bags
 from longtail.data.schema.values import Subset, ValueReader, Values
@@ -25,8 +30,18 @@ def links_of(schema: Schema, join: Join) -> list[Join]:
 
 
 def key_ids(block: RawRows, join: Join, reader: IdReader) -> tuple[Int64s, Fault]:
-    # Rounded ids match nothing, and are counted as that.
-    return reader.singles(block, Column(join.key, "id", is_binary=join.is_binary), Counter())
+    if is_list(block.columns[join.key].type):
+        raise InputError(f"{block.origin}, column {join.key!r}: a list is no key. Join on an id.")
+    if join.key_kind == "time":  # A date, and its midnight in any unit, differ as text.
+        moments, fault = read_times(block, join.key, None)
+        seconds, rest = np.nan_to_num(moments.real), np.nan_to_num(moments.imag)
+        ids = seconds.astype(np.int64) * 10**6 + np.rint(rest * 1e6).astype(np.int64)
+        problem = "is not a time such as 2024-01-31, as the key that it should match is."
+        return np.where(np.isnan(moments), MISSING_ID, ids), cell_fault(
+            block, join.key, fault.rows, problem
+        )
+    column = Column(join.key, "id", is_binary=join.key_kind == "bytes")
+    return reader.singles(block, column, Counter())  # Rounded ids are counted as unmatched.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from longtail.core.errors import InputError
 from longtail.data.formats import names
-from longtail.data.formats.arrays import concatenated, plain
+from longtail.data.formats.arrays import concatenated, is_time, plain
 from longtail.data.formats.cells import MISSING_ID
 from longtail.data.formats.files import no_rows
 from longtail.data.formats.raw import RawRows, Source
@@ -62,13 +62,14 @@ def _joined(
     sample: Sample, side: SideFiles, earlier: Sequence[Join]
 ) -> tuple[Sample, Join, Matches]:
     join = _join_of(sample.block, side, earlier)
-    blocks = side.blocks(join, join.columns)
-    if (first := next(blocks, None)) is None or not len(first):
-        raise no_rows([side.files[0]])  # type: ignore[list-item]
-    if is_binary(plain(sample.block.columns[join.key])) or is_binary(
-        plain(first.columns[join.key])
-    ):
-        join = replace(join, is_binary=True)
+    blocks = filter(len, side.blocks(join, join.columns))
+    if (first := next(blocks, None)) is None:
+        raise no_rows([side.path])
+    both = [plain(own.columns[join.key]) for own in (sample.block, first)]
+    if any(is_time(own.type) for own in both):
+        join = replace(join, key_kind="time")
+    elif any(map(is_binary, both)):
+        join = replace(join, key_kind="bytes")
     row_bytes = _row_bytes(sample.block) + _row_bytes(first)
     sample = _shortened(sample, max(int(SAMPLE_BYTES / row_bytes), _FEWEST_ROWS))
 

@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +16,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longtail.core.errors import InputError
-from longtail.data.formats.arrays import is_time, plain
+from longtail.data.formats.arrays import flags, is_time, plain
 from longtail.data.formats.cells import BAD, MISSING, VALUE, parse_ids, parse_numbers
 from longtail.data.formats.names import quoted
-from longtail.data.formats.raw import Fault, RawRows
+from longtail.data.formats.raw import Fault, Mask, RawRows
 from longtail.data.schema.convert import text_of, to_numbers
 from longtail.data.schema.times import EARLIEST_EPOCH, TICKS, epoch_unit, to_seconds
 
@@ -41,10 +42,7 @@ class Order:
     def of(cls, sample: RawRows, name: str, date_format: str | None) -> "Order":
         text = text_of(sample, name)[:1000]
         numbers, kinds = parse_numbers(text, sample.decimals.get(name) or ".")
-        is_number = kinds != BAD
-        if date_format:
-            dates = pc.strptime(text, date_format, "s", error_is_null=True)
-            is_number &= dates.is_null().to_numpy(zero_copy_only=False)
+        is_number = (kinds != BAD) & ~_are_in(text, date_format)
         is_number, numbers = is_number[kinds != MISSING], np.sort(numbers[kinds == VALUE])
         are_times = is_time(plain(sample.columns[name]).type) or 2 * is_number.sum() < len(
             is_number
@@ -54,7 +52,7 @@ class Order:
 
     def read(self, block: RawRows) -> tuple[Moments, list[Fault]]:
         if self.is_time:
-            moments, fault = _times(block, self.name, self.date_format)
+            moments, fault = read_times(block, self.name, self.date_format)
         else:
             moments, fault = _numbers(block, self.name)
         problem = "it has no value, and --order-by needs one in every row."
@@ -62,27 +60,29 @@ class Order:
 
     def cut(self, given: str) -> complex:
         """The latest moment that is not after `given`."""
-        (number,), fault = _numbers(_cell(given := given.strip()), "")
-        is_number, written = not (fault.rows[0] or np.isnan(number)), _packed_format(number.real)
+        (number,), _ = _numbers(_cell(given := given.strip()), "")
+        text, zone = _without_zone(given)
+        is_in_format = self.is_time and _are_in(pa.array([text]), self.date_format)[0]
         # Beside times, 20220505 is a date.
-        if is_number and not self.is_time and not (written and self._epoch_unit):
-            return complex(number)
-        date_format = written or self.date_format
-        text, zone = (given, 0) if is_number else _without_zone(given)
-        (local,), _ = _times(_cell(text), "", date_format)
+        date_format = self.date_format if is_in_format else _packed_format(number.real)
+        if not np.isnan(number):
+            if not (self.is_time or (date_format and self._epoch_unit)):
+                return complex(number)
+            if not date_format and EARLIEST_EPOCH <= number.real < 1e19:
+                whole, rest = divmod(_exact(number) / int(epoch_unit(number.real)), 1)
+                return complex(whole, rest)
+        (local,), _ = read_times(_cell(text), "", date_format or self.date_format)
         if np.isnan(local):
             raise InputError(
                 f"--valid-after {quoted(given)} is no value of column {self.name!r}. Give a date "
                 "such as 2024-01-31, a time such as '2024-01-31 12:00', or a number."
             )
-        has_clock = (is_number and not date_format) or re.search("%[HI]", date_format or "")
-        is_day = not (":" in text or (is_number and has_clock)) and local.real % _DAY == 0
+        is_day = not (":" in text or re.search("%[HI]", date_format or ""))
         if self.is_time or self._epoch_unit:
             moment = complex(local) - zone + _DAY * is_day
             if unit := self._epoch_unit:
-                whole, rest = divmod(round(moment.imag * 1e9) * unit, 10**9)
-                ticks = int(moment.real) * unit + whole
-                moment = _exact(ticks, rest / 1e9) if unit == 10**9 else complex(ticks + rest / 1e9)
+                ticks = (int(moment.real) + Fraction(repr(moment.imag))) * unit
+                moment = complex(ticks, ticks - int(float(ticks)) if ticks % 1 == 0 else 0)
             return complex(moment.real, np.nextafter(moment.imag, -np.inf)) if is_day else moment
         if packed := _packed_format(self.typical):  # which has no zone, so none is applied
             last = _YEAR_1970 + timedelta(seconds=local.real + (_DAY - 1) * is_day)
@@ -142,8 +142,16 @@ def _shown_time(seconds: float) -> str:
     return f"{seconds:.0f} seconds from 1970"
 
 
-def _exact(whole: int, fraction: float) -> complex:
-    return complex(whole, whole - int(float(whole)) + fraction)
+def _are_in(text: pa.Array, date_format: str | None) -> Mask:
+    if not date_format:
+        return np.zeros(len(text), np.bool_)
+    return flags(pc.strptime(text, date_format, "s", error_is_null=True).is_valid())
+
+
+def _exact(number: complex) -> Fraction:
+    """As it was written."""
+    real = float(number.real)
+    return Fraction(int(real) + int(number.imag) if real.is_integer() else repr(real))
 
 
 def _numbers(block: RawRows, name: str) -> tuple[Moments, Fault]:
@@ -162,7 +170,7 @@ def _numbers(block: RawRows, name: str) -> tuple[Moments, Fault]:
     return moments, fault
 
 
-def _times(block: RawRows, name: str, date_format: str | None) -> tuple[Moments, Fault]:
+def read_times(block: RawRows, name: str, date_format: str | None) -> tuple[Moments, Fault]:
     seconds, fault = to_seconds(block, name, date_format)
     cells, fractions = plain(block.columns[name]), np.zeros(len(block))
     if pa.types.is_timestamp(cells.type):

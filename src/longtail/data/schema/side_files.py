@@ -87,7 +87,7 @@ class SideFiles:
 
     def first_source(self, known: Sequence[str] = ()) -> Source:
         if (source := next(self.sources(known), None)) is None:
-            raise no_rows([Path(self.path)])
+            raise no_rows([self.path])
         return source
 
     def blocks(self, join: Join, columns: Sequence[str]) -> Iterator[RawRows]:
@@ -151,7 +151,9 @@ def _encoded(
 
     def parts() -> Iterator[tuple[Int64s, Values, Int64s]]:
         empty = dict.fromkeys(columns, pa.array([""], pa.large_string()))
-        yield encoded(RawRows("", empty | {join.key: pa.array([0])}, np.ones(1, np.int64)))
+        yield encoded(
+            RawRows("", empty | {join.key: pa.array(["2000-01-01"])}, np.ones(1, np.int64))
+        )
         progress.start(f"Reading {side.name}")
         rows = 0
         for block in side.blocks(join, columns):
