@@ -2,8 +2,8 @@
 
 python examples/read_export.py EXPORT FILE.csv
 
-It takes every model and dtype, and ids however they are spelt. It needs the training file's column
-names, plain numbers and ISO times. docs/command.md describes the export's files.
+It takes the built-in models of one label, in any dtype, and ids however they are spelt. It needs
+the training file's column names, plain numbers and ISO times. docs/command.md describes the files.
 """
 
 import csv
@@ -69,6 +69,9 @@ class Export:
     def __init__(self, folder):
         manifest = json.loads((folder / "run.json").read_text())
         self.model, self.schema = manifest["model"], manifest["schema"]
+        is_plain = "label" in self.schema and not self.schema.get("joins")
+        if not is_plain or self.model["name"] not in ("deepfm", "dlrm", "dcnv2"):
+            raise SystemExit("This example takes no joins, several labels or networks of your own.")
         files = (folder / manifest["weights"]).glob("*.safetensors")
         self.tables = {file.stem: load_file(file) for file in files}
         self.dense = self.tables.pop("dense")
@@ -87,8 +90,8 @@ class Export:
         bags, numbers, buckets = [], [], self.model["buckets"]
         for column in (column for column in self.schema["columns"] if column["role"] != "ignored"):
             cell, role = trimmed(row[column["name"]]), column["role"]
-            if role == "weighted":
-                raise SystemExit("This example does not read libsvm's or libffm's terms.")
+            if role in ("weighted", "sequence"):
+                raise SystemExit("This example does not read sequences, or libsvm's terms.")
             if role == "vector" or column.get("is_wrapped") or column.get("is_binary"):
                 raise SystemExit("This example does not read vectors, bytes or lists in brackets.")
             if role in ("id", "both", "list"):

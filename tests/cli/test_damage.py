@@ -135,6 +135,7 @@ def test_no_score_is_nan_or_from_an_infinite_output(longtail, clicks, run, tmp_p
 @pytest.mark.parametrize("harm", ["flipped", "cut", "cut, with no checksums", "lost"])
 def test_resuming_reports_a_damaged_best_epoch(longtail, long_tail, tmp_path, harm):
     command = [*long_tail[:4], "--patience", 1, "--dense-lr", 0.02, "--out", tmp_path, "--json"]
+    command += ["--no-refit"]
     report = longtail(*command).json
     assert report["best_epoch"] < report["epochs"]
     longtail(*command, "--resume")  # which keeps the checksums with the weights
@@ -178,7 +179,9 @@ def test_a_model_behind_its_best_epoch_is_pointed_out(longtail, clicks, tmp_path
     validate = Trainer._validate
     with monkeypatch.context() as patch:  # as a kill would, this skips the last write
         patch.setattr(
-            Trainer, "_validate", lambda self: sys.exit(9) if self._at.epoch > 2 else validate(self)
+            Trainer,
+            "_validate",
+            lambda self: sys.exit(9) if self.position.epoch > 2 else validate(self),
         )
         longtail("train", clicks.test, *flags, "--out", run, code=9)
     for command in (

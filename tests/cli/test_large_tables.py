@@ -68,18 +68,18 @@ def test_a_table_is_saved_and_exported_a_piece_at_a_time(
 ):
     monkeypatch.setattr(gathering, "_MOST_VALUES", 1 << 16)
     monkeypatch.setattr(exporting, "_VALUES_AT_ONCE", 1 << 16)
-    command = [*long_tail, "--model", "dlrm", "--ignore", "tags,device,item_id", "--epochs", 1]
+    command = [*long_tail, "--model", "dlrm", "--ignore", "tags,device,item_id", "--no-average"]
     command += ["--ssd", tmp_path, "--memory", "1MB", "--overwrite", "--out", tmp_path / "run"]
     longtail(*command, "--buckets", 10)  # so that no kernel is compiled below
     tracemalloc.start()
     try:
-        longtail(*command, "--buckets", 500_000)
+        longtail(*command, "--buckets", 1_000_000)
         flags = ["--out", tmp_path / "half", "--dtype", "float16", "--json"]
         size = longtail("export", tmp_path / "run", *flags).json["bytes"]
         most = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert size > 16_000_000
+    assert size > 32_000_000
     assert most < size / 2
 
 
@@ -89,7 +89,7 @@ def test_a_budget_keeps_in_memory_what_fits(
 ):
     said = longtail(*long_tail, "--out", tmp_path / "budget", "--memory", memory).err
     assert peak() <= parse_bytes(memory)
-    assert re.findall(r"behind a cache of .*: (.*)", said) == ([moved] if moved else [])
+    assert set(re.findall(r"behind a cache of .*: (.*)", said)) == {moved} - {None}
     assert "Warning" not in said
     longtail(*long_tail, "--out", tmp_path / "free")
     assert peak() > parse_bytes("900KB")
@@ -111,7 +111,7 @@ def test_tables_that_outgrow_their_estimate_move_to_ssd(
 @pytest.mark.parametrize(("memory", "engine"), [("4MB", "log"), ("300KB", "rocksdb")])
 def test_the_log_is_chosen_if_its_index_fits(longtail, long_tail, tmp_path, peak, memory, engine):
     flags = ["--out", tmp_path / "run", "--ssd", tmp_path, "--memory", memory, "--json"]
-    done = longtail(*long_tail, "--epochs", 1, *flags)
+    done = longtail(*long_tail, "--no-refit", *flags)
     assert done.json["ssd_engine"] == engine
     assert f"with the {engine} engine" in done.err
     assert "Warning" not in done.err
@@ -145,12 +145,12 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
 ):
     def record(trainer, train_loss, measured, real=Trainer._record):
         """Epochs 1 to 3 are better, and 4 and 5 are not."""
-        result = measured.result() | {"log_loss": abs(trainer._at.epoch - 3.25)}
-        measured.result = lambda: result
+        result = measured.result() | {"log_loss": abs(trainer.position.epoch - 3.25)}
+        measured.result, measured.calibrated_loss = lambda: result, lambda: 1.0
         return real(trainer, train_loss, measured)
 
     def train_epoch(trainer, real=Trainer._train_epoch):
-        if trainer._at.epoch == 5 and stops:
+        if trainer.position.epoch == 5 and stops:
             if "kill" in stops.pop():
                 raise Killed
             trainer._setup.stop.number = signal.SIGTERM
@@ -163,7 +163,17 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
     stops = []
     monkeypatch.setattr(Trainer, "_record", record)
     monkeypatch.setattr(Trainer, "_train_epoch", train_epoch)
-    command = [*long_tail, "--epochs", 9, "--batch-size", 512, "--dense-optimizer", "asgd", "--out"]
+    command = [
+        *long_tail,
+        "--epochs",
+        9,
+        "--batch-size",
+        512,
+        "--dense-optimizer",
+        "asgd",
+        "--no-refit",
+        "--out",
+    ]
     longtail(*command, tmp_path / "ram")
     command += [tmp_path / "ssd", "--ssd", tmp_path, "--memory", "2MB"]
     stops += [stop] if stop else []

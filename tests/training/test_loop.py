@@ -22,7 +22,7 @@ from longtail.runs.weights import map_weights
 from longtail.training import Config, Predictor, export, train
 from longtail.training.graph import check_shapes
 from longtail.training.learner import Learner
-from longtail.training.recipe import make_rule
+from longtail.training.recipe import plain_rule
 
 CUT = 5000
 
@@ -65,6 +65,8 @@ def assert_saved_as_validated(config, log):
         {"model": "dlrm"},
         {"model": "dlrm", "bottom": [8, 4], "bins": 0},
         {"model": "dcnv2"},
+        {"no_average": True, "prior": 0, "min_count": 1},
+        {"sequences": ["tags"], "model": "dlrm"},
         {"buckets": 1000},
         {"dense_optimizer": "asgd"},
         {"rule": "partial-rowwise-adam", "state_dtype": "bfloat16"},
@@ -141,7 +143,7 @@ def test_asgd_saves_the_average_of_its_later_steps(config, tmp_path, monkeypatch
 
 
 def test_state_dtype_narrows_every_field_of_the_rule():
-    rule = make_rule(Config(rule="partial-rowwise-adam", state_dtype="bfloat16"))
+    rule = plain_rule(Config(rule="partial-rowwise-adam", state_dtype="bfloat16"))
     assert [field.dtype for field in rule.fields()] == [torch.bfloat16] * 2
 
 
@@ -157,7 +159,12 @@ def test_regression_predicts_in_the_labels_units(config, log):
 def test_the_last_rows_validate_as_a_file_of_them_would(config, log, tmp_path):
     by_file = train(config)
     pq.write_table(log, tmp_path / "all.parquet")
-    settings = {"valid": [], "valid_last": True, "valid_fraction": 1 - CUT / len(log)}
+    settings = {
+        "valid": [],
+        "valid_last": True,
+        "no_refit": True,
+        "valid_fraction": 1 - CUT / len(log),
+    }
     by_rows = train(replace(config, files=[tmp_path / "all.parquet"], **settings), overwrite=True)
     assert by_rows | {"seconds": 0} == by_file | {"seconds": 0}
 

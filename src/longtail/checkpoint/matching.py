@@ -97,7 +97,7 @@ def _transfer(saved: SavedTable, shards: Sequence[LocalShard]) -> Transfer:
     stored = {(field.name, field.per_row) for field in saved.fields}
     if rule is not None and (
         type(rule).__name__ != saved.rule
-        or any((field.name, field.per_row) not in stored for field in rule.fields())
+        or any((field.name, field.per_row) not in stored for field in rule.all_fields())
     ):
         raise InputError(
             f"Table {saved.name!r} has the rule {type(rule).__name__}, and was saved with the "

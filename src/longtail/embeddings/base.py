@@ -20,7 +20,7 @@ from longtail.embeddings.output import Embedded
 from longtail.embeddings.pruning import Limits
 from longtail.embeddings.selection import DIRECT, Selection, select_features, select_table
 from longtail.embeddings.shards import ROWS_AT_ONCE, LocalShard
-from longtail.rules.rule import Rule, settings_of
+from longtail.rules.rule import LAG, Rule, settings_of
 
 _SELECTIONS_REMEMBERED = 1024
 
@@ -91,6 +91,19 @@ class TableModule(nn.Module, ABC):
             self._trainable = (False,) * len(self.tables)
             self._marker.requires_grad_(True)
         self._trainable = (*self._trainable[:index], flag, *self._trainable[index + 1 :])
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside this, each row of a table whose rule has an `average_power` is that average.
+
+        It holds a copy of those rows in memory meanwhile. Do not step or save inside it.
+        """
+        groups = {group["name"]: group for group in self.optimizer.param_groups}
+        with contextlib.ExitStack() as stack:
+            for shard in self.local_shards():
+                if LAG in shard.layout.fields and shard.step:
+                    stack.enter_context(shard.averaged(groups[shard.table.name]["average_power"]))
+            yield
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         for switch in self._switches.values():

@@ -1,6 +1,7 @@
 """One block of a table, as those who read and write whole rows see it: by the table's own ids."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from longtail.core.layout import LAST_STEP, USES, WEIGHT, RowLayout
 from longtail.core.table import Table, Uniform
 from longtail.embeddings.operator import Operator
 from longtail.kernels.memory import CPU
-from longtail.rules.rule import Rule
+from longtail.rules.rule import LAG, Rule
 from longtail.stores.cached import CachedStore
 from longtail.stores.slab import Rows
 from longtail.stores.ssd import SsdStore
@@ -119,6 +120,21 @@ class LocalShard:
             uses = counts.decoded(self.read(ids)[USES.name]) + 1
             rows |= {USES.name: uses, LAST_STEP.name: torch.full_like(uses, self.step)}
         self.write(ids, counts.storable(rows))
+
+    @contextmanager
+    def averaged(self, power: float) -> Iterator[None]:
+        pieces = [
+            (ids.clone(), {name: own.clone() for name, own in rows.items()})
+            for ids, rows in self.scan(ROWS_AT_ONCE)
+        ]
+        try:
+            for ids, rows in pieces:
+                average = rows[WEIGHT] - rows[LAG.name] / self.step ** (power + 1)
+                self.write(ids, rows | {WEIGHT: average})
+            yield
+        finally:
+            for ids, rows in pieces:
+                self.write(ids, rows)
 
     def restart(self, seed: int, init: Uniform, step: int, keeps_rows: bool = False) -> None:
         """Forgets every row, and takes first values from `seed` and `init` from now on."""

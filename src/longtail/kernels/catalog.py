@@ -68,7 +68,7 @@ def signature_of(table: Table, rule: Rule | None, full_dim: int | None = None) -
     if rule is None:
         return Signature(RowLayout(table.dim, (weight,)), None, full_dim)
     usage = (USES, LAST_STEP) if table.track_usage else ()
-    layout = RowLayout(table.dim, (weight, *rule.fields(), *usage))
+    layout = RowLayout(table.dim, (weight, *rule.all_fields(), *usage))
     return Signature(layout, trace(rule, table.track_usage), full_dim)
 
 

@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from longtail.core.errors import InputError
 from longtail.data.schema.columns import Schema
 from longtail.models.base import Model, mlp
 from longtail.models.design import Design
 from longtail.models.interaction import dot_interaction
-from longtail.models.linear import ALIGNMENT, PaddedLinear
-from longtail.models.network import PooledNetwork
+from longtail.models.linear import ALIGNMENT
+from longtail.models.pooled import PooledNetwork
 
 
 class DLRM(Model):
@@ -31,15 +30,15 @@ class DLRM(Model):
         numbers: int = 0,
         hidden: Sequence[int] = (64, 32),
         bottom: Sequence[int] | None = None,
+        *,
+        outputs: int = 1,
     ) -> None:
-        super().__init__(features, dim, numbers, hidden)
+        super().__init__(features, dim, numbers, hidden, outputs=outputs)
         widths = hidden[:1] if bottom is None else bottom
         if min(widths, default=1) < 1:
             raise InputError(f"DLRM needs bottom widths of 1 or more; got {bottom=}.")
         self.bottom = mlp(numbers, *widths, dim) if numbers else None
-        mixed = PaddedLinear(dim + math.comb(features + bool(numbers), 2), hidden[0])
-        self.top = nn.Sequential(mixed, nn.ReLU(inplace=True), *mlp(*hidden))
-        self.output = nn.Linear(hidden[-1], 1)
+        self._set_top(dim + math.comb(features + bool(numbers), 2))
 
     def _logits(self, pooled: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
         vectors = pooled.reshape(pooled.shape[0], self.features, self.dim)

@@ -19,11 +19,15 @@ class PaddedLinear(nn.Linear):
     """Takes inputs that end in padding. Its weights, which runs store, have none."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = nn.functional.pad(self.weight, (0, input.shape[-1] - self.in_features))
-        if _suits_onednn(input, weight):
-            output: Tensor = _OneDnnLinear.apply(input, weight, self.bias)  # type: ignore[no-untyped-call]
-            return output
-        return nn.functional.linear(input, weight, self.bias)
+        return padded_linear(input, self.weight, self.bias)
+
+
+def padded_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weight = nn.functional.pad(weight, (0, input.shape[-1] - weight.shape[1]))
+    if _suits_onednn(input, weight):
+        output: Tensor = _OneDnnLinear.apply(input, weight, bias)  # type: ignore[no-untyped-call]
+        return output
+    return nn.functional.linear(input, weight, bias)
 
 
 @functools.cache

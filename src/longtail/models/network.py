@@ -15,10 +15,13 @@ from longtail.core.table import Table, Uniform
 from longtail.data.feed.batches import Batch
 from longtail.data.schema.columns import Feature, Schema
 from longtail.embeddings.output import Embedded
-from longtail.models.base import Model
 from longtail.models.design import NETWORKS, Design
 
 _FIRST_VALUES = Uniform(-0.017, 0.017)  # a deviation of 0.01
+
+ROWS_PER_LOSS = 1024
+"""The summed loss is divided by this, and not by the batch's size. So a row pulls as hard in a
+batch of any size, and a short last batch takes no giant step."""
 
 
 class Lookups(Protocol):
@@ -33,25 +36,31 @@ class Network(nn.Module):
     """Subclass it, and give `forward`. Its tables lie outside it, wherever the run puts them."""
 
     takes_bottom: ClassVar[bool] = False
+    prior: ClassVar[float] = 6.0
+    """The precision of the prior on each row, if there are two features. More make it stronger."""
 
     def __init__(self, schema: Schema, design: Design) -> None:
         super().__init__()
         self.schema, self.design = schema, design
 
     def forward(self, lookups: Lookups, batch: Batch) -> Tensor:
-        """An output for each row, `[batch]`, which the task turns into a loss or a score."""
+        """`[batch]`, or `[batch, labels]` for several, which the task makes a loss or scores of."""
         raise NotImplementedError
 
     def tables(self) -> list[Table]:
-        return [self.table(feature) for feature in self.schema.features]
+        return [self.table(feature) for feature in self.schema.features if not feature.shares]
 
     def table(self, feature: Feature, **settings: Any) -> Table:
-        """A table for `feature`. `settings` replace any of `Table`'s arguments."""
-        name = settings.setdefault("name", feature.name)
-        usual: Any = {"dim": self.design.dim, "rows": feature.rows or self.design.buckets}
-        return Table(
-            **usual | {"features": {name: feature.pooling}, "init": _FIRST_VALUES} | settings
-        )
+        """For `feature` and the sequences that share it. `settings` replace `Table`'s arguments."""
+        served = [feature, *self.schema.sharers.get(feature.name, ())]
+        usual: Any = {
+            "name": feature.name,
+            "dim": self.design.dim,
+            "rows": feature.rows or self.design.buckets,
+            "features": {own.name: own.pooling for own in served},
+            "init": _FIRST_VALUES,
+        }
+        return Table(**usual | settings)
 
     def companions(self) -> dict[str, tuple[str, str]]:
         """Tables that get the ids of another: that one's name, and their array's in its file."""
@@ -62,23 +71,7 @@ class Network(nn.Module):
         return batch
 
 
-class PooledNetwork(Network):
-    """A `Model` over every feature's pooled rows."""
-
-    kind: ClassVar[type[Model]]
-
-    def __init__(self, schema: Schema, design: Design, **settings: Any) -> None:
-        super().__init__(schema, design)
-        shape = len(schema.features), design.dim, schema.numbers_width, design.hidden
-        model = self.kind(*shape, **settings)
-        # The model's layers become the network's own, since runs hold them under those names.
-        self._modules, self._run = model._modules, model.forward
-
-    def forward(self, lookups: Lookups, batch: Batch) -> Tensor:
-        return self._run(lookups(batch.ids).pooled, batch.numbers)
-
-
-def damping(features: int) -> float:
+def damping(features: float) -> float:
     """Every feature moves the same logit, so many of them must each take smaller steps."""
     return min(1, 6 / features)
 

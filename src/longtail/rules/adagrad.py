@@ -4,7 +4,7 @@ import torch
 
 from longtail.core.layout import Field
 from longtail.rules.rule import SMALLEST_EPS, Row, Rule
-from longtail.rules.values import sqrt
+from longtail.rules.values import Value, sqrt
 
 
 @dataclass(frozen=True)
@@ -25,3 +25,8 @@ class Adagrad(Rule):
         grad = row.grad + self.weight_decay * row.weight
         row.state["momentum1"] += grad * grad
         row.weight -= self.lr * grad / (sqrt(row.state["momentum1"]) + self.eps)
+
+    def update_under_prior(self, row: Row, precision: Value) -> None:
+        """As a proximal step, which neither overshoots after a long absence nor swells `s`."""
+        self.update(row)
+        row.weight /= 1 + precision * self.lr / (sqrt(row.state["momentum1"]) + self.eps)

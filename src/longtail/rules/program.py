@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from longtail.core.errors import InputError
 from longtail.core.layout import LAST_STEP, USES, WEIGHT
-from longtail.rules.rule import Row, Rule, settings_of
+from longtail.rules.rule import LAG, PAID, Row, Rule, settings_of
 from longtail.rules.values import Level, Value, as_value, if_positive, row_norm
 
 MAX_STATE_FIELDS = 4
@@ -55,13 +55,14 @@ def trace(rule: Rule, track_usage: bool = False) -> Program:
 
     With `track_usage` the row has two more fields: `USES` and `LAST_STEP`.
     """
-    name, fields = type(rule).__name__, rule.fields()
+    name, fields = type(rule).__name__, rule.all_fields()
     names = [field.name for field in fields]
     usable = {name for name in names if name.isidentifier() and name not in _RESERVED_NAMES}
     if len(usable) < len(names) or len(names) > MAX_STATE_FIELDS:
         raise InputError(
             f"{name} has the state fields {names}; give at most {MAX_STATE_FIELDS}, named by "
-            f"distinct identifiers other than {', '.join(_RESERVED_NAMES)}."
+            f"distinct identifiers other than {', '.join(_RESERVED_NAMES)}. A prior and an "
+            "average take one each."
         )
     levels = [Level.ELEMENT, *(Level.ROW if field.per_row else Level.ELEMENT for field in fields)]
     weight, *state = (Value("field", level, number=index) for index, level in enumerate(levels))
@@ -76,6 +77,10 @@ def trace(rule: Rule, track_usage: bool = False) -> Program:
     if symbolic.max_norm is not None:
         norm = row_norm(row.weight)
         row.weight *= if_positive(norm - symbolic.max_norm, symbolic.max_norm / norm, 1)
+    if symbolic.average_power is not None:
+        row.state[LAG.name] += (row.weight - weight) * (row.step - 1) ** (
+            symbolic.average_power + 1
+        )
     if set(row.state) != set(names):
         raise InputError(f"{name} sets the state {list(row.state)}, but fields() gives {names}.")
     results = [as_value(value) for value in (row.weight, *(row.state[key] for key in names))]
@@ -96,7 +101,7 @@ def _record(rule: Rule, row: Row) -> None:
     """Runs the update, and refuses one after which a table would silently never learn."""
     name, before = type(rule).__name__, [row.weight, *row.state.values()]
     try:
-        returned: object = rule.update(row)
+        returned = _update(rule, row)
         after = [as_value(value) for value in (row.weight, *row.state.values())]
     except InputError:
         raise
@@ -109,6 +114,16 @@ def _record(rule: Rule, row: Row) -> None:
     if returned is not None or list(map(id, after)) == list(map(id, before)):
         fault = "changes nothing" if returned is None else "returns a value, which would be ignored"
         raise InputError(f"{name}.update {fault}; assign to row.weight and to row.state[...].")
+
+
+def _update(rule: Rule, row: Row) -> object:
+    if rule.prior_precision is None:
+        return rule.update(row)
+    assert rule.prior_steps is not None
+    paid, row.state[PAID.name] = row.state[PAID.name], row.step
+    share = if_positive(paid, (row.step - paid) / rule.prior_steps, 1)
+    rule.update_under_prior(row, rule.prior_precision * share)
+    return None
 
 
 def _with_symbolic_settings(rule: Rule) -> Rule:

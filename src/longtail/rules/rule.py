@@ -14,6 +14,11 @@ Setting = float | tuple[float, ...]
 # Anything smaller is zero in float32, and a row with no gradient would divide by it.
 SMALLEST_EPS = 1e-37
 
+PAID = Field("prior_paid", per_row=True)
+"""The step up to which a row has paid for the prior."""
+LAG = Field("average_lag")
+"""The row less its average, times `t ** (power + 1)`. It stays the same while the row does."""
+
 
 @dataclass(slots=True)
 class Row:
@@ -35,6 +40,11 @@ class Rule(ABC):
         lr: The learning rate.
         weight_decay: `λ` in each rule's equation.
         max_norm: An updated row is scaled down to at most this norm.
+        prior_precision: Of a Gaussian prior on each row, against the loss of `prior_steps` steps,
+            such as an epoch. A row pays all of it at its first use, and at each later one the
+            share of the steps since its last. So common and rare rows pay the same.
+        average_power: Keeps each row's average over the steps, for `averaged()`. Step `t` weighs
+            about `t` to this power, so 0 weighs all alike.
         stochastic_rounding: Rounds bfloat16 and float16 fields up or down at random, in
             proportion. Under round-to-nearest a change of less than half their spacing is lost.
     """
@@ -44,6 +54,9 @@ class Rule(ABC):
     weight_decay: float = 0.0
     max_norm: float | None = None
     stochastic_rounding: bool = True
+    prior_precision: float | None = None
+    prior_steps: float | None = None
+    average_power: float | None = None
 
     def fields(self) -> tuple[Field, ...]:
         """The state that each row carries. It starts at zero."""
@@ -52,6 +65,16 @@ class Rule(ABC):
     @abstractmethod
     def update(self, row: Row) -> None:
         """Gives `row` its new weight and state."""
+
+    def update_under_prior(self, row: Row, precision: Value) -> None:
+        """As `update`, with `precision * ‖w‖² / 2` added to the loss."""
+        row.grad += precision * row.weight
+        self.update(row)
+
+    def all_fields(self) -> tuple[Field, ...]:
+        """With those that `prior_precision` and `average_power` need."""
+        added = (PAID, self.prior_precision), (LAG, self.average_power)
+        return *self.fields(), *(field for field, setting in added if setting is not None)
 
     def check(self) -> None:
         """Checks the settings that a subclass adds, with `require`."""
@@ -80,6 +103,18 @@ class Rule(ABC):
             self.max_norm is None or (is_number(self.max_norm) and self.max_norm > 0),
             "a positive number, or None for no limit",
         )
+        fits = self.prior_precision is None or (
+            is_number(self.prior_precision) and self.prior_precision >= 0
+        )
+        self.require("prior_precision", fits, "zero or more, or None for no prior")
+        fits = is_number(steps := self.prior_steps) and steps is not None and steps >= 1
+        wanted = "None with no prior, and else the steps that it stands against, such as an epoch's"
+        self.require("prior_steps", steps is None if self.prior_precision is None else fits, wanted)
+        # A higher power of a late step would not fit a float32.
+        fits = self.average_power is None or (
+            is_number(self.average_power) and 0 <= self.average_power <= 3
+        )
+        self.require("average_power", fits, "a number from 0 to 3, or None for no average")
         fields = self.fields()
         if not (isinstance(fields, tuple | list) and all(isinstance(f, Field) for f in fields)):
             raise InputError(

@@ -150,17 +150,12 @@ def open_run(folder: Path) -> tuple[Run, Path]:
 
 def unsaved_epoch_warning(folder: Path, run: Run) -> str | None:
     """A large model is written when training ends, and until then only the log goes on."""
-    loss = run.task.metrics().chief[-1]
-    with suppress(OSError, ValueError, KeyError, TypeError):  # an export has no log
-        log = list(map(json.loads, (folder / METRICS).read_bytes().splitlines()))
-        held = best = {"epoch": run.training["best_epoch"], loss: run.training[loss]}
-        for entry in log[run.training["epochs"] :]:
-            if entry[loss] is None or entry[loss] < best[loss]:
-                best = entry
-        if best is not held:
+    with suppress(OSError, ValueError, LookupError, TypeError):  # an export has no log
+        last = json.loads((folder / METRICS).read_bytes().splitlines()[-1])
+        if (held := run.training["best_epoch"]) < last["best_epoch"]:
             return (
-                f"Warning: {folder} holds the model of epoch {held['epoch']}, not that of its "
-                f"best, epoch {best['epoch']}. Unless it is still training, finish it with "
+                f"Warning: {folder} holds the model of epoch {held}, not that of its best, epoch "
+                f"{last['best_epoch']}. Unless it is still training, finish it with "
                 "`longtail train --resume`."
             )
     return None

@@ -48,7 +48,8 @@ def verify(folder: Path) -> dict[str, str]:
     check_weights(run, weights)
     unsummed = "of the right sizes, but saved without checksums"
     found = {"weights": "verified" if run.checksums else unsummed}
-    for name, path in (("checkpoint", CHECKPOINT), ("best_checkpoint", f"{CHECKPOINT}/best")):
+    others = ((f"{name}_checkpoint", f"{CHECKPOINT}/{name}") for name in ("best", "refit"))
+    for name, path in (("checkpoint", CHECKPOINT), *others):
         if (folder / path / "checkpoint.json").is_file():
             found[name] = _verify_checkpoint(folder / path / "checkpoint.json")
     return found

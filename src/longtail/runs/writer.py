@@ -32,7 +32,7 @@ from longtail.runs.verifying import check_weights
 from longtail.runs.weights import WeightFile, damaged, weight_path
 
 _WEIGHT_FILE = re.compile(r"(dense|[fj]\d+)\.safetensors|\.tmp\w+")
-_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|generation-\d+-[0-9a-f]+|\.DS_Store")
+_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|refit|generation-\d+-[0-9a-f]+|\.DS_Store")
 
 
 class RunWriter:

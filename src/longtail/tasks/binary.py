@@ -10,7 +10,7 @@ from longtail.core.errors import InputError
 from longtail.data.schema.columns import Label
 from longtail.data.schema.labels import LabelReader, NamedClasses, TwoClasses
 from longtail.tasks.grouped import aucs
-from longtail.tasks.logistic import entropy, fitted_log_loss, sigmoid
+from longtail.tasks.logistic import entropy, fitted_line, shift_to_keep_mean, sigmoid
 from longtail.tasks.task import (
     Figures,
     Floats,
@@ -23,6 +23,7 @@ from longtail.tasks.task import (
 if TYPE_CHECKING:
     from torch import Tensor
 
+_ROWS_OF_HALF_TRUST = 100  # of the rarer class
 _TIE_BREAK = 1e-12
 
 
@@ -118,14 +119,29 @@ class BinaryMetrics(Metrics):
         """Where a cut parts the classes it is 0, but for a trace of the loss that breaks ties."""
         logits, zeros, ones = self._histogram()
         if logits[zeros > 0].max(initial=-np.inf) >= logits[ones > 0].min(initial=np.inf):
-            return fitted_log_loss(logits, zeros, ones)
+            return fitted_line(logits, zeros, ones)[0]
         return (loss := self.loss()) and _TIE_BREAK * loss
+
+    def tempering(self) -> list[tuple[float, float]]:
+        """The mean score stays, since the training rows know it better than these few do."""
+        logits, zeros, ones = self._histogram()
+        if not (fewer := min(zeros.sum(), ones.sum())):
+            return super().tempering()
+        slope = min(fitted_line(logits, zeros, ones)[1], 1)
+        slope = 1 + (slope - 1) * float(fewer / (fewer + _ROWS_OF_HALF_TRUST))
+        return [(slope, shift_to_keep_mean(logits, zeros + ones, slope))]
 
 
 class Binary(LabelTask):
     """Linked logits are those of the full log. The loss takes those of the rows that were kept."""
 
     measures = BinaryMetrics
+
+    @property
+    def share(self) -> float:
+        """A rare label's gradients are small, and it would learn epochs after the others."""
+        rate = float(sigmoid(np.array(self.offset - math.log(self.label.negative_rate or 1))))
+        return min(math.pow(4 * rate * (1 - rate), -0.7), 16)
 
     @classmethod
     def reader(cls, label: Label, *, learning: bool) -> LabelReader:

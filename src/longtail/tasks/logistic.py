@@ -20,8 +20,8 @@ def entropy(zeros: float, ones: float) -> float:
     return -sum(share * math.log(share) for share in shares if share)
 
 
-def fitted_log_loss(logits: Floats, zeros: Floats, ones: Floats) -> float:
-    """The least of `slope * logits + intercept`, for a slope of 0 or more, by Newton's method.
+def fitted_line(logits: Floats, zeros: Floats, ones: Floats) -> tuple[float, float]:
+    """The least loss of `slope * logits + intercept`, and its slope, which is 0 or more.
 
     `zeros` and `ones` are the weights of the classes at each logit, and neither is all 0.
     """
@@ -30,7 +30,7 @@ def fitted_log_loss(logits: Floats, zeros: Floats, ones: Floats) -> float:
     centred, loss = logits - shares @ logits, entropy(zeros.sum(), ones.sum())
     # The loss is convex, so if it rises from a slope of 0, that slope is the best.
     if np.ptp(logits) == 0 or ones @ centred <= 0:
-        return loss
+        return loss, 0.0
     inputs = np.stack([centred / np.sqrt(shares @ centred**2), np.ones_like(centred)])
     line = np.full_like(centred, math.log(ones.sum() / zeros.sum()))
     softplus = np.logaddexp(0, line)
@@ -48,4 +48,14 @@ def fitted_log_loss(logits: Floats, zeros: Floats, ones: Floats) -> float:
         else:
             break
         line, loss = tried, reached
-    return loss
+    return loss, float(np.ptp(line) / np.ptp(logits))
+
+
+def shift_to_keep_mean(logits: Floats, weights: Floats, slope: float) -> float:
+    """The intercept with which `slope * logits` has the mean score that `logits` have."""
+    wanted, low, high = weights @ sigmoid(logits), *np.sort((1 - slope) * logits)[[0, -1]]
+    for _ in range(_MOST_HALVINGS):
+        middle = (low + high) / 2
+        is_short = weights @ sigmoid(slope * logits + middle) < wanted
+        low, high = (middle, high) if is_short else (low, middle)
+    return float(low)

@@ -59,8 +59,11 @@ class RegressionMetrics(Metrics):
 
 
 class Regression(LabelTask):
-    measures = RegressionMetrics
-    share = 0.5  # which makes it the log-loss of a normal distribution
+    measures, stiffness = RegressionMetrics, 4.0
+
+    @property
+    def share(self) -> float:
+        return 0.5  # which makes it the log-loss of a normal distribution
 
     @classmethod
     def fitted(cls, label: Label, mean: float, deviation: float) -> Self:

@@ -1,9 +1,9 @@
 """Several labels, each with a task of its own. A missing one adds no loss and is not measured."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +60,9 @@ class SeveralMetrics(Metrics):
         ratios = [loss / baseline for loss, baseline in pairs if loss is not None and baseline]
         return fmean(ratios) if ratios else self.loss()
 
+    def tempering(self) -> list[tuple[float, float]]:
+        return [line for part in self._parts for line in part.tempering()]
+
     def curve(self) -> NDArray[np.float64] | None:
         """`[labels, 2, points]`, with NaN where a label has fewer points."""
         curves = np.full((len(self._parts), 2, CURVE_POINTS), np.nan)
@@ -98,6 +101,10 @@ class Several(Task):
 
     def scores(self, linked: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.stack([task.scores(linked[:, at]) for at, task in enumerate(self.tasks)], axis=1)
+
+    def tempered(self, tempering: Sequence[tuple[float, float]]) -> Self:
+        pairs = zip(self.tasks, tempering, strict=True)
+        return replace(self, tasks=tuple(task.tempered([line]) for task, line in pairs))
 
     def metrics(self) -> Metrics:
         return SeveralMetrics(self.tasks)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -54,6 +54,10 @@ class Metrics(ABC):
         """The loss that is left once a slope, never negative, and an intercept are fitted."""
         return self.loss()
 
+    def tempering(self) -> list[tuple[float, float]]:
+        """For each label, the slope and intercept that take overconfidence out of `linked`."""
+        return [(1.0, 0.0)]
+
     def baseline_loss(self) -> float | None:
         """That of predicting the labels' mean."""
         return None
@@ -75,6 +79,9 @@ class Task(ABC):
     Outputs and labels are `[rows]` for one label, and `[rows, labels]` for several.
     """
 
+    stiffness: ClassVar[float] = 1.0
+    """How much harder than the log-loss its loss pulls, which a prior must match."""
+
     @abstractmethod
     def loss(
         self, outputs: "Tensor", labels: "Tensor", weights: "Tensor | None" = None
@@ -90,6 +97,10 @@ class Task(ABC):
 
     def scores(self, linked: NDArray[np.float64]) -> NDArray[np.float64]:
         return linked
+
+    @abstractmethod
+    def tempered(self, tempering: Sequence[tuple[float, float]]) -> Self:
+        """For scoring; see `Metrics.tempering`."""
 
     @abstractmethod
     def metrics(self) -> Metrics:
@@ -109,8 +120,11 @@ class LabelTask(Task):
     scale: float = 1.0
 
     measures: ClassVar[type[Metrics]]
-    share: ClassVar[float] = 1.0
-    """The factor of its loss in a sum over several labels."""
+
+    @property
+    def share(self) -> float:
+        """The factor of its loss in a sum over several labels."""
+        return 1.0
 
     @classmethod
     def reader(cls, label: Label, *, learning: bool) -> LabelReader:
@@ -135,6 +149,10 @@ class LabelTask(Task):
 
     def linked(self, outputs: Floats) -> NDArray[np.float64]:
         return outputs.astype(np.float64) * self.scale + self.offset
+
+    def tempered(self, tempering: Sequence[tuple[float, float]]) -> Self:
+        ((slope, shift),) = tempering
+        return replace(self, offset=slope * self.offset + shift, scale=slope * self.scale)
 
     def metrics(self) -> Metrics:
         return self.measures()

@@ -3,7 +3,7 @@
 That epoch's checkpoint is kept instead, as hard links, and the model is written from it at the end.
 """
 
-import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from longtail.core.team import Team
 from longtail.embeddings.base import TableModule
 from longtail.runs.run import CHECKPOINT
 from longtail.runs.writer import RunWriter
-from longtail.training.resuming import POSITION, Position
+from longtail.training.resuming import POSITION, Position, remove_checkpoint
 
 _LARGE_BYTES = 1 << 30
 
@@ -36,20 +36,23 @@ class KeptEpoch:
         self.epoch: int | None = None
         """Set while it is better than the model that the run holds."""
 
-    def take_over(self, position: Position, writer: RunWriter, progress: Progress) -> None:
+    def take_over(
+        self, position: Position, writer: RunWriter, progress: Progress, needs_best: bool
+    ) -> None:
         """Finds the best epoch of an earlier attempt. If it is lost, the run's model stands in."""
         best = position.best["best_epoch"]
         if self._team.lead((self._folder / NAME).is_file):
             self.load({POSITION: (kept := Position())})
             self.epoch = kept.epoch if kept.epoch in (best, position.epoch) else None
-        report = self._team.lead(writer.keep_weights, range(position.epoch + 1))
+        latest = position.epoch if needs_best else sys.maxsize
+        report = self._team.lead(writer.keep_weights, range(latest + 1))
         try:
             self._team.lead(writer.check_kept_weights)
         except InputError:
-            if self.epoch is None and report["best_epoch"] != position.epoch:
+            if needs_best and self.epoch is None and report["best_epoch"] != position.epoch:
                 raise
             progress.note("Warning: the run's model is damaged. Its checkpoint will restore it.")
-        if self.epoch is None and report["best_epoch"] < best:
+        if needs_best and self.epoch is None and report["best_epoch"] < best:
             progress.note(
                 f"Warning: the model of epoch {best} was in {self._folder}, and is lost. That of "
                 f"epoch {report['best_epoch']} counts as the best so far."
@@ -71,9 +74,5 @@ class KeptEpoch:
             ) from error
 
     def drop(self) -> None:
-        self._team.lead(self._remove)
+        self._team.lead(remove_checkpoint, self._folder)
         self.epoch = None
-
-    def _remove(self) -> None:
-        (self._folder / NAME).unlink(missing_ok=True)  # First, so that a kill leaves no checkpoint.
-        shutil.rmtree(self._folder, ignore_errors=True)

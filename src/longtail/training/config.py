@@ -41,7 +41,8 @@ from longtail.tasks import BINARY, TASKS
 if TYPE_CHECKING:
     from longtail.data.schema.targets import TargetChooser
 
-# Each rule's learning rate and weight decay for a few features and rows; see `recipe.make_rule`.
+# Each rule's learning rate and weight decay for a few features and rows, as in the first
+# release. Today's recipe has a prior in place of the decay; see `Recipe.rule`.
 RULES = {
     "rowwise-adagrad": (0.07, 2e-4),
     "adagrad": (0.07, 2e-4),
@@ -59,6 +60,7 @@ _ROLES: dict[str, Role] = {
     "sparse": "id",
     "dense": "number",
     "lists": "list",
+    "sequences": "sequence",
     "times": "time",
     "vectors": "vector",
     "ignore": "ignored",
@@ -131,6 +133,7 @@ class Config(Reading):
     sparse: Annotated[_Texts, _role("Ids or categories.")] = ()
     dense: Annotated[_Texts, _role("Numbers.")] = ()
     lists: Annotated[_Texts, _role("Lists of ids, such as a|b|c.")] = ()
+    sequences: Annotated[_Texts, _role("Histories, latest last. A:B shares B's table.")] = ()
     times: Annotated[_Texts, _role("Dates or times.")] = ()
     vectors: Annotated[_Texts, _role("Lists of numbers, such as embeddings.")] = ()
     ignore: Annotated[_Texts, _role("Columns to leave out.")] = ()
@@ -146,6 +149,7 @@ class Config(Reading):
     valid_after: Annotated[
         _Moment | None, _valid("VALUE", "Hold out the rows after this value of --order-by.")
     ] = None
+    no_refit: Annotated[Switch, _valid("", "Do not fit again with the held-out rows.")] = False
     patience: Annotated[_Count, _valid("N", "Stop after N epochs with no better loss.")] = 2
 
     model: Annotated[Text, _MODEL, _model("NAME", f"{_MODELS}.")] = _FIRST_NETWORK
@@ -163,7 +167,10 @@ class Config(Reading):
         "rowwise-adagrad"
     )
     lr: Annotated[_Rate | None, _step("X", "The tables' learning rate.", "by rule")] = None
-    weight_decay: Annotated[Number | None, _FROM_0, _step("X", "Of the tables.", "by rule")] = None
+    weight_decay: Annotated[Number | None, _FROM_0, _step("X", "Of a row, at each use.")] = None
+    prior: Annotated[Number | None, _FROM_0, _step("X", "Its precision.", "by the features")] = None
+    min_count: Annotated[_Count | None, _step("N", "Rarer ids get no vector.", 2)] = None
+    no_average: Annotated[Switch, _step("", "Keep the last weights, not their average.")] = False
     state_dtype: Annotated[
         Literal["float32", "bfloat16"], _step("NAME", "Of the rule's state: float32 or bfloat16.")
     ] = "float32"

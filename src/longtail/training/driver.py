@@ -4,14 +4,15 @@ import errno
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from longtail.checkpoint import load
 from longtail.core.disk import as_path
 from longtail.core.errors import CapacityError, InputError, StorageError
 from longtail.core.progress import Progress
@@ -21,7 +22,6 @@ from longtail.data.feed.dataset import open_dataset
 from longtail.embeddings.base import TableModule
 from longtail.models.design import NETWORKS
 from longtail.models.network import network_named
-from longtail.runs.run import CHECKPOINT
 from longtail.runs.side_rows import side_row_files
 from longtail.runs.writer import RunWriter, claim
 from longtail.training import charts
@@ -34,8 +34,9 @@ from longtail.training.learner import Learner
 from longtail.training.placement import Placement, Placer, scratch_folder
 from longtail.training.ranks.joining import is_leader, joined, launched_ranks
 from longtail.training.ranks.launch import launch
-from longtail.training.recipe import batch_size_for, make_input, make_rule, make_run
-from longtail.training.resuming import FIXED_SETTINGS, Position, saved_position
+from longtail.training.recipe import Recipe, make_input, make_run, plain_rule
+from longtail.training.refit import Refitter
+from longtail.training.resuming import FIXED_SETTINGS, Position, remove_checkpoint, saved_position
 from longtail.training.setup import Setup
 from longtail.training.stopping import Stop, catching_signals
 from longtail.training.trainer import Outgrown, Trainer
@@ -90,7 +91,7 @@ def _check(config: Config, ranks: int, conflict: bool) -> None:
             f"{config.model} has no bottom layers. Add --model {others}, or leave out --bottom."
         )
     make_input(config)
-    make_rule(config)
+    plain_rule(config)
     charts.prepare(config)
     if config.ssd is not None:
         ssd = as_path(config.ssd)
@@ -117,8 +118,6 @@ def _run(
         position, kept = saved_position(folder, team) if resume else None, KeptEpoch(folder, team)
         if position is not None:
             position.check_settings(config, folder)
-            if position.best:
-                kept.take_over(position, writer, progress)
         elif resume:
             progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
         given = make_input(config)
@@ -132,65 +131,65 @@ def _run(
         if position is not None:
             position.check_data(dataset, folder)
         estimates = dataset.estimates
-        batch_size = config.batch_size or batch_size_for(estimates.rows)
-        if config.cuda_graph:
-            check_shapes(estimates.schema, estimates.rows, batch_size)
         run, network = make_run(config, estimates)
+        recipe = Recipe.of(config, dataset, network)
+        if (config.min_count or 0) > recipe.least_count:
+            progress.note("Warning: --min-count has no effect, as the input is too large to count.")
+        if config.cuda_graph:
+            check_shapes(estimates.schema, estimates.rows, recipe.batch_size)
         device = find_device(config, team.size)
         setup = Setup(
-            config, dataset, run, network, device, batch_size, writer, kept, team, progress, stop
+            config, dataset, run, network, device, recipe, writer, kept, team, progress, stop
         )
-        try:
-            return _fit(setup, position, has_outgrown=False)
-        except Outgrown:
-            progress.note(
-                f"Warning: the tables outgrew their estimate. To keep within --memory "
-                f"{config.memory or DEFAULT_CACHE}, they are placed again, all on SSD."
-            )
-        return _fit(setup, saved_position(folder, team), has_outgrown=True)
+        if position is None:
+            team.lead(remove_checkpoint, folder / Refitter.CHECKPOINT)
+        elif position.best:
+            kept.take_over(position, writer, progress, needs_best=not setup.refits)
+        first, report = _fit(setup, Trainer, position)
+        if not setup.refits:
+            return report
+        position = saved_position(folder, team, Refitter.CHECKPOINT)
+        if position is not None and position.epoch > report["best_epoch"]:
+            position = None
+        recipe = replace(recipe, rows=report["train_rows"] + report["valid_rows"])
+        setup = replace(setup, network=make_run(config, estimates)[1], recipe=recipe)
+        _fit(setup, partial(Refitter, first=first), position)
+        return report | {"refit": True}
 
 
-def _fit(setup: Setup, saved: Position | None, has_outgrown: bool) -> dict[str, Any]:
-    config, team, folder, rows = (
-        setup.config,
-        setup.team,
-        setup.writer.folder,
-        setup.data.estimates.rows,
-    )
-    tables, placement = setup.network.tables(), Placement()
-    rule = make_rule(config, len(setup.run.schema.features), rows)
+def _fit(
+    setup: Setup,
+    trainer_for: Callable[..., Trainer],
+    saved: Position | None,
+    has_outgrown: bool = False,
+) -> tuple[Position, dict[str, Any]]:
+    config, team, folder, recipe = setup.config, setup.team, setup.writer.folder, setup.recipe
+    tables, placement = recipe.tables(setup.network, setup.run.task), Placement()
+    rule = recipe.rule(setup.network, setup.run.task)
     if config.ssd or config.memory:
         team.lead(check_room, tables, folder)
     with _scratch(team.lead(scratch_folder, config, folder), team) as scratch, ExitStack() as stack:
         try:
-            placement = team.lead(Placer(setup, rule, scratch).place, has_outgrown)
+            placement = team.lead(Placer(setup, tables, rule, scratch).place, has_outgrown)
             embeddings = placement.build(tables, rule, config.seed, setup.device)
             stack.callback(_discard, embeddings)
-            learner = Learner(
-                config, setup.network, setup.run.task, embeddings, team, rows, setup.batch_size
-            )
-            trainer = Trainer(setup, learner, position := Position(), placement)
-            if saved is not None:
-                _restore(setup, saved, trainer.objects)
-                # The checkpoint's best epoch may have been lost.
-                position.best, position.calibration = saved.best, saved.calibration
-            position.settings = config.portable()
-            return trainer.fit() | ({"ssd_engine": placement.ssd.engine} if placement.ssd else {})
+            trainer = trainer_for(setup, Learner(setup, embeddings), placement, saved)
+            engine = {"ssd_engine": placement.ssd.engine} if placement.ssd else {}
+            return trainer.position, trainer.fit() | engine
         except (CapacityError, torch.OutOfMemoryError) as error:
             raise explained(error, config, placement) from error
+        except Outgrown:
+            setup.progress.note(
+                f"Warning: the tables outgrew their estimate. To keep within --memory "
+                f"{config.memory or DEFAULT_CACHE}, they are placed again, all on SSD."
+            )
+    saved = saved_position(folder, team, trainer.CHECKPOINT)
+    return _fit(setup, trainer_for, saved, has_outgrown=True)
 
 
 def _discard(embeddings: TableModule) -> None:
     with suppress(StorageError):  # the live rows are about to be removed
         embeddings.close()
-
-
-def _restore(setup: Setup, saved: Position, objects: dict[str, Any]) -> None:
-    setup.progress.start("Loading the checkpoint")
-    if not saved.settings["compress"]:
-        objects = {name: target for name, target in objects.items() if name != "powersgd"}
-    load(setup.writer.folder / CHECKPOINT, objects, process_group=setup.team.group)
-    setup.progress.note(f"Resuming in epoch {saved.epoch}, after step {saved.steps:,}.")
 
 
 @contextmanager

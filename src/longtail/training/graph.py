@@ -50,6 +50,8 @@ class GraphedStep:
             graph, inputs, loss = self._captured or self._capture(batch)
             # With one id in every bag, the offsets never change.
             inputs.ids.values.copy_(batch.ids.values, non_blocking=True)
+            if inputs.ids.weights is not None and batch.ids.weights is not None:
+                inputs.ids.weights.copy_(batch.ids.weights, non_blocking=True)
             inputs.numbers.copy_(batch.numbers, non_blocking=True)
             inputs.labels.copy_(batch.labels, non_blocking=True)
             if inputs.weights is not None and batch.weights is not None:

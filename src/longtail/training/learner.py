@@ -9,63 +9,50 @@ import torch
 from torch import Tensor, nn
 
 from longtail.core.errors import InputError
-from longtail.core.team import Team
 from longtail.data.feed.batches import Batch
 from longtail.distributed.sharded import ShardedEmbeddings
 from longtail.embeddings import Embeddings
-from longtail.models.network import Network
+from longtail.models.network import ROWS_PER_LOSS
 from longtail.optim import ASGD
-from longtail.tasks.task import Task
-from longtail.training.config import DENSE_OPTIMIZERS, Config
+from longtail.training.dense_average import DenseAverage
 from longtail.training.ranks.averaging import Averaging
-
-# The summed loss is divided by this, not by the batch's size, so that a row pulls as hard against
-# weight decay in a batch of any size, and a short last batch takes no giant step.
-_ROWS_PER_LOSS = 1024
+from longtail.training.setup import Setup
 
 
 class Learner:
     """On several ranks, building it and most of its methods are collective."""
 
-    def __init__(
-        self,
-        config: Config,
-        network: Network,
-        task: Task,
-        embeddings: Embeddings | ShardedEmbeddings,
-        team: Team,
-        rows: int,
-        batch_size: int,
-    ) -> None:
-        self.device, self._task, self._ranks = embeddings.device, task, team.size
+    def __init__(self, setup: Setup, embeddings: Embeddings | ShardedEmbeddings) -> None:
+        config, network, team, recipe = setup.config, setup.network, setup.team, setup.recipe
+        self.device, self._task, self._ranks = embeddings.device, setup.run.task, team.size
         self.network, self.embeddings = network.to(self.device), embeddings
         if team.size > 1 or any(table.storage for table in embeddings.tables):
             embeddings.register_forward_hook(self._prefetch, with_kwargs=True)
 
-        lr, capturable = (
-            config.dense_lr or DENSE_OPTIMIZERS[config.dense_optimizer],
-            config.cuda_graph,
-        )
+        lr = recipe.dense_lr
         parameters = [{"params": list(network.parameters())}]  # A group may be empty.
         self.dense: torch.optim.Optimizer
         if config.dense_optimizer == "asgd":
-            lr *= min(1, _ROWS_PER_LOSS / batch_size)
+            lr *= min(1, ROWS_PER_LOSS / recipe.batch_size)
             # Early stopping may end the run after any epoch, so the average starts in the first.
-            t0 = rows // batch_size // 2
-            self.dense = ASGD(parameters, lr, t0=t0, capturable=capturable)
+            t0 = recipe.rows // recipe.batch_size // 2
+            self.dense = ASGD(parameters, lr, t0=t0, capturable=config.cuda_graph)
         else:
-            self.dense = torch.optim.Adam(parameters, lr, fused=True, capturable=capturable)
+            self.dense = torch.optim.Adam(parameters, lr, fused=True, capturable=config.cuda_graph)
 
         self.averaging = Averaging(network, team, bool(config.compress), config.seed)
-        self.objects = {"model": network, "embeddings": embeddings, "dense": self.dense}
+        self.objects: dict[str, Any] = {"model": network, "embeddings": embeddings}
         """What a checkpoint holds."""
+        self.objects["dense"], self.average = self.dense, None
+        if recipe.average is not None and not isinstance(self.dense, ASGD):
+            self.objects["average"] = self.average = DenseAverage(network, recipe.average)
 
     def step(self, batch: Batch, upcoming: Batch | None = None) -> torch.Tensor:
         """Trains on a prepared batch that is on the device, and returns the sum of its losses."""
         outputs = self._run(self.averaging.module, batch, upcoming)
         loss = self._task.loss(outputs, batch.labels, batch.weights)
         # Gradients are averaged over ranks, so this makes theirs the sum over the whole batch.
-        torch.autograd.backward(loss / (_ROWS_PER_LOSS / self._ranks))
+        torch.autograd.backward(loss / (ROWS_PER_LOSS / self._ranks))
         self.averaging.average_gradients()
         self.embeddings.optimizer.step()
         self.dense.step()
@@ -75,10 +62,11 @@ class Learner:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The model as it is judged and saved: with ASGD, that is its average."""
+        """The model as it is judged and saved: its average, where it keeps one."""
         self.averaging.share_buffers()
         both = nn.ModuleList([self.network, self.embeddings]).eval()
-        with self.dense.averaged() if isinstance(self.dense, ASGD) else nullcontext():
+        dense = self.dense if isinstance(self.dense, ASGD) else self.average
+        with dense.averaged() if dense else nullcontext(), self.embeddings.averaged():
             yield
         both.train()
 

@@ -72,14 +72,14 @@ def scratch_folder(config: Config, run: Path) -> Path:
 
 
 class Placer:
-    def __init__(self, setup: Setup, rule: Rule, scratch: Path) -> None:
+    def __init__(self, setup: Setup, tables: list[Table], rule: Rule, scratch: Path) -> None:
         self._config, self._data, self._progress = setup.config, setup.data, setup.progress
         self._ranks, self._device, self._batch_size = (
             setup.team.size,
             setup.device,
-            setup.batch_size,
+            setup.recipe.batch_size,
         )
-        self._rule, self._scratch, self._tables = rule, scratch, setup.network.tables()
+        self._rule, self._scratch, self._tables = rule, scratch, tables
         self._budget = parse_bytes(setup.config.memory or DEFAULT_CACHE)
         self._features = features = setup.run.schema.features
         named, hosts = {own.name: own for own in features}, setup.network.companions()

@@ -1,30 +1,145 @@
 """What a run is made of where its config leaves the choice to the data."""
 
-from dataclasses import fields
+import math
+from dataclasses import dataclass, fields, replace
 
+import numpy as np
 import torch
 
 from longtail import rules
 from longtail.core.errors import InputError
+from longtail.core.progress import Progress
+from longtail.core.table import Table
+from longtail.data.feed.dataset import Dataset
+from longtail.data.feed.id_counts import count_ids
 from longtail.data.feed.parsing import Estimates, Input
 from longtail.data.schema.columns import BINS, READING_VERSION
 from longtail.models.design import Design
-from longtail.models.network import Network, damping, network_named
+from longtail.models.network import ROWS_PER_LOSS, Network, damping, network_named
 from longtail.runs.run import Run, TableFile
 from longtail.tasks.choosing import fitted_task
-from longtail.training.config import RULES, VALID_FRACTION, Config
+from longtail.tasks.task import Task
+from longtail.training.config import DENSE_OPTIMIZERS, RULES, VALID_FRACTION, Config
+
+_ADAGRAD = 0.2, 0.22  # its rate, and its `eps` against the summed loss, which tames first steps
+_UNAVERAGED = 0.35  # of a rate, where no average evens out the steps' noise
+_PRIOR_GROWTH = 0.85
+_AVERAGE, _LEAST_COUNT = 2.0, 2
+_SMALL_WORDS = 1 << 25  # of parsed rows, for a last fit that doubles the time
+_SMALL_TABLES = 1 << 24  # weights, for averages that double them, and are copied to be judged
 
 
-def make_rule(config: Config, features: int = 1, rows: int = 1) -> rules.Rule:
-    """Weight decay acts at each use of a row, so it falls with `rows` to stay a fixed prior."""
+@dataclass(frozen=True)
+class Recipe:
+    """It follows from the settings and the first round, so a resumed run has the same one."""
+
+    config: Config
+    rows: int
+    terms: float
+    """How many vectors a row has. Each of a libsvm row's terms counts."""
+    is_legacy: bool
+    is_small: bool
+    averages_rows: bool
+
+    @classmethod
+    def of(cls, config: Config, data: Dataset, network: Network) -> "Recipe":
+        schema, chunks = data.estimates.schema, data.rounds[0].train
+        terms = float(len(schema.features))
+        if len(data.train.layout.weighted) and not schema.is_legacy:
+            lengths = next(data.train.windows(chunks)).lengths().mean(axis=1)
+            terms += (
+                lengths[np.isin(data.train.layout.jagged, data.train.layout.weighted)] - 1
+            ).sum()
+        words = sum(int(chunk.bounds[-1] - chunk.bounds[0]) for chunk in chunks)
+        is_small = words <= _SMALL_WORDS and data.rounds[0].is_last and not schema.is_legacy
+        rows, tables = data.estimates.rows, network.tables()
+        room = _SMALL_TABLES - sum((table.rows or 0) * (table.dim + 1) for table in tables)
+        ids = 2 * words  # at most
+        width = max((table.dim + 4 for table in tables if table.rows is None), default=0)
+        if is_small and ids * width > room:
+            counts = count_ids(data.train, chunks, schema.features, rows, Progress())
+            ids = sum(count.distinct for count in counts.values())
+        averages = is_small and ids * width <= room and not config.no_average
+        return cls(config, rows, max(float(terms), 1), schema.is_legacy, is_small, averages)
+
+    @property
+    def batch_size(self) -> int:
+        return self.config.batch_size or batch_size_for(self.rows)
+
+    @property
+    def dense_lr(self) -> float:
+        """A small run has few steps, and its average evens out their noise."""
+        is_bolder = self.averages_rows and self.config.dense_optimizer == "adam"
+        return self.config.dense_lr or DENSE_OPTIMIZERS[self.config.dense_optimizer] * (
+            1 + is_bolder
+        )
+
+    @property
+    def average(self) -> float | None:
+        """Of the network. The rows follow if they are few enough."""
+        return None if self.is_legacy or self.config.no_average else _AVERAGE
+
+    @property
+    def least_count(self) -> int:
+        """Of an id that the network sees. Counting needs all the rows before the first step."""
+        return (self.config.min_count or _LEAST_COUNT) if self.is_small else 1
+
+    @property
+    def refits(self) -> bool:
+        """Files that were given for validation may be a user's test, so they are never fitted."""
+        return self.is_small and not (self.config.no_refit or self.config.valid)
+
+    def rule(self, network: Network, task: Task) -> rules.Rule:
+        config, rule = self.config, plain_rule(self.config)
+        lr, decay = RULES[config.rule]
+        if self.is_legacy:  # Its decay acted at each use, so it fell with the rows.
+            decay *= min(1, 60_000 / self.rows)
+            decay = decay if config.weight_decay is None else config.weight_decay
+            return replace(rule, lr=config.lr or lr * damping(self.terms), weight_decay=decay)
+        if isinstance(rule, rules.Adagrad):
+            lr, eps = _ADAGRAD
+            rule = replace(rule, eps=eps / ROWS_PER_LOSS)
+        elif not self.averages_rows:
+            lr /= _UNAVERAGED  # The other rules' rates were chosen with no average.
+        rule = self._adapted(
+            replace(rule, lr=lr, prior_precision=network.prior, prior_steps=1), task
+        )
+        if config.prior is not None:
+            prior, steps = config.prior / ROWS_PER_LOSS, rule.prior_steps
+            rule = replace(
+                rule, prior_precision=prior or None, prior_steps=steps if prior else None
+            )
+        return replace(rule, lr=config.lr or rule.lr, weight_decay=config.weight_decay or 0)
+
+    def tables(self, network: Network, task: Task) -> list[Table]:
+        """A table's own rule is adapted as the run's is, if it has a prior."""
+        return [
+            replace(table, rule=self._adapted(rule, task))
+            if isinstance(rule := table.rule, rules.Rule) and rule.prior_precision is not None
+            else table
+            for table in network.tables()
+        ]
+
+    def _adapted(self, rule: rules.Rule, task: Task) -> rules.Rule:
+        """From a rule for two features and the log-loss. More features each explain less."""
+        assert rule.prior_precision is not None
+        precision = rule.prior_precision * task.stiffness * max(1, self.terms / 2) ** _PRIOR_GROWTH
+        return replace(
+            rule,
+            lr=rule.lr * damping(self.terms) * (1 if self.averages_rows else _UNAVERAGED),
+            prior_precision=precision / ROWS_PER_LOSS,
+            prior_steps=math.ceil(self.rows / self.batch_size),
+            average_power=self.average if self.averages_rows else None,
+        )
+
+
+def plain_rule(config: Config) -> rules.Rule:
+    """With none of the settings that depend on the data."""
     kind = rules.BY_NAME[config.rule]
     states = [field.name for field in fields(kind) if field.name.endswith("_dtype")]
     if config.state_dtype != "float32" and not states:
         raise InputError(f"--rule {config.rule} keeps no state. Leave out --state-dtype.")
-    dtypes = dict.fromkeys(states, getattr(torch, config.state_dtype))
-    lr, decay = RULES[config.rule]
-    decay = decay * min(1, 60_000 / rows) if config.weight_decay is None else config.weight_decay
-    return kind(config.lr or lr * damping(features), weight_decay=decay, **dtypes)
+    return kind(0.0, **dict.fromkeys(states, getattr(torch, config.state_dtype)))
 
 
 def batch_size_for(rows: int) -> int:
@@ -61,7 +176,8 @@ def make_run(config: Config, estimates: Estimates) -> tuple[Run, Network]:
     design = Design(name=config.model, **sizes)
     torch.default_generator.manual_seed(config.seed)
     network = network_named(config.model)(schema, design)
-    own = [table for table in network.tables() if table.name not in network.companions()]
+    companions = network.companions()
+    own = [table for table in network.tables() if table.name not in companions]
     files = {table.name: TableFile(f"f{at}", tuple(table.features)) for at, table in enumerate(own)}
     task = fitted_task(schema.labels, estimates.label_means, estimates.label_deviations)
     return Run(schema=schema, design=design, task=task, tables=files), network

@@ -4,6 +4,7 @@ There is no generator to save: the split, each epoch's order, first values and r
 functions of the seed and of counts that are saved.
 """
 
+import shutil
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from longtail.checkpoint import load
+from longtail.checkpoint.manifest import NAME
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
 from longtail.core.settings import flag_of
 from longtail.core.team import Team
 from longtail.data.feed.dataset import Dataset
 from longtail.data.feed.spool import count_rows
-from longtail.runs.run import CHECKPOINT, has_checkpoint
+from longtail.runs.run import CHECKPOINT
 from longtail.tasks import BINARY
 from longtail.training.config import Config
 
@@ -29,7 +31,7 @@ _START_OVER = "start again with --overwrite"
 FIXED_SETTINGS = (
     *("task", "model", "dim", "hidden", "buckets", "rule", "lr", "weight_decay", "state_dtype"),
     *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph", "bottom", "bins"),
-    *("weight", "negative_rate"),
+    *("weight", "negative_rate", "prior", "min_count", "no_refit", "sequences", "no_average"),
 )
 
 
@@ -48,6 +50,7 @@ class Position:
     log: list[dict[str, Any]] = field(default_factory=list)
     best: dict[str, Any] = field(default_factory=dict)
     calibration: np.ndarray | None = None
+    tempering: list[tuple[float, float]] = field(default_factory=list)
 
     def begin_next_epoch(self) -> None:
         self.epoch, self.steps, self.loss, self.seconds = self.epoch + 1, 0, 0.0, 0.0
@@ -58,12 +61,12 @@ class Position:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _VERSION:
             raise InputError("The run's checkpoint is from a newer longtail. Upgrade longtail.")
-        state = {"recipe": 1} | state
+        state = {"recipe": 1, "tempering": []} | state
         vars(self).update({each.name: state[each.name] for each in fields(self)})
 
     def check_settings(self, config: Config, folder: Path) -> None:
         for name in FIXED_SETTINGS:
-            before, now = self.settings.get(name), getattr(config, name)
+            before, now = self.settings.get(name, getattr(Config, name)), getattr(config, name)
             # The rows show whether a task that is left to them is the one that was given.
             if before != now and (name, before, now) != ("task", BINARY, None):
                 raise InputError(
@@ -116,11 +119,16 @@ def identity_of(dataset: Dataset, rounds: int | None = None) -> dict[str, Any]:
     }
 
 
-def saved_position(folder: Path, team: Team) -> Position | None:
-    if not team.lead(has_checkpoint, folder):
+def saved_position(folder: Path, team: Team, checkpoint: str = CHECKPOINT) -> Position | None:
+    if not team.lead((folder / checkpoint / NAME).is_file):
         return None
-    load(folder / CHECKPOINT, {POSITION: (position := Position())}, process_group=team.group)
+    load(folder / checkpoint, {POSITION: (position := Position())}, process_group=team.group)
     return position
+
+
+def remove_checkpoint(folder: Path) -> None:
+    (folder / NAME).unlink(missing_ok=True)  # First, so that a kill leaves no checkpoint.
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def saved_config(run: str, **overrides: Any) -> Config:

@@ -12,6 +12,7 @@ from longtail.runs.run import Run
 from longtail.runs.writer import RunWriter
 from longtail.training.best_epoch import KeptEpoch
 from longtail.training.config import Config
+from longtail.training.recipe import Recipe
 from longtail.training.stopping import Stop
 
 
@@ -24,9 +25,13 @@ class Setup:
     run: Run
     network: Network
     device: torch.device
-    batch_size: int  # over all ranks
+    recipe: Recipe
     writer: RunWriter
     kept: KeptEpoch
     team: Team
     progress: Progress
     stop: Stop
+
+    @property
+    def refits(self) -> bool:
+        return self.recipe.refits and bool(self.data.valid_chunks)

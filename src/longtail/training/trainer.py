@@ -1,37 +1,35 @@
-"""The loop: epochs, validation, early stopping, checkpoints, and saving the best."""
+"""The loop: epochs, validation, early stopping and checkpoints."""
 
-import json
 import math
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from longtail.checkpoint import save
+from longtail.checkpoint import load, save
 from longtail.core.errors import InputError, NonFiniteGradientError
 from longtail.data.feed.batches import Batch, Batcher
-from longtail.data.feed.feeding import Feeder
+from longtail.data.feed.feeding import Feeder, Pairs
 from longtail.data.feed.spool import count_rows
-from longtail.runs.run import CHECKPOINT, CONFIG, METRICS, PLOT
+from longtail.runs.run import CHECKPOINT
 from longtail.tasks.task import Metrics
-from longtail.training import charts
-from longtail.training.best_epoch import is_large
-from longtail.training.gathering import Gatherer
 from longtail.training.graph import GraphedStep
 from longtail.training.learner import Learner
 from longtail.training.placement import Placement
 from longtail.training.resuming import POSITION, Position, identity_of
+from longtail.training.saving import Saver
 from longtail.training.setup import Setup
 from longtail.training.stopping import Interrupted
 from longtail.training.traffic import SsdTraffic
 
 _EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 30, 3
 _STEPS_BETWEEN_WEIGHINGS = 8
+_SECONDS_AT_RISK = 10
+_LEAST_GAIN = 3e-4  # of the loss. A smaller one is noise, and not worth another epoch in each fit.
 
 
 class Outgrown(Exception):
@@ -42,26 +40,50 @@ class Trainer:
     """An epoch's checkpoint comes before its validation, so the saved model is never further on
     than the checkpoint's epoch, and resuming can always write it again."""
 
+    CHECKPOINT, FITS_VALIDATION = CHECKPOINT, False
+
     def __init__(
-        self, setup: Setup, learner: Learner, position: Position, placement: Placement
+        self, setup: Setup, learner: Learner, placement: Placement, saved: Position | None
     ) -> None:
         self._setup, self._config = setup, setup.config
         self._team, self._progress = setup.team, setup.progress
-        self._learner, self._at, self._placement = learner, position, placement
+        self._learner, self.position, self._placement = learner, Position(), placement
         self.objects: dict[str, Any] = {
-            POSITION: position,
+            POSITION: self.position,
             **learner.objects,
             **learner.averaging.objects,
         }
+        self._saver = Saver(setup, learner, self.position)
         self._traffic = SsdTraffic(learner.embeddings, setup.team)
         batcher = Batcher(setup.run.schema, setup.config.buckets)
         self._feeder = Feeder(
-            setup.data, batcher, setup.batch_size, setup.network.prepare, setup.team, setup.progress
+            setup.data,
+            batcher,
+            setup.recipe.batch_size,
+            setup.network.prepare,
+            setup.team,
+            setup.progress,
         )
+        if (least := setup.recipe.least_count) > 1:
+            of_ids = [own.name for own in setup.run.schema.features if own.rows is None]
+            self._feeder.hide_rare_ids(of_ids, least, self.FITS_VALIDATION)
         self._step: Callable[[Batch, Batch | None], torch.Tensor] = learner.step
         if setup.config.cuda_graph:
-            graphed = GraphedStep(learner.step, learner.device, setup.batch_size)
+            graphed = GraphedStep(learner.step, learner.device, setup.recipe.batch_size)
             self._step = lambda batch, _: graphed(batch)
+        if saved is not None:
+            self._restore(saved)
+        self.position.settings = setup.config.portable()
+
+    def _restore(self, saved: Position) -> None:
+        self._progress.start("Loading the checkpoint")
+        objects = self.objects
+        if not saved.settings["compress"]:
+            objects = {POSITION: self.position, **self._learner.objects}
+        load(self._setup.writer.folder / self.CHECKPOINT, objects, process_group=self._team.group)
+        # The checkpoint's best epoch may have been lost.
+        self.position.best, self.position.calibration = saved.best, saved.calibration
+        self._progress.note(f"Resuming in epoch {saved.epoch}, after step {saved.steps:,}.")
 
     def fit(self) -> dict[str, Any]:
         self._traffic.start()
@@ -70,17 +92,17 @@ class Trainer:
             self._run_epochs()
         except Interrupted as interrupted:
             if interrupted.saved:
-                self._write_kept_epoch()
+                self._saver.write_kept_epoch()
             raise
-        self._write_kept_epoch()
-        return self._report() | self._traffic.total() | self._learner.averaging.compression()
+        self._saver.write_kept_epoch()
+        return self._saver.report() | self._traffic.total() | self._learner.averaging.compression()
 
     def _run_epochs(self) -> None:
-        config, at = self._config, self._at
+        at = self.position
         while True:
             self._started = time.perf_counter() - at.seconds
             try:
-                train_loss = self._train_epoch()
+                train_loss, is_saved = self._train_epoch()
                 measured = self._validate()
             except NonFiniteGradientError as error:
                 problem = f"Training diverged in epoch {at.epoch}. Lower --lr or --dense-lr."
@@ -88,16 +110,32 @@ class Trainer:
                     raise InputError(problem) from error
                 self._progress.note(f"Warning: {problem} Epoch {at.best['best_epoch']} is kept.")
                 break
-            validates = bool(self._setup.data.valid_chunks)
-            epochs = config.epochs or (_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION)
-            self._save_epoch(self._record(train_loss, measured), is_last=at.epoch >= epochs)
-            if at.epoch >= epochs or at.epoch - at.best["best_epoch"] >= config.patience:
+            is_best = self._record(train_loss, measured)
+            self._saver.after_epoch(is_best, at.epoch >= self._most_epochs, is_saved)
+            if self._is_last():
                 break
             at.begin_next_epoch()
 
-    def _train_epoch(self) -> float:
-        """Returns the mean loss."""
-        at, device, steps = self._at, self._learner.device, self._at.steps
+    @property
+    def _most_epochs(self) -> int:
+        validates = bool(self._setup.data.valid_chunks)
+        return self._config.epochs or (_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION)
+
+    def _is_last(self) -> bool:
+        """Before its validation, whether this epoch may turn out to be."""
+        at = self.position
+        waited = at.epoch - at.best.get("best_epoch", at.epoch)
+        return at.epoch >= self._most_epochs or waited >= self._config.patience
+
+    def _is_worth_saving(self) -> bool:
+        """A small run may train an epoch faster than it saves one, and the last fit replaces it."""
+        if self.position.epoch == 1 or self._is_last() or not self._setup.refits:
+            return True
+        return self._team.gather(time.perf_counter() - self._saved > _SECONDS_AT_RISK)[0]
+
+    def _train_epoch(self) -> tuple[float, bool]:
+        """Returns the mean loss, and whether a checkpoint holds the epoch."""
+        at, device, steps = self.position, self._learner.device, self.position.steps
         generator = (
             torch.cuda.default_generators[device.index]
             if device.type == "cuda"
@@ -108,26 +146,39 @@ class Trainer:
         if self._config.cuda_graph:  # it moves its own batches
             device = torch.device("cpu")
         attend = partial(self._attend, total)
-        with closing(
-            self._feeder.epoch(at.epoch, self._config.seed, steps, device, attend)
-        ) as pairs:
+        with closing(self._batches(device, attend)) as pairs:
             for batch, upcoming in pairs:
                 # A network may draw, as dropout does, and a resumed run must draw the same.
                 generator.manual_seed(
                     hash((self._config.seed, at.epoch, at.steps, self._team.rank))
                 )
                 total += self._step(batch, upcoming)
+                if self._learner.average:  # outside the step, which a CUDA graph may replay
+                    self._learner.average.update()
                 at.steps += 1
                 attend()
-        if at.steps > steps:
+        saves = at.steps > steps and self._is_worth_saving()
+        if saves:
             self._progress.start("Saving a checkpoint")
             attend(is_last=True)
-        return self._setup.run.task.reported(at.loss / count_rows(self._setup.data.train_chunks))
+        elif at.steps > steps:
+            self._note_loss(total)
+        loss = self._setup.run.task.reported(at.loss / count_rows(self._setup.data.train_chunks))
+        return loss, saves or at.steps == steps
+
+    def _note_loss(self, total: torch.Tensor) -> None:
+        self._learner.embeddings.check()
+        self.position.loss = _finite(sum(self._team.gather(total.item())))
+
+    def _batches(self, device: torch.device, idle: Callable[[], None]) -> Pairs:
+        return self._feeder.epoch(
+            self.position.epoch, self._config.seed, self.position.steps, device, idle
+        )
 
     def _attend(self, total: torch.Tensor, is_last: bool = False) -> None:
         """Between two steps, the ranks agree on whether to save, and whether to go on."""
         weighs = self._placement.allowance < math.inf and (
-            is_last or self._at.steps % _STEPS_BETWEEN_WEIGHINGS == 0
+            is_last or self.position.steps % _STEPS_BETWEEN_WEIGHINGS == 0
         )
         signal, is_due, has_outgrown = self._team.largest(
             self._setup.stop.number,
@@ -137,12 +188,13 @@ class Trainer:
         if signal:
             self._progress.note("Saving a checkpoint. Press Ctrl-C again to stop without it.")
         if signal or is_due or has_outgrown or is_last:
-            self._learner.embeddings.check()
-            self._at.loss = _finite(sum(self._team.gather(total.item())))
-            self._at.seconds = time.perf_counter() - self._started
-            self._at.data = identity_of(self._setup.data)
+            self._note_loss(total)
+            self.position.seconds = time.perf_counter() - self._started
+            self.position.data = identity_of(self._setup.data)
             save(
-                self._setup.writer.folder / CHECKPOINT, self.objects, process_group=self._team.group
+                self._setup.writer.folder / self.CHECKPOINT,
+                self.objects,
+                process_group=self._team.group,
             )
             self._saved = time.perf_counter()
         if signal:
@@ -169,75 +221,29 @@ class Trainer:
 
     def _record(self, train_loss: float, measured: Metrics) -> bool:
         """Returns whether this epoch is the best so far."""
-        at, metrics, seconds = self._at, measured.result(), time.perf_counter() - self._started
+        at, metrics, seconds = self.position, measured.result(), time.perf_counter() - self._started
+        is_legacy = self._setup.recipe.is_legacy
+        if not is_legacy:
+            metrics["calibrated_loss"] = measured.calibrated_loss()
+        loss, least_gain = _judged(metrics, measured), 0 if is_legacy else _LEAST_GAIN
+        if improved := math.isinf(loss) or loss < _judged(at.best, measured) * (1 - least_gain):
+            at.best, at.calibration = {"best_epoch": at.epoch, **metrics}, measured.curve()
+            at.tempering = measured.tempering() if self._setup.recipe.is_small else []
+
         traffic = self._traffic.latest()
         entry = {"epoch": at.epoch, "train_loss": train_loss, **metrics, **traffic}
-        at.log.append(entry | {"seconds": seconds})
+        at.log.append(entry | {"best_epoch": at.best["best_epoch"], "seconds": seconds})
         figures = ", ".join([f"training loss {train_loss:.4f}", *measured.summary()])
         self._progress.note(f"Epoch {at.epoch}: {figures}{SsdTraffic.describe(traffic)}")
-
-        loss = metrics[measured.chief[-1]]
-        improved = loss is None or loss < at.best.get(measured.chief[-1], math.inf)
-        if improved:
-            at.best = {"best_epoch": at.epoch, **metrics}
-            at.calibration = measured.curve()
         return improved
 
-    def _save_epoch(self, is_best: bool, is_last: bool) -> None:
-        setup, team = self._setup, self._team
-        self._progress.start("Saving")
-        may_wait = (
-            is_large(self._learner.embeddings, team) and team.gather(setup.writer.has_weights)[0]
-        )
-        if is_best and may_wait and not is_last:
-            setup.kept.keep(self._at.epoch)
-        elif is_best or setup.kept.epoch is None:
-            self._commit(with_weights=is_best)
-        if setup.kept.epoch is not None:  # run.json stays true to the weights that it names.
-            team.lead(lambda: setup.writer.write_extras(self._extras()))
-        if self._config.tensorboard:
-            team.lead(charts.write_events, self._config.tensorboard, self._at.log[-1])
 
-    def _write_kept_epoch(self) -> None:
-        """The learner goes back to that epoch, so nothing may be trained or saved afterwards."""
-        kept = self._setup.kept
-        if kept.epoch is not None and kept.epoch == self._at.best["best_epoch"]:
-            self._progress.start(f"Saving the model of epoch {kept.epoch}")
-            kept.load(self._learner.objects)
-            self._commit(with_weights=True)
-
-    def _commit(self, with_weights: bool) -> None:
-        gatherer = Gatherer(self._learner.embeddings, self._team)
-
-        def commit() -> None:
-            run = self._setup.run
-            weights = gatherer.files(run, self._setup.network) if with_weights else None
-            schema = replace(run.schema, labels=self._setup.data.labels)
-            run = replace(run, schema=schema, training=self._report())
-            self._setup.writer.commit(run, weights, self._extras())
-
-        with self._learner.evaluating():
-            gatherer.serve(commit)
-        self._setup.kept.drop()
-
-    def _report(self) -> dict[str, Any]:
-        data = self._setup.data
-        return {
-            "train_rows": count_rows(data.train_chunks),
-            "valid_rows": count_rows(data.valid_chunks),
-            **data.rounds[-1].bad_rows.report(),
-            **self._at.best,
-            "epochs": len(self._at.log),
-        }
-
-    def _extras(self) -> dict[str, bytes]:
-        extras = {
-            CONFIG: self._config.to_toml().encode(errors="replace"),
-            METRICS: "".join(json.dumps(entry) + "\n" for entry in self._at.log).encode(),
-        }
-        if self._config.plot:
-            extras[PLOT] = charts.picture(self._at.log, self._at.best, self._at.calibration)
-        return extras
+def _judged(figures: dict[str, Any], measured: Metrics) -> float:
+    """Overconfidence counts half. It should not stop a model whose ranking still improves, but the
+    model that is saved is not calibrated again."""
+    if (loss := figures.get(measured.chief[-1])) is None:
+        return math.inf
+    return math.sqrt(loss * figures.get("calibrated_loss", loss))
 
 
 def _finite(value: float) -> float:

@@ -24,6 +24,8 @@ class Batch:
         return len(self.numbers)
 
     def to(self, device: torch.device) -> "Batch":
+        if device == self.numbers.device:
+            return self
         weights = None if self.weights is None else self.weights.to(device)
         return Batch(self.ids.to(device), self.numbers.to(device), self.labels.to(device), weights)
 

@@ -12,9 +12,10 @@ from longtail.core.team import Team
 from longtail.data.ahead import ahead
 from longtail.data.feed.batches import Batch, Batcher
 from longtail.data.feed.dataset import Dataset
-from longtail.data.feed.spool import Chunk, Spool, count_rows
+from longtail.data.feed.rare_ids import RareIds
+from longtail.data.feed.spool import Chunk, Spool, count_rows, mixed_windows
 
-_BATCHES_AHEAD = 8
+_BATCHES_AHEAD, _ROWS_COUNTED_AT_ONCE = 8, 1 << 14
 
 Pairs = Generator[tuple[Batch, Batch | None]]
 """Each of this rank's batches, with the one that follows it if that is at hand."""
@@ -35,6 +36,18 @@ class Feeder:
         self._data, self._batcher, self._size = data, batcher, batch_size
         self._prepare, self._team, self._progress = prepare, team, progress
         self._done = self._expected = 0  # rows of the task in hand
+        self._rare: RareIds | None = None
+
+    def hide_rare_ids(self, features: Sequence[str], least: int, with_validation: bool) -> None:
+        """From the training batches. All the rows must have been parsed."""
+        chunks = self._all if with_validation else _in(self._data.train, self._data.train_chunks)
+        batches = self._batcher.batches(mixed_windows(chunks, None), _ROWS_COUNTED_AT_ONCE)
+        self._rare = RareIds(batches, features, least)
+
+    @property
+    def _all(self) -> list[tuple[Spool, Chunk]]:
+        data = self._data
+        return _in(data.train, data.train_chunks) + _in(data.valid, data.valid_chunks)
 
     def epoch(
         self, number: int, seed: int, skipped: int, device: torch.device, idle: Callable[[], None]
@@ -48,7 +61,7 @@ class Feeder:
         self._progress.start(f"Epoch {number}")
         self._done, self._expected = 0, max(data.estimates.rows - skipped * self._size, 1)
         if number > 1:
-            yield from self._pairs(data.train, data.train_chunks, rng, skipped, device)
+            yield from self._pairs(_in(data.train, data.train_chunks), rng, skipped, device)
             return
         for index in count():
             while index == len(data.rounds):
@@ -57,31 +70,44 @@ class Feeder:
             chunks = data.rounds[index].train
             if skipped < (steps := -(-count_rows(chunks) // self._size)):
                 own = np.random.default_rng([seed, number, index]) if index else rng
-                yield from self._pairs(data.train, chunks, own, skipped, device)
+                yield from self._pairs(_in(data.train, chunks), own, skipped, device)
             skipped = max(skipped - steps, 0)
             if data.rounds[index].is_last:
                 return
 
+    def epoch_of_all(self, number: int, seed: int, skipped: int, device: torch.device) -> Pairs:
+        """As `epoch`, with the validation rows among the others. All must have been parsed."""
+        self._progress.start(f"Fitting again: epoch {number}")
+        rows = sum(chunk.rows for _, chunk in self._all)
+        self._done, self._expected = 0, max(rows - skipped * self._size, 1)
+        return self._pairs(self._all, np.random.default_rng([seed, number]), skipped, device)
+
     def validation(self, device: torch.device) -> Pairs:
         self._progress.start("Validating")
         self._done, self._expected = 0, count_rows(self._data.valid_chunks)
-        return self._pairs(self._data.valid, self._data.valid_chunks, None, 0, device)
+        return self._pairs(_in(self._data.valid, self._data.valid_chunks), None, 0, device)
 
     def _pairs(
         self,
-        spool: Spool,
-        chunks: Sequence[Chunk],
+        chunks: Sequence[tuple[Spool, Chunk]],
         rng: np.random.Generator | None,
         skipped: int,
         device: torch.device,
     ) -> Pairs:
-        team, left = self._team, count_rows(chunks) - skipped * self._size
+        team, left = self._team, sum(chunk.rows for _, chunk in chunks) - skipped * self._size
         made = self._batcher.batches(
-            spool.windows(chunks, rng), self._size, rank=team.rank, ranks=team.size, skipped=skipped
+            mixed_windows(chunks, rng), self._size, rank=team.rank, ranks=team.size, skipped=skipped
         )
-        with closing(ahead(map(self._prepare, made), _BATCHES_AHEAD)) as source:
+        made = map(self._prepare, made)
+        if self._rare is not None and rng is not None:
+            made = map(self._rare.hidden, made)
+        with closing(ahead(made, _BATCHES_AHEAD)) as source:
             for batch, upcoming in pairwise(chain((batch.to(device) for batch in source), [None])):
                 assert batch is not None
                 yield batch, upcoming
                 self._done, left = self._done + min(left, self._size), left - self._size
                 self._progress.update(min(self._done / self._expected, 1), self._done)
+
+
+def _in(spool: Spool, chunks: Sequence[Chunk]) -> list[tuple[Spool, Chunk]]:
+    return [(spool, chunk) for chunk in chunks]

@@ -68,32 +68,39 @@ class Spool:
         self, chunks: Sequence[Chunk], rng: np.random.Generator | None = None
     ) -> Iterator[EncodedRows]:
         """Every row of `chunks` once: shuffled by `rng`, or as stored."""
-        if not chunks:
-            return
-        starts = np.concatenate([chunk.bounds[:-1] for chunk in chunks])
-        sizes = np.concatenate([np.diff(chunk.bounds) for chunk in chunks])
-        order = np.arange(len(starts))
-        if rng is not None:
-            counts = (len(chunk.bounds) - 1 for chunk in chunks)
-            turns = [(rng.permutation(count) + rng.random(count)) / count for count in counts]
-            order = np.concatenate(turns).argsort()
-        for pieces in np.array_split(order, -(-len(order) // _PIECES)):
-            rows = EncodedRows.laid_out(self.layout, self._read(starts[pieces], sizes[pieces]))
-            yield rows if rng is None else rows[rng.permutation(len(rows))]
+        return mixed_windows([(self, chunk) for chunk in chunks], rng)
 
     def close(self) -> None:
         if self._path is not None:
             self._path.unlink(missing_ok=True)
         self._file.close()
 
-    def _read(self, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-        words = np.empty(sizes.sum(), np.int64)
-        for start, piece in zip(starts.tolist(), np.split(words, sizes.cumsum()[:-1]), strict=True):
-            with self._lock:
-                self._file.seek(8 * start)
-                if self._file.readinto(piece.data) != piece.nbytes:
-                    raise StorageError("The file of parsed rows in --out was cut short. Run again.")
-        return words
+    def read_into(self, words: NDArray[np.int64], start: int) -> None:
+        with self._lock:
+            self._file.seek(8 * start)
+            if self._file.readinto(words.data) != words.nbytes:
+                raise StorageError("The file of parsed rows in --out was cut short. Run again.")
+
+
+def mixed_windows(
+    chunks: Sequence[tuple[Spool, Chunk]], rng: np.random.Generator | None
+) -> Iterator[EncodedRows]:
+    """As `Spool.windows`, over the chunks of any spools."""
+    if not chunks:
+        return
+    counts = [len(chunk.bounds) - 1 for _, chunk in chunks]
+    starts = np.concatenate([chunk.bounds[:-1] for _, chunk in chunks])
+    sizes = np.concatenate([np.diff(chunk.bounds) for _, chunk in chunks])
+    owners, order = np.repeat(np.arange(len(chunks)), counts), np.arange(len(starts))
+    if rng is not None:
+        turns = [(rng.permutation(count) + rng.random(count)) / count for count in counts]
+        order = np.concatenate(turns).argsort()
+    for pieces in np.array_split(order, -(-len(order) // _PIECES)):
+        words = np.empty(sizes[pieces].sum(), np.int64)
+        for piece, own in zip(pieces, np.split(words, sizes[pieces].cumsum()[:-1]), strict=True):
+            chunks[owners[piece]][0].read_into(own, int(starts[piece]))
+        rows = EncodedRows.laid_out(chunks[0][0].layout, words)
+        yield rows if rng is None else rows[rng.permutation(len(rows))]
 
 
 class SpoolWriter:

@@ -6,10 +6,11 @@ from typing import Literal
 
 # "both" is for integers that could be ids or amounts, and are read both ways.
 # "weighted" is for libsvm's and libffm's lists of `id:weight`.
-Role = Literal["id", "number", "both", "list", "weighted", "time", "vector", "ignored"]
-FeatureKind = Literal["id", "list", "weighted", "bin", "hour", "weekday", "missing"]
+Role = Literal["id", "number", "both", "list", "sequence", "weighted", "time", "vector", "ignored"]
+FeatureKind = Literal["id", "list", "sequence", "weighted", "bin", "hour", "weekday", "missing"]
 
 BINS = 64
+LONGEST_SEQUENCE = 256  # A longer one keeps its last ids.
 READING_VERSION = 2
 
 _KINDS: dict[Role, tuple[FeatureKind, ...]] = {
@@ -17,6 +18,7 @@ _KINDS: dict[Role, tuple[FeatureKind, ...]] = {
     "number": ("bin",),
     "both": ("id", "bin"),
     "list": ("list",),
+    "sequence": ("sequence",),
     "weighted": ("weighted",),
     "time": ("hour", "weekday"),
     "vector": (),
@@ -55,6 +57,7 @@ class Column:
     is_binary: bool = False  # ids that are no text, and are hashed whole
     placeholders: tuple[str, ...] = ()  # text that stands for a missing number or time
     heading: str | None = None  # text that stood alone above its integers, as a unit does
+    shares: str | None = None  # the column whose table a sequence reads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,14 +101,16 @@ class Feature:
     name: str
     column: Column
     kind: FeatureKind
+    shares: str | None = None
+    """The feature whose table it reads, if it has none of its own."""
 
     @property
-    def pooling(self) -> Literal["sum", "mean"]:
-        return "mean" if self.kind == "list" else "sum"
+    def pooling(self) -> Literal["sum", "mean"] | None:
+        return None if self.kind == "sequence" else "mean" if self.kind == "list" else "sum"
 
     @property
     def is_jagged(self) -> bool:
-        return self.kind in ("list", "weighted")
+        return self.kind in ("list", "sequence", "weighted")
 
     @property
     def rows(self) -> int | None:
@@ -153,10 +158,21 @@ class Schema:
         # A network needs a table. With only vectors, it says whether the first is missing.
         pairs = pairs or [(column, "missing") for column in self.vectors[:1]]
         # A name keys a table's first values, so the first release's runs keep theirs.
+        names = [f"f{at}" if self.is_legacy else f"{c.name}/{k}" for at, (c, k) in enumerate(pairs)]
+        # A column's first feature is that of its ids.
+        firsts = {
+            own.name: name for name, (own, _) in reversed(list(zip(names, pairs, strict=True)))
+        }
         return [
-            Feature(f"f{at}" if self.is_legacy else f"{column.name}/{kind}", column, kind)
-            for at, (column, kind) in enumerate(pairs)
+            Feature(name, column, kind, column.shares and firsts[column.shares])
+            for name, (column, kind) in zip(names, pairs, strict=True)
         ]
+
+    @cached_property
+    def sharers(self) -> dict[str, list[Feature]]:
+        """The sequences that read each feature's table."""
+        sequences = [own for own in self.features if own.shares]
+        return {str(a.shares): [b for b in sequences if b.shares == a.shares] for a in sequences}
 
     @cached_property
     def numbers(self) -> list[Column]:

@@ -10,9 +10,9 @@ from longtail.core.errors import InputError
 from longtail.data.ahead import ahead
 from longtail.data.formats import names
 from longtail.data.formats.location import File
-from longtail.data.formats.raw import BadRows, Fragment, Mask, RawRows
+from longtail.data.formats.raw import BadRows, Fragment, Mask, RawRows, Source
 from longtail.data.formats.reading import Reading
-from longtail.data.formats.sources import Source, open_source
+from longtail.data.formats.sources import open_source
 from longtail.data.schema.columns import Schema
 from longtail.data.schema.joined import JoinedRows, JoiningReader
 from longtail.data.schema.order import Moments, Order

@@ -26,6 +26,7 @@ from longtail.data.schema.order import Order
 from longtail.data.schema.refining import is_binary, refined_column
 from longtail.data.schema.roles import settle_column, unless_unique
 from longtail.data.schema.sample import Cells, Sample, take_sample
+from longtail.data.schema.sequences import ROLES_WITH_IDS, as_sequences, find_sequences
 from longtail.data.schema.side_files import SideFiles, encode_joins
 from longtail.data.schema.targets import TargetChooser, Targets
 from longtail.data.schema.vectors import infer_vector, named_vector
@@ -86,6 +87,11 @@ def survey(
     present = list(sample.block.columns)
     source, schema = sample.source, Schema((), (), sample.source.has_header, bins, reading_version)
     schema = replace(schema, joins=made)
+    shares = find_sequences(roles, present, source.origin)
+    roles = {name: role for name, role in roles.items() if role != "sequence"}
+    if twice := shares.keys() & names.find_each(roles, present, source.origin):
+        raise InputError(f"Column {min(twice)!r} is in --sequences too. Give it one role.")
+    roles |= dict.fromkeys(shares, "list")
     given = dict(zip(names.find_each(roles, present, source.origin), roles.values(), strict=True))
     if targets := choose_targets(sample.block, present) if choose_targets else None:
         schema = replace(schema, labels=targets.labels, weight=targets.weight)
@@ -109,7 +115,10 @@ def survey(
         # Later rows have none of its values, but they have the same hours and weekdays.
         if order_by not in given and column.role != "time":
             studied[order_by] = Column(order_by, "ignored"), replace(finding, warning=None)
-    schema = replace(schema, columns=tuple(column for column, _ in studied.values()))
+    for name in filter(None, shares.values()):
+        if name not in given and studied[name][0].role not in ROLES_WITH_IDS:
+            studied[name] = _study(sample, name, "id", reading, schema.is_legacy)
+    schema = replace(schema, columns=as_sequences([own for own, _ in studied.values()], shares))
     findings = {name: finding for name, (_, finding) in studied.items()}
     doubts, joined = rehearse(
         sample,

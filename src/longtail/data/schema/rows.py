@@ -63,7 +63,7 @@ class RecordLayout:
 
     @cached_property
     def jagged(self) -> Int64s:
-        return self._features("list", "weighted")
+        return self._features("list", "sequence", "weighted")
 
     @cached_property
     def weighted(self) -> Int64s:

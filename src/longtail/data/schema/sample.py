@@ -12,9 +12,9 @@ from longtail.data.formats.arrays import concatenated
 from longtail.data.formats.cells import MISSING, MISSING_ID, parse_ids
 from longtail.data.formats.files import no_rows
 from longtail.data.formats.location import File
-from longtail.data.formats.raw import BadRows, RawRows
+from longtail.data.formats.raw import BadRows, RawRows, Source
 from longtail.data.formats.reading import Reading
-from longtail.data.formats.sources import Source, open_source
+from longtail.data.formats.sources import open_source
 
 _ROWS, SAMPLE_BYTES = 100_000, 32 << 20
 _MATCHED_CELLS = 1000

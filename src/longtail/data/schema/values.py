@@ -17,6 +17,7 @@ from longtail.data.schema.columns import Column, Feature, Schema
 from longtail.data.schema.convert import cell_fault, text_of, to_floats
 from longtail.data.schema.ids import IdReader
 from longtail.data.schema.rows import Bags, Float32s, Int64s, RecordLayout
+from longtail.data.schema.sequences import last_ids
 from longtail.data.schema.times import hours_and_weekdays, likelier_format, to_seconds
 from longtail.data.schema.vectors import to_vectors
 
@@ -74,9 +75,9 @@ class ValueReader:
         found |= self._read_singles(block, subset, singles, bad_rows)
         faults, lists, at = [], [], len(subset.numbers)
         for column in subset.inputs:
-            if column.role in ("list", "weighted"):
+            if column.role in ("list", "sequence", "weighted"):
                 bags, found[column.name] = self._ids.lists(block, column, bad_rows.rounded)
-                lists.append(bags)
+                lists.append(last_ids(bags) if column.role == "sequence" else bags)
             elif column.role == "vector":
                 vectors, vector_faults = to_vectors(block, column)
                 numbers[at : at + column.width], at = vectors.T, at + column.width

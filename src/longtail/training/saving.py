@@ -1,0 +1,84 @@
+"""Keeps the run's folder in step with training: its model, its report and its log."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from longtail.data.feed.spool import count_rows
+from longtail.runs.run import CONFIG, METRICS, PLOT
+from longtail.training import charts
+from longtail.training.best_epoch import is_large
+from longtail.training.gathering import Gatherer
+from longtail.training.learner import Learner
+from longtail.training.resuming import Position
+from longtail.training.setup import Setup
+
+
+class Saver:
+    """Its methods are collective."""
+
+    def __init__(self, setup: Setup, learner: Learner, position: Position) -> None:
+        self._setup, self._learner, self._at = setup, learner, position
+        self._config, self._team, self._progress = setup.config, setup.team, setup.progress
+
+    def after_epoch(self, is_best: bool, is_last: bool, is_checkpointed: bool) -> None:
+        setup, team = self._setup, self._team
+        self._progress.start("Saving")
+        may_wait = is_large(self._learner.embeddings, team)
+        may_wait = may_wait and team.gather(setup.writer.has_weights)[0]
+        if setup.refits:  # Until the last fit, the run need only hold some good model.
+            commits = is_best and is_checkpointed and (setup.recipe.averages_rows or not may_wait)
+        elif is_best and may_wait and not is_last:
+            setup.kept.keep(self._at.epoch)
+            commits = False
+        else:
+            commits = is_best or setup.kept.epoch is None
+        if commits:
+            self.commit(with_weights=is_best)
+        else:  # run.json stays true to the weights that it names.
+            team.lead(lambda: setup.writer.write_extras(self._extras()))
+        if self._config.tensorboard:
+            team.lead(charts.write_events, self._config.tensorboard, self._at.log[-1])
+
+    def write_kept_epoch(self) -> None:
+        """The learner goes back to that epoch, so nothing may be trained or saved afterwards."""
+        kept = self._setup.kept
+        if kept.epoch is not None and kept.epoch == self._at.best["best_epoch"]:
+            self._progress.start(f"Saving the model of epoch {kept.epoch}")
+            kept.load(self._learner.objects)
+            self.commit(with_weights=True)
+
+    def commit(self, with_weights: bool, refit: bool = False) -> None:
+        gatherer = Gatherer(self._learner.embeddings, self._team)
+
+        def commit() -> None:
+            run = self._setup.run
+            weights = gatherer.files(run, self._setup.network) if with_weights else None
+            schema = replace(run.schema, labels=self._setup.data.labels)
+            report = self.report() | ({"refit": True} if refit else {})
+            task = run.task.tempered(self._at.tempering) if refit else run.task
+            run = replace(run, schema=schema, task=task, training=report)
+            self._setup.writer.commit(run, weights, self._extras())
+
+        with self._learner.evaluating():
+            gatherer.serve(commit)
+        self._setup.kept.drop()
+
+    def report(self) -> dict[str, Any]:
+        data = self._setup.data
+        return {
+            "train_rows": count_rows(data.train_chunks),
+            "valid_rows": count_rows(data.valid_chunks),
+            **data.rounds[-1].bad_rows.report(),
+            **self._at.best,
+            "epochs": len(self._at.log),
+        }
+
+    def _extras(self) -> dict[str, bytes]:
+        extras = {
+            CONFIG: self._config.to_toml().encode(errors="replace"),
+            METRICS: "".join(json.dumps(entry) + "\n" for entry in self._at.log).encode(),
+        }
+        if self._config.plot:
+            extras[PLOT] = charts.picture(self._at.log, self._at.best, self._at.calibration)
+        return extras
