@@ -17,7 +17,9 @@ def library(request, monkeypatch):
     """Either library, whichever suits this processor."""
     if request.param == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("torch has no oneDNN")
-    monkeypatch.setattr(linear, "_onednn_is_faster", lambda: request.param == "onednn")
+    monkeypatch.setattr(
+        "longtail.core.products.onednn_is_faster", lambda: request.param == "onednn"
+    )
     monkeypatch.setattr(linear, "_SMALLEST_FOR_ONEDNN", 1)
     torch.manual_seed(0)
     return request.param

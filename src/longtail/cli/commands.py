@@ -10,14 +10,15 @@ import typer
 from typer import Argument, Option
 
 from longtail import __version__
-from longtail.cli import flags, plan
+from longtail.cli import flags, lists, plan
 from longtail.cli.terminal import report, say, showing_progress
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
+from longtail.core.settings import flag_of
 from longtail.data.formats.names import separated
 from longtail.data.formats.reading import READING
 from longtail.models.design import NETWORKS
-from longtail.training.config import JOINS, LABEL, ROLES
+from longtail.training.config import EVENTS, JOINS, LABEL, ROLES
 from longtail.training.stopping import Interrupted
 
 app = typer.Typer(
@@ -155,13 +156,34 @@ def evaluate(
     negative_rate: Annotated[
         float | None, Option(metavar="X", help="The share of negatives that these files kept.")
     ] = None,
+    k: Annotated[
+        str | None, Option(metavar="N,N", help="The lengths of the lists to judge. Default: 10.")
+    ] = None,
+    history: lists.History = None,
+    items: lists.Items = None,
+    keep_seen: lists.KeepSeen = None,
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
     **given: Any,
 ) -> None:
-    """Measure a model on labelled files."""
+    """Measure a model on labelled files, or its lists on later events."""
+    from longtail.runs.run import open_run
+
     reading = flags.config_of(negative_rate=negative_rate, **given)
+    recommends = open_run(as_path(run))[0].schema.events is not None
+    for_labels = {"by": by, "importance": importance or None, "plot": plot}
+    for_lists = {"k": k, "history": history, "items": items, "keep_seen": keep_seen}
+    others = for_labels | {"negative_rate": negative_rate} if recommends else for_lists
+    for name in (name for name, value in others.items() if value not in (None, [])):
+        job = "with a label" if recommends else "that recommends"
+        raise InputError(f"{flag_of(name)} is for a run {job}, and {run} is not. Leave it out.")
+    if recommends:
+        cutoffs = lists.cutoffs(k or "10")
+        with lists.opened(run, given, model, join, history=history, items=items) as lister:
+            result = lister.evaluate(files, cutoffs, keep_seen)
+        report(result, json)
+        return
     with showing_progress() as progress:
         from longtail.serving.evaluation import Questions
         from longtail.serving.scoring import evaluate
@@ -174,7 +196,7 @@ def evaluate(
 
 
 @_command
-@flags.taking(LABEL, JOINS, ROLES, READING)
+@flags.taking(LABEL, EVENTS, JOINS, ROLES, READING)
 def inspect(
     files: Annotated[
         list[str],
@@ -219,4 +241,5 @@ def export(
     report(export(run, out, dtype=dtype, overwrite=overwrite), json)
 
 
-_command(plan.plan)
+for _own in (lists.recommend, lists.similar, lists.vectors, plan.plan):
+    _command(_own)

@@ -40,6 +40,7 @@ def _inspect_files(config: Config) -> dict[str, Any]:
         bins=bins,
         joins=config.join,
         order_by=config.order_by,
+        parties=(str(config.user), str(config.item)) if config.recommends else None,
     )
     others, bad_rows = files[1:] + find_files(config.valid), found.doubts.bad_rows
     mismatch = _mismatch(others, found, config)
@@ -103,7 +104,7 @@ def _inspect_run(folder: Path) -> dict[str, Any]:
     labels, report = run.schema.labels, dict(run.training)
     if labels[1:]:
         report["labels"] = _labels(run.schema, report.get("labels", {}))
-    else:
+    elif labels:
         report = {"label": label_entries(labels[0])} | report
     if run.schema.joins:
         unmatched, joined = report.pop("unmatched_rows", {}), open_side_rows(run, weights)
@@ -133,7 +134,7 @@ def _inspect_run(folder: Path) -> dict[str, Any]:
 def _entry(column: Column, schema: Schema) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "name": column.name,
-        "role": schema.target_roles.get(column.name, column.role),
+        "role": (schema.target_roles | schema.event_roles).get(column.name, column.role),
     }
     if schema.joins:
         entry["join"] = next((own.name for own in schema.joins if column.name in own.columns), None)

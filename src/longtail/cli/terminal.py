@@ -13,16 +13,18 @@ from rich.console import Console
 from longtail.core.printing import aligned, printable
 from longtail.core.progress import Progress
 from longtail.core.sizes import format_bytes
-from longtail.tasks import metric_titles
+from longtail.tasks import LIST_TITLES, metric_titles
 
 _SECONDS_BETWEEN_LINES = 10.0
 _FORMATS = {"negative_rate": "g", "threshold": "g", "matched": ".1%"}
 _FORMATS |= {"seconds": ".1f", "compression": ".1f", "missing": ".1%", "hit_rate": ".1%"}
-_TABLES = "labels", "importance", "joins"
+_TABLES = "labels", "importance", "joins", "popularity"
 _TITLES = {
     "best_auc": "best possible AUC",
     "best_log_loss": "best possible log-loss",
     "out": "wrote",
+    "without_history": "users given popular items",
+    "unknown_items": "rows with unknown items",
     "importance_rows": "rows shuffled",
     "totals_row": "totals left out",
     "ssd_engine": "SSD engine",
@@ -46,7 +48,7 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
         return
     lines, metrics = [], metric_titles()
     for key, value in result.items():
-        if key in _TABLES:
+        if key in _TABLES or "@" in key:
             continue
         if isinstance(value, Mapping):
             parts = (f"{name} {part}" for name, part in value.items() if part not in (None, ()))
@@ -56,6 +58,12 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
         elif not isinstance(value, list) and value is not None and (key, value) != ("bad_rows", 0):
             lines.append([_title(key), _cell(key, value)])
     _print_table(lines)
+    _print_records(
+        [
+            {"lists": _list_title(key), "model": result[key], "most_popular": value}
+            for key, value in result.get("popularity", {}).items()
+        ]
+    )
     labels = result.get("labels", {})
     for are_groups in (False, True):  # in two tables, since one would be too wide
         records = [
@@ -82,6 +90,11 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
 
 def _is_of_groups(key: str) -> bool:
     return key.startswith("group_") or key.endswith("_counted")
+
+
+def _list_title(key: str) -> str:
+    name, _, k = key.partition("@")
+    return f"{LIST_TITLES[name]}@{k}"
 
 
 def _title(key: str) -> str:

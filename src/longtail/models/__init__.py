@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from longtail.models.dlrm import DLRM
     from longtail.models.interaction import dot_interaction
     from longtail.models.network import Lookups, Network
+    from longtail.models.retrieval import RetrievalNetwork
     from longtail.models.standard import BY_NAME
 else:
-    __getattr__ = on_first_use(__name__, ".design", ".network", ".standard", ".interaction")
+    __getattr__ = on_first_use(
+        __name__, ".design", ".network", ".standard", ".interaction", ".retrieval"
+    )
 
 __all__ = ["BY_NAME", "DLRM", "DCNv2", "DeepFM", "Design", "Lookups", "Model", "Network"]
-__all__ += ["dot_interaction"]
+__all__ += ["RetrievalNetwork", "dot_interaction"]

@@ -2,12 +2,26 @@
 
 from dataclasses import dataclass
 
-# By name, so that `--help` imports none of them. The first is the default.
+# By name, so that `--help` imports none of them.
 NETWORKS = {
     "deepfm": "longtail.models.deepfm:DeepFMNetwork",
     "dlrm": "longtail.models.dlrm:DLRMNetwork",
     "dcnv2": "longtail.models.dcn:DCNv2Network",
+    "two-tower": "longtail.models.two_tower:TwoTowerNetwork",
+    "sasrec": "longtail.models.sasrec:SASRecNetwork",
+    "hstu": "longtail.models.hstu:HSTUNetwork",
 }
+# The defaults: for a label, and for events with no order and with one.
+RANKING, UNORDERED, ORDERED = "deepfm", "two-tower", "sasrec"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryDesign:
+    """How a network that recommends reads a history."""
+
+    length: int
+    layers: int
+    dropout: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +33,4 @@ class Design:
     hidden: tuple[int, ...]
     bottom: tuple[int, ...] | None = None
     buckets: int | None = None
+    history: HistoryDesign | None = None

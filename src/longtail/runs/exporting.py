@@ -35,7 +35,7 @@ def export(
         raise InputError(f"Exporting into {source} would replace the run. Give another --out.")
 
     def files() -> Iterator[WeightFile]:
-        for name in (DENSE, *stored.join_files):
+        for name in (DENSE, *stored.data_files):
             yield WeightFile.of(name, map_weights(weights, name))
         for table in stored.tables.values():
             yield _converted(table.file, map_weights(weights, table.file), dtype)

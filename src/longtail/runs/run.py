@@ -3,6 +3,7 @@
 run.json        the format's version, the schema, the model's design, the weights' checksums
 weights-N/      dense.safetensors, and the tables' files that run.json names: f0.safetensors, ...
                 and for each join, its rows: j0.safetensors, ...
+                and to recommend, users.safetensors and items.safetensors
 config.toml     the settings, for repeating the run
 metrics.jsonl   a line for each epoch
 curves.png      if asked for
@@ -15,17 +16,20 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
 from longtail.core.errors import InputError
 from longtail.core.settings import Within, is_count, stored_as
+from longtail.data.events.log import ITEMS, USERS
 from longtail.data.schema.columns import Label, Schema
 from longtail.models.design import NETWORKS, Design
 from longtail.runs.checksums import Section
 from longtail.runs.weights import damaged
 from longtail.tasks.choosing import stored_task
-from longtail.tasks.task import Task
+from longtail.tasks.retrieval import Retrieval
+from longtail.tasks.task import Objective, Task
 
 FORMAT, VERSION = "longtail-run", 2
 MANIFEST = "run.json"
@@ -36,7 +40,8 @@ WEIGHTS = re.compile(r"weights-(\d+)")
 _FIRST_COLUMN_KEYS = "name", "role", "separator", "date_format", "scaling", "unit"
 # What decides the scores. People may annotate the rest.
 _SUMMED = ("weights", "dtype", "model", "tables", "schema")
-_FileName = Annotated[str, Within("a file's name", re.compile(rf"{DENSE}|[fj]\d+").fullmatch)]
+FILE_NAME = rf"{DENSE}|{USERS}|{ITEMS}|[fj]\d+"
+_FileName = Annotated[str, Within("a file's name", re.compile(FILE_NAME).fullmatch)]
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,40 @@ class TableFile:
 class Run:
     schema: Schema
     design: Design
-    task: Task
+    objective: Objective
     tables: Mapping[str, TableFile] = field(default_factory=dict)
     dtype: str = "float32"  # of the tables' weights
     training: Mapping[str, Any] = field(default_factory=dict)  # a report, for people only
     checksums: Mapping[str, tuple[Section, ...]] = field(default_factory=dict)
     """By file. The first release wrote none."""
+
+    @property
+    def task(self) -> Task:
+        self.require_labels()
+        assert isinstance(self.objective, Task)
+        return self.objective
+
+    def require_labels(self) -> tuple[Label, ...]:
+        if not self.schema.labels:
+            raise InputError(
+                "This run recommends, and has no label to score rows for. Use `recommend`, whose "
+                "--users and --items narrow its lists."
+            )
+        return self.schema.labels
+
+    @property
+    def retrieval(self) -> Retrieval:
+        if not isinstance(self.objective, Retrieval):
+            raise InputError(
+                "This run scores rows for a label, and makes no lists. Use `predict`, or train "
+                "with --user and --item in place of --label."
+            )
+        return self.objective
+
+    @property
+    def data_files(self) -> list[str]:
+        """What it keeps of its input."""
+        return self.join_files + ([USERS, ITEMS] if self.schema.events else [])
 
     @property
     def join_files(self) -> list[str]:
@@ -64,8 +97,13 @@ class Run:
     def manifest(self, weights: str) -> dict[str, Any]:
         """It is marked with the first version that could open it."""
         schema = asdict(self.schema)
-        for unused in (name for name in ("weight", "joins") if not getattr(self.schema, name)):
-            del schema[unused]
+        design = asdict(self.design)
+        for record, name in [
+            *product([schema], ("weight", "joins", "events")),
+            (design, "history"),
+        ]:
+            if not record[name]:
+                del record[name]
         if len(self.schema.labels) == 1:
             schema["label"] = label_entries(self.schema.labels[0])
             del schema["labels"]
@@ -80,7 +118,7 @@ class Run:
             "version": 1 if self.schema.is_legacy and self.design.name in NETWORKS else 2,
             "weights": weights,
             "dtype": self.dtype,
-            "model": {**asdict(self.design), **self.task.stored()},
+            "model": {**design, **self.objective.stored()},
             "tables": {name: asdict(table) for name, table in self.tables.items()},
             "training": self.training,
             "schema": schema,
@@ -90,22 +128,27 @@ class Run:
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Run":
         entries, model = {"reading_version": 1} | stored["schema"], dict(stored["model"])
-        entries["labels"] = entries.get("labels") or [entries.pop("label")]
+        if "events" not in entries:
+            entries["labels"] = entries.get("labels") or [entries.pop("label")]
         schema: Schema = stored_as(Schema, entries)
         if not all(column.scaling for column in schema.numbers):
             raise ValueError("a number has no scaling")
         for column in schema.vectors:
-            own = column.vector_scaling
-            if not (own and len(own.means) == len(own.deviations) == column.width > 0):
+            fit = column.vector_scaling
+            if not (fit and len(fit.means) == len(fit.deviations) == column.width > 0):
                 raise ValueError("a vector has no scaling")
-        task = stored_task(schema.labels, model.pop("offset"), model.pop("scale"))
+        if schema.events:
+            own = {name: model.pop(name) for name in Retrieval.__dataclass_fields__}
+            objective: Objective = stored_as(Retrieval, own)
+        else:
+            objective = stored_task(schema.labels, model.pop("offset"), model.pop("scale"))
         # The first release named each file as its feature.
         named = {own.name: TableFile(own.name, (own.name,)) for own in schema.features}
         files = stored["checksums"]["files"] if "checksums" in stored else {}
         return cls(
             schema=schema,
             design=stored_as(Design, model),
-            task=task,
+            objective=objective,
             tables=stored_as(dict[str, TableFile], stored.get("tables", named)),
             dtype=stored["dtype"],
             training=stored_as(dict[str, Any], stored["training"]),

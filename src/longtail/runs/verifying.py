@@ -36,7 +36,7 @@ def check_tables(run: Run, weights: Path, most_bytes: float) -> int:
 
 def check_weights(run: Run, weights: Path, most_bytes: float = math.inf) -> None:
     """Without checksums, this still finds a file that is missing or cut short."""
-    for name in (DENSE, *run.join_files, *(table.file for table in run.tables.values())):
+    for name in (DENSE, *run.data_files, *(table.file for table in run.tables.values())):
         map_weights(weights, name)
     check_file(run, weights, DENSE)
     check_tables(run, weights, most_bytes)

@@ -7,7 +7,7 @@ at any moment holds a whole model or none.
 import json
 import re
 import shutil
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +15,13 @@ from typing import Any
 
 from longtail.core.disk import link_or_copy, locked, replacing, sync
 from longtail.core.errors import InputError
+from longtail.core.settings import is_count
 from longtail.runs.checksums import Section
 from longtail.runs.run import (
     CHECKPOINT,
     DENSE,
     EXTRAS,
+    FILE_NAME,
     FORMAT,
     MANIFEST,
     WEIGHTS,
@@ -31,7 +33,7 @@ from longtail.runs.run import (
 from longtail.runs.verifying import check_weights
 from longtail.runs.weights import WeightFile, damaged, weight_path
 
-_WEIGHT_FILE = re.compile(r"(dense|[fj]\d+)\.safetensors|\.tmp\w+")
+_WEIGHT_FILE = re.compile(rf"({FILE_NAME})\.safetensors|\.tmp\w+")
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|refit|generation-\d+-[0-9a-f]+|\.DS_Store")
 
 
@@ -50,11 +52,15 @@ class RunWriter:
     def has_weights(self) -> bool:
         return self._weights is not None
 
-    def keep_weights(self, epochs: Container[int]) -> dict[str, Any]:
-        """Takes the folder's weights, of one of `epochs`, as committed. Returns their report."""
+    def keep_weights(self, latest: float) -> dict[str, Any]:
+        """Takes the weights, of no epoch past `latest`, as committed. Returns their report."""
         if is_run(self.folder):
             run, weights = open_run(self.folder)
-            if run.training.get("best_epoch") in epochs and run.dtype == "float32":
+            if (
+                is_count(epoch := run.training.get("best_epoch", 0))
+                and epoch <= latest
+                and run.dtype == "float32"
+            ):
                 self._weights = weights.name
                 self._checksums = run.checksums
                 return dict(run.training)

@@ -1,5 +1,6 @@
-"""From a run to scores. Nothing here imports training, the planner or the distributed code."""
+"""From a run to scores and lists. It imports no training, planner or distributed code."""
 
 from longtail.serving.predictor import Predictor
+from longtail.serving.recommender import Recommendations
 
-__all__ = ["Predictor"]
+__all__ = ["Predictor", "Recommendations"]

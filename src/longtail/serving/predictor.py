@@ -1,6 +1,7 @@
 """Scores rows with a saved run or export, reading table rows from disk as they are needed."""
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ from longtail.data.formats.names import quoted
 from longtail.data.formats.raw import are_nearly_all, unmatched_note
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.encode import Encoder
+from longtail.data.schema.joined import JoinedRows
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.side_files import SideFiles, with_newer_rows
 from longtail.runs.mapped import open_network
 from longtail.runs.run import open_run
 from longtail.runs.side_rows import open_side_rows
 from longtail.runs.verifying import check_tables
+from longtail.serving.recommender import Recommendations, Recommender
 
 _MOST_ROWS, _MOST_WORDS = 4096, 1 << 19  # in a batch, since each id's row is copied
 ROWS_TO_JUDGE, _MOST_ROWS_JUDGED = 20, 1024
@@ -50,12 +53,39 @@ class Predictor:
         self.joined = with_newer_rows(open_side_rows(self.run, weights), newer, Progress())
         self._early_rows: list[EncodedRows] | None = []
         self._batcher = Batcher(self.run.schema, self.run.design.buckets)
+        self._recommender = self._with_rows(self.joined, newer) if self.run.schema.events else None
         labels = len(self.run.schema.labels)
         self._no_rows = np.empty((0, labels) if labels > 1 else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or another process, maps the folder again."""
         return partial(type(self), join=self._join), (self._weights.parent, self._model)
+
+    def recommend(
+        self,
+        user: Any = None,
+        k: int = 10,
+        *,
+        history: Any = None,
+        items: Any = None,
+        keep_seen: bool | None = None,
+    ) -> Recommendations:
+        """The best `k` items for a user's id, or for a list of items' ids with the latest last.
+
+        Args:
+            history: Items that the user has met since training, or all of an unknown user's.
+            items: The only ones that may be listed.
+            keep_seen: Whether items that the user has met may be. The default is as in training.
+        """
+        return self.recommender((), Progress()).recommend(user, k, history, items, keep_seen)
+
+    def recommender(self, newer: Sequence[SideFiles], progress: Progress) -> Recommender:
+        if self._recommender and not newer:
+            return self._recommender
+        return self._with_rows(with_newer_rows(self.joined, newer, progress), newer)
+
+    def _with_rows(self, joined: JoinedRows, newer: Sequence[SideFiles]) -> Recommender:
+        return Recommender(self.run, self._weights, self._network, self._tables, joined, newer)
 
     def predict(self, table: Any) -> NDArray[np.float64]:
         """A score for each row of an Arrow table, a data frame or a dict of columns.
@@ -64,6 +94,7 @@ class Predictor:
         With several labels the result is `[rows, labels]`, in the order of `run.schema.labels`.
         It warns if training saw almost none of a column's ids, or if a join matches almost no row.
         """
+        self.run.require_labels()
         encoder = Encoder(self.run.schema, Reading(), joined=self.joined)
         scores: list[NDArray[np.float64]] = []
         for part in encoder.read_source(TableSource(table)):

@@ -18,6 +18,8 @@ _TITLES = {
     "group_auc": "AUC within groups",
     "group_correlation": "correlation within groups",
 }
+# Of top lists, in the order that `ListMetrics` makes them. Each is named as in `ndcg@10`.
+LIST_TITLES = {"hit_rate": "hit rate", "recall": "recall", "ndcg": "NDCG", "coverage": "coverage"}
 _WAYS = "fall", "rise"
 
 

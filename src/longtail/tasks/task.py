@@ -73,24 +73,44 @@ class Metrics(ABC):
         return [f"{self.titles[name]} {result[name]:.4f}" for name in shown]
 
 
-class Task(ABC):
+class Objective(ABC):
+    """What a network is trained for."""
+
+    stiffness: ClassVar[float] = 1.0
+    """How much harder than the log-loss its loss pulls, which a prior must match."""
+
+    @abstractmethod
+    def batch_loss(self, outputs: Any, batch: Any) -> "Tensor":
+        """Summed over the batch."""
+
+    def reported(self, mean_loss: float) -> float:
+        """In the units of the metrics' loss."""
+        return mean_loss
+
+    @abstractmethod
+    def stored(self) -> Mapping[str, Any]:
+        """What run.json holds of it."""
+
+
+class Task(Objective):
     """Turns a network's outputs into a loss, and into *linked* values: logits, say, or labels.
 
     Outputs and labels are `[rows]` for one label, and `[rows, labels]` for several.
     """
 
-    stiffness: ClassVar[float] = 1.0
-    """How much harder than the log-loss its loss pulls, which a prior must match."""
+    def batch_loss(self, outputs: Any, batch: Any) -> "Tensor":
+        if (shape := getattr(outputs, "shape", type(outputs))) != batch.labels.shape:
+            wanted = ", ".join(["batch", *map(str, batch.labels.shape[1:])])
+            raise InputError(
+                f"The network gave {shape}. Make it give [{wanted}], a number a label."
+            )
+        return self.loss(outputs, batch.labels, batch.weights)
 
     @abstractmethod
     def loss(
         self, outputs: "Tensor", labels: "Tensor", weights: "Tensor | None" = None
     ) -> "Tensor":
         """Summed over the rows."""
-
-    def reported(self, mean_loss: float) -> float:
-        """In the units of the metrics' loss."""
-        return mean_loss
 
     @abstractmethod
     def linked(self, outputs: Floats) -> NDArray[np.float64]: ...
@@ -105,10 +125,6 @@ class Task(ABC):
     @abstractmethod
     def metrics(self) -> Metrics:
         """For rows that were sampled as the training rows were."""
-
-    @abstractmethod
-    def stored(self) -> Mapping[str, Any]:
-        """What run.json holds of it."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 That epoch's checkpoint is kept instead, as hard links, and the model is written from it at the end.
 """
 
-import sys
+import math
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,8 @@ class KeptEpoch:
         if self._team.lead((self._folder / NAME).is_file):
             self.load({POSITION: (kept := Position())})
             self.epoch = kept.epoch if kept.epoch in (best, position.epoch) else None
-        latest = position.epoch if needs_best else sys.maxsize
-        report = self._team.lead(writer.keep_weights, range(latest + 1))
+        latest = position.epoch if needs_best else math.inf
+        report = self._team.lead(writer.keep_weights, latest)
         try:
             self._team.lead(writer.check_kept_weights)
         except InputError:

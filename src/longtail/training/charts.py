@@ -33,7 +33,7 @@ def write_events(folder: str, entry: Entry) -> None:
     with import_module("torch.utils.tensorboard").SummaryWriter(folder) as writer:
         for suffix, figures in parts.items():
             for name, value in figures.items():
-                if name in metric_titles() and value is not None:
+                if (name in metric_titles() or "@" in name) and value is not None:
                     writer.add_scalar(name + suffix, value, entry["epoch"])
 
 
@@ -54,10 +54,28 @@ def picture(log: Sequence[Entry], best: Entry, calibration: np.ndarray | None) -
     return file.getvalue()
 
 
+def _draw_lists(row: Any, log: Sequence[Entry], kept: int) -> None:
+    (losses, lists), epochs = row.subplots(1, 2), [own["epoch"] for own in log]
+    losses.plot(epochs, [own["train_loss"] for own in log], marker="o")
+    losses.set(ylabel="training loss", title="Learning curve")
+    name = next(name for name in log[0] if name.startswith("ndcg"))
+    lists.plot(epochs, [own[name] for own in log], marker="o", color="C1", label="model")
+    lists.axhline(log[0]["popularity"][name], color="C2", label="popularity")
+    lists.set(ylabel=name.upper(), ylim=0, title="Validation")
+    for axes in (losses, lists):
+        axes.axvline(kept, color="gray", linestyle=":", label="epoch kept")
+        axes.set(xlabel="epoch")
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    lists.legend()
+
+
 def _draw_row(
     row: Any, title: str, log: Sequence[Entry], kept: int, calibration: np.ndarray | None
 ) -> None:
-    loss = next(name for name in loss_names() if name in log[0])
+    if "popularity" in log[0]:
+        _draw_lists(row, log, kept)
+        return
+    loss = next((name for name in loss_names() if name in log[0]), "loss")
     curves = row.add_subplot(1, 1 if calibration is None else 2, 1)
     for name, kind, colour in (("train_loss", "training", "C0"), (loss, "validation", "C1")):
         if points := [(own["epoch"], own[name]) for own in log if own.get(name) is not None]:

@@ -26,6 +26,7 @@ from longtail.core.settings import (
     Word,
     between,
     checked,
+    flag_of,
     one_of,
     read_toml,
     require_known,
@@ -35,7 +36,7 @@ from longtail.core.storage import SsdEngine
 from longtail.core.urls import scheme_of
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import BINS, Label, Role
-from longtail.models.design import NETWORKS
+from longtail.models.design import NETWORKS, ORDERED, RANKING, UNORDERED
 from longtail.tasks import BINARY, TASKS
 
 if TYPE_CHECKING:
@@ -66,14 +67,31 @@ _ROLES: dict[str, Role] = {
     "ignore": "ignored",
 }
 _PATHS = ("files", "join", "valid", "out", "ssd", "tensorboard")
-_FIRST_NETWORK = next(iter(NETWORKS))
+_RECOMMENDING = {"dim": 64, "patience": 3}
+_FOR_LABELS = (
+    *("threshold", "positive", "weight", "negative_rate", "sequences", "min_count", "prior"),
+    *("cuda_graph", "hidden"),
+)
+_FOR_EVENTS = "keep_seen", "history_length", "layers", "dropout", "temperature", "negatives"
 
 LABEL, ROLES = "Label", "Column roles (comma-separated names; inferred by default)"
-JOINS = "Other files"
+JOINS, EVENTS = "Other files", "Recommending (with no --label)"
 _label, _role = partial(Flag, LABEL), partial(Flag, ROLES, "COLUMNS")
+_event, _history = partial(Flag, EVENTS), partial(Flag, "The model that recommends")
 _valid, _model = partial(Flag, "Validation"), partial(Flag, "Model")
 _step, _chart = partial(Flag, "Training"), partial(Flag, "Charts")
 _scale = partial(Flag, "Large tables and many processes")
+
+
+class _UsualCount(int):
+    """A default that gives way to another in a run that recommends. A given number is plain."""
+
+
+class _UsualName(str):
+    """Likewise."""
+
+
+_DIM, _PATIENCE, _NETWORK = _UsualCount(16), _UsualCount(2), _UsualName(RANKING)
 
 
 def _is_size(text: str) -> bool:
@@ -126,6 +144,19 @@ class Config(Reading):
         _KeptShare | None, _label("X", "The share of negatives that the files kept.")
     ] = None
 
+    user: Annotated[Text | None, _event("COLUMN", "Who met an item.")] = None
+    item: Annotated[Text | None, _event("COLUMN", "What they met.")] = None
+    keep_seen: Annotated[Switch, _event("", "People come back to items that they met.")] = False
+    history_length: Annotated[
+        Whole | None, between(1, 2048), _history("N", "The events that it reads at once.", 50)
+    ] = None
+    layers: Annotated[Whole | None, between(1, 32), _history("N", "Of a sequence model.", 1)] = None
+    dropout: Annotated[_Share | None, _history("X", "The share dropped.", "by the events")] = None
+    temperature: Annotated[_Rate | None, _history("X", "Divides the cosines.", "by model")] = None
+    negatives: Annotated[
+        _Count | None, _history("N", "Items drawn evenly for each step, beside its own.", 1024)
+    ] = None
+
     join: Annotated[
         _Texts, Flag(JOINS, "FILE[:KEY]", "Add its columns by key, or LEFT=RIGHT. May be repeated.")
     ] = ()
@@ -150,10 +181,22 @@ class Config(Reading):
         _Moment | None, _valid("VALUE", "Hold out the rows after this value of --order-by.")
     ] = None
     no_refit: Annotated[Switch, _valid("", "Do not fit again with the held-out rows.")] = False
-    patience: Annotated[_Count, _valid("N", "Stop after N epochs with no better loss.")] = 2
+    patience: Annotated[
+        _Count, _valid("N", "Stop after N epochs that are no better.", "2, or 3 to recommend")
+    ] = _PATIENCE
 
-    model: Annotated[Text, _MODEL, _model("NAME", f"{_MODELS}.")] = _FIRST_NETWORK
-    dim: Annotated[_Width, _model("N", "The width of each embedding.")] = 16
+    model: Annotated[
+        Text,
+        _MODEL,
+        _model(
+            "NAME",
+            f"{_MODELS}.",
+            f"{RANKING}, or to recommend {UNORDERED}, or with --order-by {ORDERED}",
+        ),
+    ] = _NETWORK
+    dim: Annotated[
+        _Width, _model("N", "The width of each embedding.", "16, or 64 to recommend")
+    ] = _DIM
     hidden: Annotated[_Widths, _model("WIDTHS", "The top network's layers.")] = (64, 32)
     bottom: Annotated[_Widths | None, _model("WIDTHS", "Layers from the numbers to --dim.")] = None
     bins: Annotated[
@@ -207,6 +250,7 @@ class Config(Reading):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._settle_job()
         if self.task is None and len(self._labels) < 2 and "," not in "".join(self._labels):
             vars(self)["task"] = BINARY
         if self.valid and (self.valid_fraction is not None or self.valid_last):
@@ -226,9 +270,36 @@ class Config(Reading):
                 )
                 raise InputError(f"Column {column!r} is in {flags}. Give it one role.")
 
+    def _settle_job(self) -> None:
+        """Refuses what belongs to the other job, and chooses the defaults that differ."""
+        if self.recommends and not (self.user and self.item):
+            raise InputError(
+                "To recommend, give both --user and --item. To score rows, give --label."
+            )
+        others = _FOR_LABELS if self.recommends else _FOR_EVENTS if self.label else ()
+        for name in (own for own in others if getattr(self, own) != getattr(Config, own)):
+            job = "with a --label" if self.recommends else "that recommends, with no --label"
+            raise InputError(f"{flag_of(name)} is for a run {job}. Leave it out.")
+        if self.recommends and self.task not in (None, BINARY):
+            raise InputError("--task is for a run with a --label. Leave it out.")
+        if self.recommends and self.valid_last and not self.order_by:
+            raise InputError("--valid-last needs the events' order. Name it in --order-by.")
+        usual = _RECOMMENDING | {"model": ORDERED if self.order_by else UNORDERED}
+        for name, other in usual.items():
+            if (value := getattr(self, name)) is getattr(Config, name):
+                vars(self)[name] = other if self.recommends else type(other)(value)
+
+    @property
+    def recommends(self) -> bool:
+        return bool(self.user or self.item) and not self.label
+
     @property
     def roles(self) -> dict[str, Role]:
-        return {column: role for name, role in _ROLES.items() for column in getattr(self, name)}
+        """With a label, the columns of --user and --item are ids like any other."""
+        parties: dict[str, Role] = {
+            own: "id" for own in (self.user, self.item) if own and self.label
+        }
+        return parties | {own: role for name, role in _ROLES.items() for own in getattr(self, name)}
 
     @property
     def target(self) -> Label | None:

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,28 +18,29 @@ from longtail.core.errors import CapacityError, InputError, StorageError
 from longtail.core.progress import Progress
 from longtail.core.settings import flag_of
 from longtail.core.team import Team
-from longtail.data.feed.dataset import open_dataset
 from longtail.embeddings.base import TableModule
 from longtail.models.design import NETWORKS
 from longtail.models.network import network_named
-from longtail.runs.side_rows import side_row_files
+from longtail.models.retrieval import RetrievalNetwork
 from longtail.runs.writer import RunWriter, claim
 from longtail.training import charts
 from longtail.training.best_epoch import KeptEpoch
 from longtail.training.capacity import check_room, explained
 from longtail.training.config import DEFAULT_CACHE, Config
 from longtail.training.devices import find_device
-from longtail.training.graph import check_shapes
 from longtail.training.learner import Learner
 from longtail.training.placement import Placement, Placer, scratch_folder
+from longtail.training.ranking import open_rows
 from longtail.training.ranks.joining import is_leader, joined, launched_ranks
 from longtail.training.ranks.launch import launch
-from longtail.training.recipe import Recipe, make_input, make_run, plain_rule
+from longtail.training.recipe import plain_rule
+from longtail.training.recommending import open_events
 from longtail.training.refit import Refitter
 from longtail.training.resuming import FIXED_SETTINGS, Position, remove_checkpoint, saved_position
 from longtail.training.setup import Setup
 from longtail.training.stopping import Stop, catching_signals
 from longtail.training.trainer import Outgrown, Trainer
+from longtail.training.training_set import TrainingSet
 
 
 def train(
@@ -72,9 +73,15 @@ def train(
 
 def _check(config: Config, ranks: int, conflict: bool) -> None:
     """Fails now on what would else fail after the input has been read."""
-    for name, usage in (("files", "FILE"), ("label", "--label COLUMN"), ("out", "--out RUN")):
+    for name, usage in (("files", "FILE"), ("out", "--out RUN")):
         if not getattr(config, name):
             raise InputError(f"Training needs {usage}, or `{name}` in a config.")
+    if not (config.label or config.recommends):
+        raise InputError(
+            "Training needs --label COLUMN, or `label` in a config. To recommend from events that "
+            "have no label, give --user and --item."
+        )
+    _check_network(config)
     if conflict:
         raise InputError("Give only one of --resume and --overwrite.")
     if config.compress and ranks == 1:
@@ -85,12 +92,6 @@ def _check(config: Config, ranks: int, conflict: bool) -> None:
         )
     if config.ssd_engine and not (config.ssd or config.memory):
         raise InputError("--ssd-engine is for tables on disk. Add --ssd DIR or --memory SIZE.")
-    if not network_named(config.model).takes_bottom and config.bottom is not None:
-        others = " or ".join(name for name in NETWORKS if network_named(name).takes_bottom)
-        raise InputError(
-            f"{config.model} has no bottom layers. Add --model {others}, or leave out --bottom."
-        )
-    make_input(config)
     plain_rule(config)
     charts.prepare(config)
     if config.ssd is not None:
@@ -100,6 +101,27 @@ def _check(config: Config, ranks: int, conflict: bool) -> None:
         ssd.mkdir(parents=True, exist_ok=True)
         if not os.access(ssd, os.W_OK):
             raise PermissionError(errno.EACCES, "Give --ssd a folder that can be written", str(ssd))
+
+
+def _check_network(config: Config) -> None:
+    kind = network_named(config.model)
+    if not issubclass(kind, RetrievalNetwork):
+        if config.recommends:
+            raise InputError(
+                f"--model {config.model} scores rows for a --label. To recommend, leave it out, or "
+                "give a subclass of longtail.models.RetrievalNetwork."
+            )
+    elif not config.recommends:
+        raise InputError(
+            f"--model {config.model} recommends. Give --user and --item, and no --label."
+        )
+    elif kind.is_ordered and not config.order_by:
+        raise InputError(f"--model {config.model} predicts the next event. Add --order-by COLUMN.")
+    if not kind.takes_bottom and config.bottom is not None:
+        others = " or ".join(name for name in NETWORKS if network_named(name).takes_bottom)
+        raise InputError(
+            f"{config.model} has no bottom layers. Add --model {others}, or leave out --bottom."
+        )
 
 
 def _run(
@@ -120,26 +142,19 @@ def _run(
             position.check_settings(config, folder)
         elif resume:
             progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
-        given = make_input(config)
-        if position is not None:
-            given = make_input(config, position.is_in_rounds, position.reading_version)
-        dataset = stack.enter_context(open_dataset(given, folder, progress, team))
-        if dataset.joined:
-            writer.constants = side_row_files(dataset.joined)
+        opener: Callable[..., AbstractContextManager[TrainingSet]]
+        opener = open_events if config.recommends else open_rows
+        data = stack.enter_context(opener(config, folder, position, progress, stop, team))
+        writer.constants = data.constants
         if position is not None or (config.memory and not config.ssd):
-            dataset.await_all()  # to check the rows, or to count their ids
+            data.await_all()  # to check the rows, or to count their ids
         if position is not None:
-            position.check_data(dataset, folder)
-        estimates = dataset.estimates
-        run, network = make_run(config, estimates)
-        recipe = Recipe.of(config, dataset, network)
-        if (config.min_count or 0) > recipe.least_count:
-            progress.note("Warning: --min-count has no effect, as the input is too large to count.")
-        if config.cuda_graph:
-            check_shapes(estimates.schema, estimates.rows, recipe.batch_size)
+            position.check_data(data.identity, folder)
+        run, network = data.new_run()
+        recipe = data.recipe(network)
         device = find_device(config, team.size)
         setup = Setup(
-            config, dataset, run, network, device, recipe, writer, kept, team, progress, stop
+            config, data, run, network, device, recipe, writer, kept, team, progress, stop
         )
         if position is None:
             team.lead(remove_checkpoint, folder / Refitter.CHECKPOINT)
@@ -152,7 +167,7 @@ def _run(
         if position is not None and position.epoch > report["best_epoch"]:
             position = None
         recipe = replace(recipe, rows=report["train_rows"] + report["valid_rows"])
-        setup = replace(setup, network=make_run(config, estimates)[1], recipe=recipe)
+        setup = replace(setup, network=data.new_run()[1], recipe=recipe)
         _fit(setup, partial(Refitter, first=first), position)
         return report | {"refit": True}
 
@@ -164,8 +179,8 @@ def _fit(
     has_outgrown: bool = False,
 ) -> tuple[Position, dict[str, Any]]:
     config, team, folder, recipe = setup.config, setup.team, setup.writer.folder, setup.recipe
-    tables, placement = recipe.tables(setup.network, setup.run.task), Placement()
-    rule = recipe.rule(setup.network, setup.run.task)
+    tables, placement = recipe.tables(setup.network, setup.run.objective), Placement()
+    rule = recipe.rule(setup.network, setup.run.objective)
     if config.ssd or config.memory:
         team.lead(check_room, tables, folder)
     with _scratch(team.lead(scratch_folder, config, folder), team) as scratch, ExitStack() as stack:

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longtail.core.errors import InputError
 from longtail.data.feed.batches import Batch
 from longtail.distributed.sharded import ShardedEmbeddings
 from longtail.embeddings import Embeddings
@@ -24,8 +22,13 @@ class Learner:
 
     def __init__(self, setup: Setup, embeddings: Embeddings | ShardedEmbeddings) -> None:
         config, network, team, recipe = setup.config, setup.network, setup.team, setup.recipe
-        self.device, self._task, self._ranks = embeddings.device, setup.run.task, team.size
+        self.device, self._objective, self._ranks = (
+            embeddings.device,
+            setup.run.objective,
+            team.size,
+        )
         self.network, self.embeddings = network.to(self.device), embeddings
+        self._batches: tuple[Batch | None, Batch | None] = None, None
         if team.size > 1 or any(table.storage for table in embeddings.tables):
             embeddings.register_forward_hook(self._prefetch, with_kwargs=True)
 
@@ -50,7 +53,7 @@ class Learner:
     def step(self, batch: Batch, upcoming: Batch | None = None) -> torch.Tensor:
         """Trains on a prepared batch that is on the device, and returns the sum of its losses."""
         outputs = self._run(self.averaging.module, batch, upcoming)
-        loss = self._task.loss(outputs, batch.labels, batch.weights)
+        loss = self._objective.batch_loss(outputs, batch)
         # Gradients are averaged over ranks, so this makes theirs the sum over the whole batch.
         torch.autograd.backward(loss / (ROWS_PER_LOSS / self._ranks))
         self.averaging.average_gradients()
@@ -70,23 +73,15 @@ class Learner:
             yield
         both.train()
 
-    @torch.no_grad()
-    def outputs(self, batch: Batch, upcoming: Batch | None) -> np.ndarray:
-        """As the task links them."""
-        return self._task.linked(self._run(self.network, batch, upcoming).cpu().numpy())
+    def outputs(self, batch: Batch, upcoming: Batch | None) -> Tensor:
+        return self._run(self.network, batch, upcoming)
 
     def _run(self, network: nn.Module, batch: Batch, upcoming: Batch | None) -> Tensor:
         self._batches = batch, upcoming
-        outputs: Tensor = network(self.embeddings, batch)
-        if (shape := getattr(outputs, "shape", type(outputs))) != batch.labels.shape:
-            wanted = ", ".join(["batch", *map(str, batch.labels.shape[1:])])
-            raise InputError(
-                f"The network gave {shape}. Make it give [{wanted}], a number a label."
-            )
-        return outputs
+        return network(self.embeddings, batch)  # type: ignore[no-any-return]
 
     def _prefetch(self, _: object, args: Any, options: Any, __: object) -> None:
         """Right after a lookup, so that the next rows load while the network runs."""
         batch, upcoming = self._batches
-        if upcoming is not None and args and args[0] is batch.ids:
+        if batch is not None and upcoming is not None and args and args[0] is batch.ids:
             self.embeddings.prefetch(upcoming.ids, **options)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,8 +16,7 @@ from longtail.core.layout import RowLayout
 from longtail.core.sizes import format_bytes, parse_bytes
 from longtail.core.storage import SSD, SsdEngine
 from longtail.core.table import Table
-from longtail.data.feed.id_counts import IdCount, count_ids
-from longtail.data.feed.spool import count_rows
+from longtail.data.feed.id_counts import IdCount
 from longtail.data.schema.columns import Feature
 from longtail.distributed.sharded import ShardedEmbeddings
 from longtail.embeddings.base import TableModule
@@ -81,7 +80,7 @@ class Placer:
         )
         self._rule, self._scratch, self._tables = rule, scratch, tables
         self._budget = parse_bytes(setup.config.memory or DEFAULT_CACHE)
-        self._features = features = setup.run.schema.features
+        self._recipe, features = setup.recipe, setup.run.schema.features
         named, hosts = {own.name: own for own in features}, setup.network.companions()
         self._served: dict[Table, dict[str, Feature]] = {}
         """Each table's features of ids. Bins, hours and weekdays have only a few dozen."""
@@ -107,14 +106,11 @@ class Placer:
         return replace(placement, weighed=frozenset(table.name for table in self._of_ids))
 
     @cached_property
-    def _counts(self) -> dict[str, IdCount]:
+    def _counts(self) -> Mapping[str, IdCount]:
         """A budget needs every row. A plan makes do with the first round, however many have come,
         so that a resumed run has the same one."""
-        data, features = self._data, self._features
-        chunks, rows = data.rounds[0].train, data.estimates.rows
-        if self._config.memory and not self._config.ssd:
-            chunks, rows = data.train_chunks, count_rows(data.train_chunks)
-        return count_ids(data.train, chunks, features, rows, self._progress)
+        is_exact = bool(self._config.memory and not self._config.ssd)
+        return self._data.id_counts(self._recipe, is_exact)
 
     def _rows(self, table: Table, parts: int) -> int:
         """The most rows that one of a table's parts is expected to have."""

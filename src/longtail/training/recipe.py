@@ -12,21 +12,21 @@ from longtail.core.progress import Progress
 from longtail.core.table import Table
 from longtail.data.feed.dataset import Dataset
 from longtail.data.feed.id_counts import count_ids
-from longtail.data.feed.parsing import Estimates, Input
-from longtail.data.schema.columns import BINS, READING_VERSION
-from longtail.models.design import Design
+from longtail.data.feed.parsing import Input
+from longtail.data.schema.columns import BINS, READING_VERSION, Schema
+from longtail.models.design import Design, HistoryDesign
 from longtail.models.network import ROWS_PER_LOSS, Network, damping, network_named
 from longtail.runs.run import Run, TableFile
-from longtail.tasks.choosing import fitted_task
-from longtail.tasks.task import Task
+from longtail.tasks.task import Objective
 from longtail.training.config import DENSE_OPTIMIZERS, RULES, VALID_FRACTION, Config
 
 _ADAGRAD = 0.2, 0.22  # its rate, and its `eps` against the summed loss, which tames first steps
 _UNAVERAGED = 0.35  # of a rate, where no average evens out the steps' noise
 _PRIOR_GROWTH = 0.85
+_EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 30, 3
 _AVERAGE, _LEAST_COUNT = 2.0, 2
 _SMALL_WORDS = 1 << 25  # of parsed rows, for a last fit that doubles the time
-_SMALL_TABLES = 1 << 24  # weights, for averages that double them, and are copied to be judged
+SMALL_TABLES = 1 << 24  # weights, for averages that double them, and are copied to be judged
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Recipe:
         words = sum(int(chunk.bounds[-1] - chunk.bounds[0]) for chunk in chunks)
         is_small = words <= _SMALL_WORDS and data.rounds[0].is_last and not schema.is_legacy
         rows, tables = data.estimates.rows, network.tables()
-        room = _SMALL_TABLES - sum((table.rows or 0) * (table.dim + 1) for table in tables)
+        room = SMALL_TABLES - sum((table.rows or 0) * (table.dim + 1) for table in tables)
         ids = 2 * words  # at most
         width = max((table.dim + 4 for table in tables if table.rows is None), default=0)
         if is_small and ids * width > room:
@@ -89,7 +89,10 @@ class Recipe:
         """Files that were given for validation may be a user's test, so they are never fitted."""
         return self.is_small and not (self.config.no_refit or self.config.valid)
 
-    def rule(self, network: Network, task: Task) -> rules.Rule:
+    def most_epochs(self, validates: bool) -> int:
+        return self.config.epochs or (_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION)
+
+    def rule(self, network: Network, objective: Objective) -> rules.Rule:
         config, rule = self.config, plain_rule(self.config)
         lr, decay = RULES[config.rule]
         if self.is_legacy:  # Its decay acted at each use, so it fell with the rows.
@@ -102,7 +105,7 @@ class Recipe:
         elif not self.averages_rows:
             lr /= _UNAVERAGED  # The other rules' rates were chosen with no average.
         rule = self._adapted(
-            replace(rule, lr=lr, prior_precision=network.prior, prior_steps=1), task
+            replace(rule, lr=lr, prior_precision=network.prior, prior_steps=1), objective
         )
         if config.prior is not None:
             prior, steps = config.prior / ROWS_PER_LOSS, rule.prior_steps
@@ -111,19 +114,21 @@ class Recipe:
             )
         return replace(rule, lr=config.lr or rule.lr, weight_decay=config.weight_decay or 0)
 
-    def tables(self, network: Network, task: Task) -> list[Table]:
+    def tables(self, network: Network, objective: Objective) -> list[Table]:
         """A table's own rule is adapted as the run's is, if it has a prior."""
         return [
-            replace(table, rule=self._adapted(rule, task))
+            replace(table, rule=self._adapted(rule, objective))
             if isinstance(rule := table.rule, rules.Rule) and rule.prior_precision is not None
             else table
             for table in network.tables()
         ]
 
-    def _adapted(self, rule: rules.Rule, task: Task) -> rules.Rule:
+    def _adapted(self, rule: rules.Rule, objective: Objective) -> rules.Rule:
         """From a rule for two features and the log-loss. More features each explain less."""
         assert rule.prior_precision is not None
-        precision = rule.prior_precision * task.stiffness * max(1, self.terms / 2) ** _PRIOR_GROWTH
+        precision = (
+            rule.prior_precision * objective.stiffness * max(1, self.terms / 2) ** _PRIOR_GROWTH
+        )
         return replace(
             rule,
             lr=rule.lr * damping(self.terms) * (1 if self.averages_rows else _UNAVERAGED),
@@ -170,14 +175,14 @@ def make_input(
     )
 
 
-def make_run(config: Config, estimates: Estimates) -> tuple[Run, Network]:
-    schema = estimates.schema
+def make_run(
+    config: Config, schema: Schema, objective: Objective, history: HistoryDesign | None = None
+) -> tuple[Run, Network]:
     sizes = {name: getattr(config, name) for name in ("dim", "hidden", "bottom", "buckets")}
-    design = Design(name=config.model, **sizes)
+    design = Design(name=config.model, history=history, **sizes)
     torch.default_generator.manual_seed(config.seed)
     network = network_named(config.model)(schema, design)
     companions = network.companions()
     own = [table for table in network.tables() if table.name not in companions]
     files = {table.name: TableFile(f"f{at}", tuple(table.features)) for at, table in enumerate(own)}
-    task = fitted_task(schema.labels, estimates.label_means, estimates.label_deviations)
-    return Run(schema=schema, design=design, task=task, tables=files), network
+    return Run(schema=schema, design=design, objective=objective, tables=files), network

@@ -1,12 +1,8 @@
 """The last fit: from the start again, on the held-out rows too, for the best number of epochs."""
 
 import time
-from collections.abc import Callable
-
-import torch
 
 from longtail.core.errors import InputError, NonFiniteGradientError
-from longtail.data.feed.feeding import Pairs
 from longtail.runs.run import CHECKPOINT
 from longtail.training.learner import Learner
 from longtail.training.placement import Placement
@@ -51,10 +47,6 @@ class Refitter(Trainer):
             ) from error
         self._progress.start("Saving")
         self._saver.commit(with_weights=True, refit=True)
-
-    def _batches(self, device: torch.device, idle: Callable[[], None]) -> Pairs:
-        at = self.position
-        return self._feeder.epoch_of_all(at.epoch, self._config.seed, at.steps, device)
 
     def _is_last(self) -> bool:
         return bool(self.position.epoch >= self.position.best["best_epoch"])

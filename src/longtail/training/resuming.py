@@ -5,6 +5,7 @@ functions of the seed and of counts that are saved.
 """
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,6 @@ from longtail.core.disk import as_path
 from longtail.core.errors import InputError
 from longtail.core.settings import flag_of
 from longtail.core.team import Team
-from longtail.data.feed.dataset import Dataset
-from longtail.data.feed.spool import count_rows
 from longtail.runs.run import CHECKPOINT
 from longtail.tasks import BINARY
 from longtail.training.config import Config
@@ -32,6 +31,7 @@ FIXED_SETTINGS = (
     *("task", "model", "dim", "hidden", "buckets", "rule", "lr", "weight_decay", "state_dtype"),
     *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph", "bottom", "bins"),
     *("weight", "negative_rate", "prior", "min_count", "no_refit", "sequences", "no_average"),
+    *("keep_seen", "history_length", "layers", "dropout", "temperature", "negatives"),
 )
 
 
@@ -85,16 +85,16 @@ class Position:
         """The first version parsed all the input at once, and a run that it began keeps to that."""
         return bool(self.data.get("in_rounds", "rounds" in self.data))
 
-    def check_data(self, dataset: Dataset, folder: Path) -> None:
+    def check_data(self, identity: Callable[[int | None], dict[str, Any]], folder: Path) -> None:
         """Against as many rounds as the run had begun. The others are not known to it."""
         before = self.data
-        now = identity_of(dataset, before.get("rounds"))
+        now = identity(before.get("rounds"))
         # The first version had no rounds, and its checksums were of columns.
         names = ["rows", "parts"] + (["checksums", "is_whole"] if "rounds" in before else [])
         if all(now[name] == before[name] for name in names):
             return
         cause = "their values, order or roles differ"
-        rows = identity_of(dataset)["rows"]
+        rows = identity(None)["rows"]
         if rows != before["rows"] and before.get("is_whole", True):
             cause = "it had {:,} for training and {:,} for validation, not {:,} and {:,}"
             cause = cause.format(*before["rows"], *rows)
@@ -102,21 +102,6 @@ class Position:
             f"These are not the rows that {folder} was trained on: {cause}. Give the same files "
             f"and flags, or {_START_OVER}."
         )
-
-
-def identity_of(dataset: Dataset, rounds: int | None = None) -> dict[str, Any]:
-    """Of the first `rounds`, or of all that have arrived."""
-    chosen = dataset.rounds[:rounds]
-    train = [chunk for each in chosen for chunk in each.train]
-    valid = [chunk for each in chosen for chunk in each.valid]
-    return {
-        "in_rounds": dataset.in_rounds,
-        "rounds": len(chosen),
-        "is_whole": chosen[-1].is_last,
-        "rows": [count_rows(train), count_rows(valid)],
-        "checksums": [chunks[-1].checksum if chunks else 0 for chunks in (train, valid)],
-        "parts": [feature.kind for feature in dataset.estimates.schema.features],
-    }
 
 
 def saved_position(folder: Path, team: Team, checkpoint: str = CHECKPOINT) -> Position | None:

@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from longtail.data.feed.spool import count_rows
 from longtail.runs.run import CONFIG, METRICS, PLOT
 from longtail.training import charts
 from longtail.training.best_epoch import is_large
@@ -56,8 +55,9 @@ class Saver:
             weights = gatherer.files(run, self._setup.network) if with_weights else None
             schema = replace(run.schema, labels=self._setup.data.labels)
             report = self.report() | ({"refit": True} if refit else {})
-            task = run.task.tempered(self._at.tempering) if refit else run.task
-            run = replace(run, schema=schema, task=task, training=report)
+            if refit and self._at.tempering:
+                run = replace(run, objective=run.task.tempered(self._at.tempering))
+            run = replace(run, schema=schema, training=report)
             self._setup.writer.commit(run, weights, self._extras())
 
         with self._learner.evaluating():
@@ -65,14 +65,7 @@ class Saver:
         self._setup.kept.drop()
 
     def report(self) -> dict[str, Any]:
-        data = self._setup.data
-        return {
-            "train_rows": count_rows(data.train_chunks),
-            "valid_rows": count_rows(data.valid_chunks),
-            **data.rounds[-1].bad_rows.report(),
-            **self._at.best,
-            "epochs": len(self._at.log),
-        }
+        return {**self._setup.data.report(), **self._at.best, "epochs": len(self._at.log)}
 
     def _extras(self) -> dict[str, bytes]:
         extras = {

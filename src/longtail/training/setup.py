@@ -6,7 +6,6 @@ import torch
 
 from longtail.core.progress import Progress
 from longtail.core.team import Team
-from longtail.data.feed.dataset import Dataset
 from longtail.models.network import Network
 from longtail.runs.run import Run
 from longtail.runs.writer import RunWriter
@@ -14,6 +13,7 @@ from longtail.training.best_epoch import KeptEpoch
 from longtail.training.config import Config
 from longtail.training.recipe import Recipe
 from longtail.training.stopping import Stop
+from longtail.training.training_set import TrainingSet
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Setup:
     """What stays the same wherever the tables are. Only rank 0 uses the writer."""
 
     config: Config
-    data: Dataset
+    data: TrainingSet
     run: Run
     network: Network
     device: torch.device
@@ -34,4 +34,4 @@ class Setup:
 
     @property
     def refits(self) -> bool:
-        return self.recipe.refits and bool(self.data.valid_chunks)
+        return self.recipe.refits and self.data.has_validation

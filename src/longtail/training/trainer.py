@@ -7,26 +7,22 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from longtail.checkpoint import load, save
 from longtail.core.errors import InputError, NonFiniteGradientError
-from longtail.data.feed.batches import Batch, Batcher
-from longtail.data.feed.feeding import Feeder, Pairs
-from longtail.data.feed.spool import count_rows
+from longtail.data.feed.batches import Batch
 from longtail.runs.run import CHECKPOINT
-from longtail.tasks.task import Metrics
 from longtail.training.graph import GraphedStep
 from longtail.training.learner import Learner
 from longtail.training.placement import Placement
-from longtail.training.resuming import POSITION, Position, identity_of
+from longtail.training.resuming import POSITION, Position
 from longtail.training.saving import Saver
 from longtail.training.setup import Setup
 from longtail.training.stopping import Interrupted
 from longtail.training.traffic import SsdTraffic
+from longtail.training.training_set import Validation, finite
 
-_EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 30, 3
 _STEPS_BETWEEN_WEIGHINGS = 8
 _SECONDS_AT_RISK = 10
 _LEAST_GAIN = 3e-4  # of the loss. A smaller one is noise, and not worth another epoch in each fit.
@@ -55,18 +51,7 @@ class Trainer:
         }
         self._saver = Saver(setup, learner, self.position)
         self._traffic = SsdTraffic(learner.embeddings, setup.team)
-        batcher = Batcher(setup.run.schema, setup.config.buckets)
-        self._feeder = Feeder(
-            setup.data,
-            batcher,
-            setup.recipe.batch_size,
-            setup.network.prepare,
-            setup.team,
-            setup.progress,
-        )
-        if (least := setup.recipe.least_count) > 1:
-            of_ids = [own.name for own in setup.run.schema.features if own.rows is None]
-            self._feeder.hide_rare_ids(of_ids, least, self.FITS_VALIDATION)
+        self._fit = setup.data.fit(setup.run, setup.network, setup.recipe, self.FITS_VALIDATION)
         self._step: Callable[[Batch, Batch | None], torch.Tensor] = learner.step
         if setup.config.cuda_graph:
             graphed = GraphedStep(learner.step, learner.device, setup.recipe.batch_size)
@@ -118,8 +103,7 @@ class Trainer:
 
     @property
     def _most_epochs(self) -> int:
-        validates = bool(self._setup.data.valid_chunks)
-        return self._config.epochs or (_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION)
+        return self._setup.recipe.most_epochs(self._setup.data.has_validation)
 
     def _is_last(self) -> bool:
         """Before its validation, whether this epoch may turn out to be."""
@@ -146,7 +130,7 @@ class Trainer:
         if self._config.cuda_graph:  # it moves its own batches
             device = torch.device("cpu")
         attend = partial(self._attend, total)
-        with closing(self._batches(device, attend)) as pairs:
+        with closing(self._fit.epoch(at.epoch, at.steps, attend, device)) as pairs:
             for batch, upcoming in pairs:
                 # A network may draw, as dropout does, and a resumed run must draw the same.
                 generator.manual_seed(
@@ -163,17 +147,12 @@ class Trainer:
             attend(is_last=True)
         elif at.steps > steps:
             self._note_loss(total)
-        loss = self._setup.run.task.reported(at.loss / count_rows(self._setup.data.train_chunks))
+        loss = self._setup.run.objective.reported(at.loss / self._fit.loss_count())
         return loss, saves or at.steps == steps
 
     def _note_loss(self, total: torch.Tensor) -> None:
         self._learner.embeddings.check()
-        self.position.loss = _finite(sum(self._team.gather(total.item())))
-
-    def _batches(self, device: torch.device, idle: Callable[[], None]) -> Pairs:
-        return self._feeder.epoch(
-            self.position.epoch, self._config.seed, self.position.steps, device, idle
-        )
+        self.position.loss = finite(sum(self._team.gather(total.item())))
 
     def _attend(self, total: torch.Tensor, is_last: bool = False) -> None:
         """Between two steps, the ranks agree on whether to save, and whether to go on."""
@@ -190,7 +169,7 @@ class Trainer:
         if signal or is_due or has_outgrown or is_last:
             self._note_loss(total)
             self.position.seconds = time.perf_counter() - self._started
-            self.position.data = identity_of(self._setup.data)
+            self.position.data = self._setup.data.identity()
             save(
                 self._setup.writer.folder / self.CHECKPOINT,
                 self.objects,
@@ -202,51 +181,23 @@ class Trainer:
         if has_outgrown:
             raise Outgrown
 
-    def _validate(self) -> Metrics:
-        """Every rank measures all the ranks' rows."""
-        metrics = self._setup.run.task.metrics()
-        pairs = self._feeder.validation(self._learner.device)
-        with self._learner.evaluating(), closing(pairs):
-            for batch, upcoming in pairs:
-                targets = (own for own in (batch.labels, batch.weights) if own is not None)
-                own = self._learner.outputs(batch, upcoming), *(t.cpu().numpy() for t in targets)
-                outputs, *labels_and_weights, signals = zip(
-                    *self._team.gather((*own, self._setup.stop.number)), strict=True
-                )
-                if max(signals):
-                    raise Interrupted(max(signals), saved=True)
-                _finite((joined := np.concatenate(outputs)).sum())
-                metrics.add(joined, *map(np.concatenate, labels_and_weights))
-        return metrics
+    def _validate(self) -> Validation:
+        learner = self._learner
+        with learner.evaluating(), torch.no_grad():
+            return self._fit.validate(learner.embeddings, learner.outputs, learner.device)
 
-    def _record(self, train_loss: float, measured: Metrics) -> bool:
+    def _record(self, train_loss: float, measured: Validation) -> bool:
         """Returns whether this epoch is the best so far."""
-        at, metrics, seconds = self.position, measured.result(), time.perf_counter() - self._started
-        is_legacy = self._setup.recipe.is_legacy
-        if not is_legacy:
-            metrics["calibrated_loss"] = measured.calibrated_loss()
-        loss, least_gain = _judged(metrics, measured), 0 if is_legacy else _LEAST_GAIN
-        if improved := math.isinf(loss) or loss < _judged(at.best, measured) * (1 - least_gain):
-            at.best, at.calibration = {"best_epoch": at.epoch, **metrics}, measured.curve()
-            at.tempering = measured.tempering() if self._setup.recipe.is_small else []
+        at, setup, seconds = self.position, self._setup, time.perf_counter() - self._started
+        now, best = (setup.data.badness(setup.run, own) for own in (measured.figures, at.best))
+        least_gain = 0 if setup.recipe.is_legacy else _LEAST_GAIN
+        if improved := math.isinf(now) or now < best * (1 - least_gain):
+            at.best = {"best_epoch": at.epoch, **measured.figures}
+            at.calibration, at.tempering = measured.curve, measured.tempering
 
         traffic = self._traffic.latest()
-        entry = {"epoch": at.epoch, "train_loss": train_loss, **metrics, **traffic}
+        entry = {"epoch": at.epoch, "train_loss": train_loss, **measured.figures, **traffic}
         at.log.append(entry | {"best_epoch": at.best["best_epoch"], "seconds": seconds})
-        figures = ", ".join([f"training loss {train_loss:.4f}", *measured.summary()])
+        figures = ", ".join([f"training loss {train_loss:.4f}", *measured.summary])
         self._progress.note(f"Epoch {at.epoch}: {figures}{SsdTraffic.describe(traffic)}")
         return improved
-
-
-def _judged(figures: dict[str, Any], measured: Metrics) -> float:
-    """Overconfidence counts half. It should not stop a model whose ranking still improves, but the
-    model that is saved is not calibrated again."""
-    if (loss := figures.get(measured.chief[-1])) is None:
-        return math.inf
-    return math.sqrt(loss * figures.get("calibrated_loss", loss))
-
-
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise NonFiniteGradientError("The loss is not finite.")
-    return value

@@ -56,9 +56,9 @@ class Batcher:
         """
         for index, rows in enumerate(_regrouped(windows, size)):
             if index >= skipped:
-                yield self._batch(rows[rank::ranks])
+                yield self.batch(rows[rank::ranks])
 
-    def _batch(self, rows: EncodedRows) -> Batch:
+    def batch(self, rows: EncodedRows) -> Batch:
         (values, offsets, weights), count = rows.bags(), len(rows)
         for feature in self._hashed:
             assert self._buckets is not None

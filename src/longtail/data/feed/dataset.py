@@ -110,12 +110,16 @@ def open_dataset(given: Input, folder: Path, progress: Progress, team: Team) -> 
                 spool = Spool.open(folder, RecordLayout.of(estimates.schema), name)
                 spools.append(stack.enter_context(closing(spool)))
         if not all(found := team.gather(len(spools) == len(_SPOOLS))):
-            raise InputError(
-                f"{folder} is not the same folder on ranks 0 and {found.index(False)}. Give --out "
-                "a folder on a file system that all the hosts share."
-            )
+            raise unshared_folder(folder, found.index(False))
         dataset = Dataset(
             spools[0], spools[1], estimates, given.in_rounds, joined, coming, progress, team
         )
         dataset.add(first)
         yield dataset
+
+
+def unshared_folder(folder: Path, rank: int) -> InputError:
+    return InputError(
+        f"{folder} is not the same folder on ranks 0 and {rank}. Give --out a folder on a file "
+        "system that all the hosts share."
+    )

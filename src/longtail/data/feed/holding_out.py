@@ -71,7 +71,7 @@ def last_rows(
             kept, last = count - round(count * fraction), None
             if order and 0 < kept < count:
                 copy.flush()
-                last = _last_kept(np.memmap(copy, np.complex128, "r+"), kept, order)
+                last = last_kept(np.memmap(copy, np.complex128, "r+"), kept, order)
         file.seek(0)
         for rows in waiting.windows(chunks):
             if last is None:
@@ -81,7 +81,7 @@ def last_rows(
             kept -= len(rows)
 
 
-def _last_kept(moments: Moments, kept: int, order: Order) -> complex:
+def last_kept(moments: Moments, kept: int, order: Order) -> complex:
     """Rows that tie stay together, on whichever side leaves nearer to `kept` rows.
 
     It reorders `moments` in place, so that they may stay on disk.

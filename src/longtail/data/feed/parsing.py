@@ -15,7 +15,6 @@ from longtail.core.progress import Progress
 from longtail.data.feed.holding_out import Cut, Split, last_rows
 from longtail.data.feed.rounds import deal, fragment_size
 from longtail.data.feed.spool import Chunk, Spool, SpoolWriter
-from longtail.data.formats import names
 from longtail.data.formats.files import find_files, no_rows
 from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows, Fragment
@@ -251,16 +250,7 @@ def _surveyed(files: Sequence[File], given: Input, folder: Path, progress: Progr
         progress.note("The --valid files are taken to have kept the same share of negatives.")
     if schema.labels[1:]:
         progress.note(f"Labels: {', '.join(map(_described, schema.labels))}")
-    by_role: dict[str, list[str]] = {}
-    for column in schema.columns:
-        if column.name not in schema.target_roles:
-            by_role.setdefault(column.role, []).append(column.name)
-    for role, columns in by_role.items():
-        progress.note(f"{role.capitalize()}: {names.listing(columns)}")
-    for warning in found.warnings + found.doubts.notes:
-        progress.note(warning)
-    if found.doubts.problems:
-        raise InputError(found.doubts.problems[0])
+    found.announce(progress)
     return found
 
 

@@ -8,6 +8,11 @@ from typing import Literal
 # "weighted" is for libsvm's and libffm's lists of `id:weight`.
 Role = Literal["id", "number", "both", "list", "sequence", "weighted", "time", "vector", "ignored"]
 FeatureKind = Literal["id", "list", "sequence", "weighted", "bin", "hour", "weekday", "missing"]
+# The type of a column of ids. Text files have none.
+IdType = Literal[
+    "any", "string", "binary", "uuid",
+    "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+]  # fmt: skip
 
 BINS = 64
 LONGEST_SEQUENCE = 256  # A longer one keeps its last ids.
@@ -95,6 +100,18 @@ class Join:
 
 
 @dataclass(frozen=True)
+class Events:
+    """The columns of a log that has no label, only who met what and perhaps when."""
+
+    user: str
+    item: str
+    order: str | None = None
+    date_format: str | None = None  # of the order
+    user_type: IdType = "any"
+    item_type: IdType = "any"
+
+
+@dataclass(frozen=True)
 class Feature:
     """One bag of ids for each row. It is named by its column and kind, as in `price/bin`."""
 
@@ -131,6 +148,7 @@ class Schema:
     """Of the rules that infer roles, make ids and bins, and name features. A run keeps its own."""
     weight: Weight | None = None
     joins: tuple[Join, ...] = ()  # Their columns follow the training file's.
+    events: Events | None = None  # in place of labels
 
     @property
     def is_legacy(self) -> bool:
@@ -146,6 +164,11 @@ class Schema:
         """The columns that training reads beside the inputs."""
         weight = {self.weight.name: "weight"} if self.weight else {}
         return weight | {label.name: "label" for label in self.labels}
+
+    @property
+    def event_roles(self) -> dict[str, str]:
+        roles = ("user", "item", "order") if self.events else ()
+        return {name: role for role in roles if (name := getattr(self.events, role)) is not None}
 
     @cached_property
     def inputs(self) -> list[Column]:

@@ -9,8 +9,9 @@ import numpy as np
 from longtail.core.errors import InputError
 from longtail.data.ahead import ahead
 from longtail.data.formats import names
+from longtail.data.formats.cells import MISSING_ID
 from longtail.data.formats.location import File
-from longtail.data.formats.raw import BadRows, Fragment, Mask, RawRows, Source
+from longtail.data.formats.raw import BadRows, Fault, Fragment, Mask, RawRows, Source
 from longtail.data.formats.reading import Reading
 from longtail.data.formats.sources import open_source
 from longtail.data.schema.columns import Schema
@@ -18,6 +19,8 @@ from longtail.data.schema.joined import JoinedRows, JoiningReader
 from longtail.data.schema.order import Moments, Order
 from longtail.data.schema.rows import EncodedRows, RecordLayout
 from longtail.data.schema.targets import Targets
+
+_NO_PARTY = "it has no id, and an event needs both its user and its item."
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,12 @@ class Encoder:
         self._wanted = list(keep) + ([order.name] if order else [])  # beside the inputs
         self._wanted += targets.names if targets else []
         self._optional = set(targets.optional_names if targets else ()).difference(keep)
+        features, events = schema.features, schema.events
+        self._parties = {  # of an event, with their places among the single ids
+            name: at
+            for at, name in enumerate(features[own].column.name for own in self.layout.singles)
+            if events and name in (events.user, events.item)
+        }
 
     def fragments(self, paths: Sequence[File], size: int | None = None) -> list[Fragment]:
         """Opens every file, so a missing column is found before hours are spent on the others."""
@@ -80,6 +89,8 @@ class Encoder:
     def encode(self, block: RawRows) -> Encoded:
         (singles, numbers, lists), faults, matches = self._reader.read(block, self.bad_rows)
         faults = [*block.faults, *faults]
+        for name, at in self._parties.items():
+            faults.append(Fault(singles[at] == MISSING_ID, lambda _: _NO_PARTY, name))
         if self.layout.kinds == ("missing",):
             singles = np.isnan(numbers[None, len(self._schema.numbers)]).astype(np.int64)
         targets = np.full((self.layout.targets, len(block)), np.nan, np.float32)

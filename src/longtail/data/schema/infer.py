@@ -20,6 +20,7 @@ from longtail.data.formats.raw import are_nearly_all, unmatched_note
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import BINS, READING_VERSION, Column, Role, Schema
 from longtail.data.schema.doubts import Doubts, rehearse
+from longtail.data.schema.events import event_roles, find_events
 from longtail.data.schema.joined import JoinedRows
 from longtail.data.schema.joined_sample import Matches, check_log_columns, joined_sample
 from longtail.data.schema.order import Order
@@ -64,6 +65,21 @@ class Survey:
         counts = ((join, own.unmatched, own.rows) for join, own in self.matches.items())
         return [unmatched_note(*own) for own in counts if are_nearly_all(*own[1:])] + warnings
 
+    def announce(self, progress: Progress) -> None:
+        """Says how the columns are read, and raises what would stop training."""
+        schema, by_role = self.schema, dict[str, list[str]]()
+        for column in schema.columns:
+            if column.name not in schema.target_roles:
+                by_role.setdefault(schema.event_roles.get(column.name, column.role), []).append(
+                    column.name
+                )
+        for role, columns in by_role.items():
+            progress.note(f"{role.capitalize()}: {names.listing(columns)}")
+        for warning in self.warnings + self.doubts.notes:
+            progress.note(warning)
+        if self.doubts.problems:
+            raise InputError(self.doubts.problems[0])
+
 
 def survey(
     paths: Sequence[File],
@@ -75,12 +91,14 @@ def survey(
     reading_version: int = READING_VERSION,
     joins: Sequence[str] = (),
     order_by: str | None = None,
+    parties: tuple[str, str] | None = None,
     folder: Path | None = None,
     progress: Progress | None = None,
 ) -> Survey:
     """Looks at the first file that has rows. `roles` are the user's, and override inference.
 
     It also encodes all the rows of the files that it `joins`, into temporary files in `folder`.
+    With `parties`, the columns of users and of items, the files are a log of events.
     """
     sample, sides = take_sample(paths, reading), [SideFiles.named(own, reading) for own in joins]
     sample, made, matches = joined_sample(sample, sides)
@@ -92,7 +110,9 @@ def survey(
     if twice := shares.keys() & names.find_each(roles, present, source.origin):
         raise InputError(f"Column {min(twice)!r} is in --sequences too. Give it one role.")
     roles |= dict.fromkeys(shares, "list")
-    given = dict(zip(names.find_each(roles, present, source.origin), roles.values(), strict=True))
+    given: dict[str, Role] = dict(
+        zip(names.find_each(roles, present, source.origin), roles.values(), strict=True)
+    )
     if targets := choose_targets(sample.block, present) if choose_targets else None:
         schema = replace(schema, labels=targets.labels, weight=targets.weight)
     for name, kind in schema.target_roles.items():
@@ -100,6 +120,9 @@ def survey(
             raise InputError(f"{name!r} is the {kind}, so it cannot be an input too.")
     order_by = order_by and names.find(order_by, present, source.origin)
     check_log_columns(schema, order_by)
+    if parties:
+        schema = replace(schema, events=find_events(schema, present, parties, order_by, sample))
+        given |= event_roles(schema, present, given)
     if isinstance(source, LibsvmSource):
         given |= {name: "weighted" for name in source.names[1:] if given.get(name) != "ignored"}
     elif _is_criteo(sample):
@@ -112,8 +135,10 @@ def survey(
     if order_by:
         column, finding = studied[order_by]
         order = Order.of(sample.block, order_by, reading.date_format or column.date_format)
+        if schema.events:
+            schema = replace(schema, events=replace(schema.events, date_format=order.date_format))
         # Later rows have none of its values, but they have the same hours and weekdays.
-        if order_by not in given and column.role != "time":
+        if schema.events or (order_by not in given and column.role != "time"):
             studied[order_by] = Column(order_by, "ignored"), replace(finding, warning=None)
     for name in filter(None, shares.values()):
         if name not in given and studied[name][0].role not in ROLES_WITH_IDS:

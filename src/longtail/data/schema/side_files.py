@@ -190,14 +190,14 @@ def with_newer_rows(
         raise InputError("The run was trained with no --join, so it has no rows to replace.")
     for side in sides:
         bad_rows = BadRows(side.reading.skip_bad_rows)
-        for at, join in _joins_served(side, joined).items():
+        for at, join in joins_served(side, joined).items():
             tables[at].append(_encoded(side, join, schema, bad_rows, None, progress))
         for note in bad_rows.notes():
             progress.note(note)
     return JoinedRows(schema, tables) if sides else joined
 
 
-def _joins_served(side: SideFiles, joined: JoinedRows) -> Mapping[int, Join]:
+def joins_served(side: SideFiles, joined: JoinedRows) -> Mapping[int, Join]:
     """By their places, and with the key's name in this file."""
     served, lacks = {}, {}
     for at, join in enumerate(joined.schema.joins):

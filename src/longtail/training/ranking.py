@@ -1,0 +1,167 @@
+"""Labelled rows as a training set."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from longtail.core.progress import Progress
+from longtail.core.team import Team
+from longtail.data.feed.batches import Batch, Batcher
+from longtail.data.feed.dataset import Dataset, open_dataset
+from longtail.data.feed.feeding import Feeder, Pairs
+from longtail.data.feed.id_counts import IdCount, count_ids
+from longtail.data.feed.spool import count_rows
+from longtail.data.schema.columns import Label
+from longtail.models.network import Lookups, Network
+from longtail.runs.run import Run
+from longtail.runs.side_rows import side_row_files
+from longtail.tasks.choosing import fitted_task
+from longtail.training.config import Config
+from longtail.training.graph import check_shapes
+from longtail.training.recipe import Recipe, make_input, make_run
+from longtail.training.resuming import Position
+from longtail.training.stopping import Interrupted, Stop
+from longtail.training.training_set import Validation, finite
+
+
+@contextmanager
+def open_rows(
+    config: Config,
+    folder: Path,
+    position: Position | None,
+    progress: Progress,
+    stop: Stop,
+    team: Team,
+) -> Iterator["RowSet"]:
+    given = make_input(config)
+    if position is not None:
+        given = make_input(config, position.is_in_rounds, position.reading_version)
+    with open_dataset(given, folder, progress, team) as dataset:
+        yield RowSet(config, dataset, progress, stop, team)
+
+
+class RowSet:
+    def __init__(
+        self, config: Config, data: Dataset, progress: Progress, stop: Stop, team: Team
+    ) -> None:
+        self.config, self.data, self.progress, self.stop = config, data, progress, stop
+        self.team = team
+        self.constants = side_row_files(data.joined) if data.joined else []
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.data.valid_chunks)
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self.data.labels
+
+    def await_all(self) -> None:
+        self.data.await_all()
+
+    def new_run(self) -> tuple[Run, Network]:
+        found = self.data.estimates
+        task = fitted_task(found.schema.labels, found.label_means, found.label_deviations)
+        return make_run(self.config, found.schema, task)
+
+    def recipe(self, network: Network) -> Recipe:
+        recipe, estimates = Recipe.of(self.config, self.data, network), self.data.estimates
+        if (self.config.min_count or 0) > recipe.least_count:
+            self.progress.note(
+                "Warning: --min-count has no effect, as the input is too large to count."
+            )
+        if self.config.cuda_graph:
+            check_shapes(estimates.schema, estimates.rows, recipe.batch_size)
+        return recipe
+
+    def fit(self, run: Run, network: Network, recipe: Recipe, fits_validation: bool) -> "RowFit":
+        return RowFit(self, run, network, recipe, fits_validation)
+
+    def badness(self, run: Run, figures: Mapping[str, Any]) -> float:
+        """Overconfidence counts half. It should not stop a model whose ranking still improves, but
+        the model that is saved is not calibrated again."""
+        if (loss := figures.get(run.task.metrics().chief[-1])) is None:
+            return math.inf
+        return math.sqrt(loss * figures.get("calibrated_loss", loss))
+
+    def id_counts(self, recipe: Recipe, is_exact: bool) -> Mapping[str, IdCount]:
+        data = self.data
+        chunks, rows = data.rounds[0].train, data.estimates.rows
+        if is_exact:
+            chunks, rows = data.train_chunks, count_rows(data.train_chunks)
+        return count_ids(data.train, chunks, data.estimates.schema.features, rows, self.progress)
+
+    def identity(self, rounds: int | None = None) -> dict[str, Any]:
+        chosen = self.data.rounds[:rounds]
+        train = [chunk for each in chosen for chunk in each.train]
+        valid = [chunk for each in chosen for chunk in each.valid]
+        return {
+            "in_rounds": self.data.in_rounds,
+            "rounds": len(chosen),
+            "is_whole": chosen[-1].is_last,
+            "rows": [count_rows(train), count_rows(valid)],
+            "checksums": [chunks[-1].checksum if chunks else 0 for chunks in (train, valid)],
+            "parts": [feature.kind for feature in self.data.estimates.schema.features],
+        }
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "train_rows": count_rows(self.data.train_chunks),
+            "valid_rows": count_rows(self.data.valid_chunks),
+            **self.data.rounds[-1].bad_rows.report(),
+        }
+
+
+class RowFit:
+    def __init__(
+        self, rows: RowSet, run: Run, network: Network, recipe: Recipe, fits_validation: bool
+    ) -> None:
+        self._rows, self._task, self._recipe = rows, run.task, recipe
+        self._fits_validation, batcher = fits_validation, Batcher(run.schema, rows.config.buckets)
+        self._feeder = Feeder(
+            rows.data, batcher, recipe.batch_size, network.prepare, rows.team, rows.progress
+        )
+        if (least := recipe.least_count) > 1:
+            of_ids = [own.name for own in run.schema.features if own.rows is None]
+            self._feeder.hide_rare_ids(of_ids, least, fits_validation)
+
+    def epoch(
+        self, number: int, skipped: int, idle: Callable[[], None], device: torch.device
+    ) -> Pairs:
+        seed = self._rows.config.seed
+        if self._fits_validation:
+            return self._feeder.epoch_of_all(number, seed, skipped, device)
+        return self._feeder.epoch(number, seed, skipped, device, idle)
+
+    def loss_count(self) -> int:
+        return count_rows(self._rows.data.train_chunks)
+
+    def validate(
+        self,
+        lookups: Lookups,
+        outputs: Callable[[Batch, Batch | None], torch.Tensor],
+        device: torch.device,
+    ) -> Validation:
+        metrics, team = self._task.metrics(), self._rows.team
+        with closing(self._feeder.validation(device)) as pairs:
+            for batch, upcoming in pairs:
+                targets = (own for own in (batch.labels, batch.weights) if own is not None)
+                linked = self._task.linked(outputs(batch, upcoming).cpu().numpy())
+                own = linked, *(target.cpu().numpy() for target in targets)
+                parts, *labels_and_weights, signals = zip(
+                    *team.gather((*own, self._rows.stop.number)), strict=True
+                )
+                if max(signals):
+                    raise Interrupted(max(signals), saved=True)
+                finite((joined := np.concatenate(parts)).sum())
+                metrics.add(joined, *map(np.concatenate, labels_and_weights))
+        figures = metrics.result()
+        if not self._recipe.is_legacy:
+            figures["calibrated_loss"] = metrics.calibrated_loss()
+        tempering = metrics.tempering() if self._recipe.is_small else []
+        return Validation(figures, metrics.summary(), metrics.curve(), tempering)
