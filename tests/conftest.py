@@ -1,9 +1,12 @@
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+
+from tests import processes
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -21,6 +24,22 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def forked_ranks(monkeypatch):
+    """`longtail("train", ..., "--nproc", 2)` and `train(Config(nproc=2))` cost about a second more
+    than one process, with nothing to ask for: their ranks are forked with the imports done.
+
+    The ranks see the test's environment and folder, but not its patches. To patch them, set
+    `forked_ranks.first` to code that each runs first. Ranks under `start` are not forked.
+    """
+    ranks = SimpleNamespace(first="")
+    monkeypatch.setattr(
+        "longtail.training.ranks.launch.Popen",
+        lambda *command, **options: processes.Forked(*command, **options, first=ranks.first),
+    )
+    return ranks
 
 
 @pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,8 +1,8 @@
 import json
 import os
-import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,11 +13,15 @@ import pytest
 from longtail.cli import main
 from longtail.data.synthetic import click_log
 from longtail.training import Config, train
+from tests.processes import Forked
 
 
 @pytest.fixture
 def longtail(capsys, monkeypatch):
-    """Runs the command in this process. Anything that would print a traceback fails the test."""
+    """Runs the command in this process. Anything that would print a traceback fails the test.
+
+    With `--nproc` its ranks start at once: see `forked_ranks` in `tests/conftest.py`.
+    """
 
     def run(*arguments, code=0):
         monkeypatch.setattr(sys, "argv", ["longtail", *map(str, arguments)])
@@ -34,27 +38,24 @@ def longtail(capsys, monkeypatch):
 
 @pytest.fixture
 def start():
-    """Starts the command, or another `program`, as a process that ends with the test."""
-    processes = []
+    """Starts the command, or another `program`, as a process that ends with the test.
 
-    def run(*arguments, program="longtail", **environment):
-        # A shell ignores SIGINT in background jobs, and the child would inherit that.
-        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-        process = subprocess.Popen(
-            [sys.executable, "-m", program, *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            env=os.environ | environment,
-        )
-        signal.signal(signal.SIGINT, previous)
-        processes.append(process)
-        return process
+    It is forked with the imports done, as `tests.processes` says, unless it is to be `fresh`.
+    """
+    with ExitStack() as stack:
 
-    yield run
-    for process in processes:
-        with process:
-            process.kill()
+        def run(*arguments, program="longtail", fresh=False, **environment):
+            process = (subprocess.Popen if fresh else Forked)(
+                [sys.executable, "-m", program, *map(str, arguments)],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                env=os.environ | environment,
+            )
+            stack.callback(stack.enter_context(process).kill)
+            return process
+
+        yield run
 
 
 @pytest.fixture(scope="session")

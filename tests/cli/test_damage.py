@@ -93,9 +93,10 @@ def test_large_tables_open_unread(longtail, clicks, run, tmp_path, monkeypatch):
 
 
 def test_verify_covers_every_file_of_the_checkpoint_without_torch(longtail, run, start):
-    process = start("inspect", run, "--verify", "--json", PYTHONPROFILEIMPORTTIME="1")
+    process = start("inspect", run, "--verify", "--json", fresh=True, PYTHONPROFILEIMPORTTIME="1")
     out, imports = process.communicate()
     assert json.loads(out)["checkpoint"] == "verified"
+    assert " typer\n" in imports
     assert " torch\n" not in imports
     for path in (run / "checkpoint").rglob("*.*"):
         flip(path)

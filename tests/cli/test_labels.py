@@ -62,6 +62,11 @@ def test_each_label_is_learnt_and_measured_where_it_has_a_value(longtail, log):
     scores, test = Predictor(log.run, MODEL).predict(log.test[["user_id", "item_id"]]), log.test
     evaluated = longtail("evaluate", log.run, log.test_file, *OWN, "--json")
     liked, watched, loss = test.like.notna(), test.watch.notna(), 0
+    learnt = log.frame[:2000]
+    rates = [
+        np.average(learnt.click, weights=learnt.w),
+        np.average(learnt.like == "yes", weights=learnt.w * learnt.like.notna()),
+    ]
     for figures in (log.report["labels"], evaluated.json["labels"]):
         for at, rows, labels in ((0, test.w >= 0, test.click), (1, liked, test.like == "yes")):
             given, weights = (labels[rows], scores[rows, at]), {"sample_weight": test.w[rows]}
@@ -69,11 +74,12 @@ def test_each_label_is_learnt_and_measured_where_it_has_a_value(longtail, log):
             assert own["rows"] == rows.sum()
             assert 0.65 < own["auc"] == pytest.approx(metrics.roc_auc_score(*given, **weights))
             assert own["log_loss"] == pytest.approx(metrics.log_loss(*given, **weights))
-            loss += metrics.log_loss(*given, **weights, normalize=False) / 2
+            factor = (4 * rates[at] * (1 - rates[at])) ** -0.7
+            loss += factor * metrics.log_loss(*given, **weights, normalize=False) / 2
         given = test.watch[watched], scores[watched, 2]
         r2 = metrics.r2_score(*given, sample_weight=test.w[watched])
         assert 0.6 < figures["watch"]["r2"] == pytest.approx(r2)
-    known = log.frame[:2000].dropna(subset="watch")
+    known = learnt.dropna(subset="watch")
     variance = np.cov(known.watch, aweights=known.w, ddof=0)
     loss += (test.w * (test.watch - scores[:, 2]) ** 2).sum() / variance / 2
     assert log.report["loss"] == pytest.approx(loss / test.w.sum())

@@ -19,7 +19,7 @@ from longtail.tasks import TASKS
 from longtail.tasks.regression import Regression
 from longtail.training.learner import Learner
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "own_network.py"
 ATTENTION = ["--model", "own_network:Attention"]
 
 
@@ -65,7 +65,7 @@ class Median(Regression):
 
 @pytest.fixture(autouse=True)
 def in_examples(monkeypatch):
-    monkeypatch.chdir(EXAMPLES)
+    monkeypatch.chdir(EXAMPLE.parent)
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 

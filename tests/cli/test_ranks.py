@@ -60,17 +60,17 @@ def test_three_ranks_learn_what_one_does_from_uneven_and_empty_batches(
 
 
 def test_ranks_on_ssd_with_powersgd_stop_and_resume_under_torchrun_to_the_same_bits(
-    longtail, long_tail, outcome, start, tmp_path
+    longtail, long_tail, outcome, start, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command = [*long_tail, "--epochs", 3, "--compress", "powersgd", "--json"]
     command += ["--ssd", tmp_path / "disk", "--memory", "300KB", "--out"]
-    whole = start(*command, tmp_path / "whole", "--nproc", 2, OMP_NUM_THREADS="1")
-    report = json.loads(whole.communicate(timeout=200)[0])
+    report = longtail(*command, tmp_path / "whole", "--nproc", 2).json
     assert report["compression"] > 3
     assert report["ssd_bytes_read"] > 0
     assert report["auc"] > 0.6
 
-    process = start(*command, tmp_path / "run", "--nproc", 2, OMP_NUM_THREADS="1")
+    process = start(*command, tmp_path / "run", "--nproc", 2)
     wait_for(process, "Epoch 1: training")
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=200)[1].splitlines()[-1].startswith("Interrupted, and saved")
@@ -82,7 +82,6 @@ def test_ranks_on_ssd_with_powersgd_stop_and_resume_under_torchrun_to_the_same_b
         *(tmp_path / "run", "--resume"),
         program="torch.distributed.run",
         GLOO_SOCKET_IFNAME="lo",
-        OMP_NUM_THREADS="1",
     )
     printed, said = process.communicate(timeout=200)
     assert said.count("Resuming in epoch") == 1, said

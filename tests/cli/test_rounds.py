@@ -1,10 +1,7 @@
 """Training while the input is still being parsed. Sizes are scaled down to small files."""
 
 import gzip
-import json
-import os
 import signal
-import sys
 import threading
 
 import numpy as np
@@ -173,18 +170,16 @@ def test_a_bad_row_in_any_round_is_told_by_its_line(longtail, log, tmp_path):
     assert f"Left out a totals row: {log}, line {ROWS + 2}" in done.err
 
 
-def test_two_ranks_go_through_the_rounds_as_one_does(longtail, log, start, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
+def test_two_ranks_go_through_the_rounds_as_one_does(longtail, log, forked_ranks, tmp_path):
+    forked_ranks.first = (
         "from longtail.data.feed import rounds\nfrom longtail.data.formats import sources\n"
         f"rounds.ROUND_BYTES = {rounds.ROUND_BYTES}\n"
         f"rounds.FRAGMENT_BYTES = {rounds.FRAGMENT_BYTES}\n"
         f"sources._SNIFFED_BYTES = {sources._SNIFFED_BYTES}\n"
     )
     command = ["train", log, *FLAGS, "--epochs", 1, "--out"]
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    ranks = start(*command, tmp_path / "two", "--nproc", 2, PYTHONPATH=path)
     one = longtail(*command, tmp_path / "one").json
-    two = json.loads(ranks.communicate(timeout=200)[0])
+    two = longtail(*command, tmp_path / "two", "--nproc", 2).json
     assert two["train_rows"] == one["train_rows"]
     # Rounding may tip a ReLU. Another order of rows would change it by ten times as much.
     assert two["log_loss"] == pytest.approx(one["log_loss"], abs=1e-4)

@@ -8,13 +8,12 @@
     def test_total():
         assert ranks.run(2, total, 10) == [21, 21]
 
-Importing torch takes seconds, so the ranks of each world size stay alive between calls. A function
-must leave the default group alive, and undo what it changes in its process.
+The ranks of each world size stay alive between calls. A function must leave the default group
+alive, and undo what it changes in its process.
 """
 
 import atexit
 import contextlib
-import multiprocessing
 import os
 import pickle
 import sys
@@ -27,6 +26,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from tests import processes
 
 START_SECONDS = 180
 # After one rank fails, how long the others get to add their own account.
@@ -72,7 +73,7 @@ def shutdown():
 
 class _Pool:
     def __init__(self, world_size, backend):
-        context = multiprocessing.get_context("spawn")
+        context = processes.context()
         self.folder = tempfile.TemporaryDirectory(prefix="longtail-ranks-")
         store = Path(self.folder.name, "store").as_uri()
         self.pipes, self.processes = [], []

@@ -30,9 +30,9 @@ def pooling(dim, dtype):
     builder = ir.IRBuilder(function.append_basic_block())
     with cgutils.for_range(builder, count) as loop:
         row = builder.load(builder.gep(rows, [loop.index]))
-        for block in vectors.blocks(builder, dim):
-            terms = block.load(row, dtype), block.splat(factor), block.load_total(total)
-            block.store_total(total, block.multiply_add(*terms))
+        for tile in vectors.tiles(builder, dim):
+            terms = tile.load(row, dtype), tile.splat(factor), tile.load_total(total)
+            tile.store_total(total, tile.multiply_add(*terms))
     builder.ret_void()
     return binding.parse_assembly(str(module))
 
@@ -48,7 +48,7 @@ def test_a_row_of_any_dim_takes_the_fewest_vector_instructions(target, dtype):
         code = machine.emit_assembly(pooling(dim, dtype))
         whole, single = len(re.findall(of_vectors, code)), len(re.findall(of_one, code))
         assert single <= 1, dim
-        # A last block is a power of two, so it may take one register more than its columns fill.
+        # A last tile is a power of two, so it may take one register more than its columns fill.
         assert 0 <= whole + single - -(-dim // lanes) <= 1, dim
 
 
