@@ -28,8 +28,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def forked_ranks(monkeypatch):
-    """`longtail("train", ..., "--nproc", 2)` and `train(Config(nproc=2))` cost about a second more
-    than one process, with nothing to ask for: their ranks are forked with the imports done.
+    """The ranks of `longtail("train", ..., "--nproc", 2)` and of `train(Config(nproc=2))` start at
+    once in any test, as they are forked with the imports done. A step on ranks takes some 20 ms, so
+    keep to a few dozen: large batches, few epochs.
 
     The ranks see the test's environment and folder, but not its patches. To patch them, set
     `forked_ranks.first` to code that each runs first. Ranks under `start` are not forked.

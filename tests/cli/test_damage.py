@@ -16,7 +16,7 @@ from longtail.core.disk import replacing
 from longtail.core.errors import InputError
 from longtail.runs import checksums, mapped
 from longtail.runs.weights import WeightFile
-from longtail.serving import Predictor, scoring
+from longtail.serving import Predictor
 from longtail.training.trainer import Trainer
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's devices and signals")
@@ -86,7 +86,7 @@ def test_large_tables_open_unread(longtail, clicks, run, tmp_path, monkeypatch):
     monkeypatch.setattr(mapped, "BYTES_ON_OPENING", 0)
     assert 0 < Predictor(run).predict(ROW)[0] < 1
     assert "f0.safetensors is damaged" in longtail("evaluate", run, clicks.test, code=1).err
-    monkeypatch.setattr(scoring, "_BYTES_CHECKED", 0)
+    monkeypatch.setattr("longtail.serving.opening._BYTES_CHECKED", 0)
     assert "inspect --verify" in longtail("evaluate", run, clicks.test).err
     assert "is damaged" in longtail("export", run, "--out", tmp_path / "out", code=1).err
     assert "is damaged" in longtail("inspect", run, "--verify", code=1).err
