@@ -4,6 +4,7 @@ A file is a series of sections: its header, and then each array. Pieces are coun
 section's start, so arrays that are written in turns need no second pass.
 """
 
+import hashlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +40,12 @@ class SectionSummer:
 
 def bytes_in(sections: Sequence[Section]) -> int:
     return sum(section.bytes for section in sections)
+
+
+def content_digest(sections: Sequence[Section]) -> str:
+    """Of a file's arrays, in whatever order it has them, and not of its header."""
+    arrays = sorted(f"{own.bytes}:{own.crc32}" for own in sections[1:])
+    return hashlib.sha256(" ".join(arrays).encode()).hexdigest()[:32]
 
 
 def mismatch(path: Path, sections: Sequence[Section]) -> str | None:

@@ -10,12 +10,14 @@ curves.png      if asked for
 checkpoint/     all that training needs in order to go on
 """
 
+import hashlib
 import json
 import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,7 +27,7 @@ from longtail.core.settings import Within, is_count, stored_as
 from longtail.data.events.log import ITEMS, USERS
 from longtail.data.schema.columns import Label, Schema
 from longtail.models.design import NETWORKS, Design
-from longtail.runs.checksums import Section
+from longtail.runs.checksums import Section, content_digest
 from longtail.runs.weights import damaged
 from longtail.tasks.choosing import stored_task
 from longtail.tasks.retrieval import Retrieval
@@ -61,6 +63,16 @@ class Run:
     training: Mapping[str, Any] = field(default_factory=dict)  # a report, for people only
     checksums: Mapping[str, tuple[Section, ...]] = field(default_factory=dict)
     """By file. The first release wrote none."""
+
+    @cached_property
+    def model_version(self) -> str:
+        """Twelve hex digits that name all that decides the scores. No weights are read for it."""
+        digests = {name: content_digest(own) for name, own in self.checksums.items()}
+        return self.version_with(digests or self.training)
+
+    def version_with(self, contents: object) -> str:
+        stored = self.manifest("")
+        return hashlib.sha256(_canonical([contents, *map(stored.get, _SUMMED)])).hexdigest()[:12]
 
     @property
     def task(self) -> Task:
@@ -227,7 +239,11 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def _checksum(stored: Mapping[str, Any], files: object) -> str:
-    """Of the values, so that a tool may lay the text out anew, or write 1.0 as 1."""
-    text = json.dumps([files, *map(stored.get, _SUMMED)])
+    return f"{zlib.crc32(_canonical([files, *map(stored.get, _SUMMED)])):08x}"
+
+
+def _canonical(entries: object) -> bytes:
+    """The values alone, so that a tool may lay the text out anew, or write 1.0 as 1."""
+    text = json.dumps(entries)
     values = json.loads(text, parse_float=lambda x: int(n) if (n := float(x)).is_integer() else n)
-    return f"{zlib.crc32(json.dumps(values, sort_keys=True).encode()):08x}"
+    return json.dumps(values, sort_keys=True).encode()
