@@ -2,8 +2,9 @@
 
 python examples/read_export.py EXPORT FILE.csv
 
-It takes the built-in models of one label, in any dtype, and ids however they are spelt. It needs
-the training file's column names, plain numbers and ISO times. docs/command.md describes the files.
+It takes the built-in models of one label, in any dtype, after any deltas, and ids however they are
+spelt. It needs the training file's column names, plain numbers and ISO times. docs/exports.md
+describes the files.
 """
 
 import csv
@@ -65,10 +66,18 @@ def to_bucket(id_, buckets):
     return (mixed ^ mixed >> 31) % buckets
 
 
+def place_in(ids, id_):
+    """The ids ascend."""
+    place = torch.searchsorted(ids, torch.tensor(id_)).item()
+    return place if place < len(ids) and ids[place].item() == id_ else None
+
+
 class Export:
     def __init__(self, folder):
         manifest = json.loads((folder / "run.json").read_text())
         self.model, self.schema = manifest["model"], manifest["schema"]
+        if "delta" in manifest:
+            raise SystemExit("This is a delta. Give the export that it was applied to.")
         is_plain = "label" in self.schema and not self.schema.get("joins")
         if not is_plain or self.model["name"] not in ("deepfm", "dlrm", "dcnv2"):
             raise SystemExit("This example takes no joins, several labels or networks of your own.")
@@ -113,15 +122,27 @@ class Export:
 
     def pool(self, feature, bag):
         """The mean of the bag's vectors, and of its linear terms. An unknown id counts as zeros."""
-        table, slots = self.tables[feature], torch.tensor(bag, dtype=torch.int64)
-        if "ids" in table:  # in ascending order
-            starts, ends = (torch.searchsorted(table["ids"], slots, right=r) for r in (False, True))
-            slots = starts[starts < ends]
-        vectors = table["weight"][slots].float() * (
-            table["scale"][slots] if "scale" in table else 1
-        )
-        terms = table["linear"][slots] if "linear" in table else torch.zeros(1)
-        return vectors.sum(0) / max(len(bag), 1), terms.sum() / max(len(bag), 1)
+        rows = [row for id_ in bag if (row := self.row(feature, id_))]
+        vector = sum((self.vector(row) for row in rows), torch.zeros(self.model["dim"]))
+        term = sum((row["linear"][0] for row in rows if "linear" in row), torch.zeros(()))
+        return vector / max(len(bag), 1), term / max(len(bag), 1)
+
+    def row(self, feature, id_):
+        """A patch has the rows that have changed since its table was written."""
+        table, patch = self.tables[feature], self.tables.get(f"{feature}.patch")
+        if patch and place_in(patch["removed"], id_) is not None:
+            return None
+        if patch and place_in(patch["ids"], id_) is not None:
+            table = patch
+        place = place_in(table["ids"], id_) if "ids" in table else id_
+        keys = table.keys() - {"removed"}
+        return None if place is None else {key: table[key][place] for key in keys}
+
+    def vector(self, row):
+        levels = row["weight"]
+        if levels.dtype == torch.uint8:  # int4
+            levels = torch.stack([levels & 15, levels >> 4], 1).flatten().float() - 8
+        return levels[: self.model["dim"]].float() * row.get("scale", 1)
 
     def forward(self, vectors, linear_term, numbers):
         flat = torch.cat([vectors.flatten(), numbers])

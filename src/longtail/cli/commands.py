@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from longtail import __version__
-from longtail.cli import flags, lists, plan
+from longtail.cli import flags, lists, plan, shipping
 from longtail.cli.terminal import report, say, showing_progress
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
@@ -222,24 +222,7 @@ def inspect(
     report(result, json)
 
 
-@_command
-def export(
-    run: flags.Run,
-    out: Annotated[Path, Option(metavar="FOLDER", help="The folder to write.")],
-    dtype: Annotated[
-        str, Option(metavar="NAME", help="Of the tables: float32, float16 or int8.")
-    ] = "float32",
-    overwrite: flags.Overwrite = False,
-    json: flags.Json = False,
-) -> None:
-    """Copy a run's weights for serving, in fewer bytes if asked."""
-    from longtail.runs.exporting import export
-    from longtail.runs.run import open_run, unsaved_epoch_warning
-
-    if warning := unsaved_epoch_warning(as_path(run), open_run(as_path(run))[0]):
-        say(warning)
-    report(export(run, out, dtype=dtype, overwrite=overwrite), json)
-
-
+_command(shipping.export)
+_command(shipping.apply)
 for _own in (lists.recommend, lists.similar, lists.vectors, plan.plan):
     _command(_own)

@@ -15,10 +15,11 @@ from longtail.data.formats.raw import BadRows
 from longtail.data.schema.columns import BINS, Column, Schema
 from longtail.data.schema.encode import Encoder
 from longtail.data.schema.infer import Survey, survey
-from longtail.runs.run import is_run, label_entries, open_run
+from longtail.runs.run import is_run, label_entries, open_run_or_delta
 from longtail.runs.side_rows import open_side_rows
+from longtail.runs.stored import StoredFile
 from longtail.runs.verifying import BYTES_ON_OPENING, check_weights
-from longtail.runs.weights import map_weights, weight_bytes
+from longtail.runs.weights import weight_bytes
 from longtail.training.config import Config
 
 
@@ -99,8 +100,11 @@ def _mismatch(files: Sequence[File], found: Survey, config: Config) -> str | Non
 
 
 def _inspect_run(folder: Path) -> dict[str, Any]:
-    run, weights = open_run(folder)
+    run, weights = open_run_or_delta(folder)
     check_weights(run, weights, BYTES_ON_OPENING)
+    held = {"dtype": run.dtype, "bytes": weight_bytes(weights), "model_version": run.model_version}
+    if run.delta:
+        return held | {"base_version": run.delta.model_version}
     labels, report = run.schema.labels, dict(run.training)
     if labels[1:]:
         report["labels"] = _labels(run.schema, report.get("labels", {}))
@@ -116,13 +120,12 @@ def _inspect_run(folder: Path) -> dict[str, Any]:
     columns = {feature.name: feature.column.name for feature in run.schema.features}
     for table in run.tables.values():
         for column in {columns[name] for name in table.features if name in columns}:
-            rows[column] += len(map_weights(weights, table.file).get("weight", ()))
+            rows[column] += StoredFile(run, weights, table.file).layers.length()
     return {
         "model": run.design.name,
         "dim": run.design.dim,
         "buckets": run.design.buckets,
-        "dtype": run.dtype,
-        "bytes": weight_bytes(weights),
+        **held,
         **report,
         "columns": [
             _entry(column, run.schema) | {"table_rows": rows[column.name]}

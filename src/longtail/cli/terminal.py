@@ -42,11 +42,12 @@ def say(message: str) -> None:
     print(encodable(printable(message), sys.stderr), file=sys.stderr, flush=True)
 
 
-def report(result: Mapping[str, Any], as_json: bool) -> None:
+def report(result: Mapping[str, Any], as_json: bool, has_metrics: bool = True) -> None:
+    """The metrics' titles come from the tasks, which are slow to import."""
     if as_json:
         print(json.dumps(result, indent=2))
         return
-    lines, metrics = [], metric_titles()
+    lines, metrics = [], metric_titles() if has_metrics else {}
     for key, value in result.items():
         if key in _TABLES or "@" in key:
             continue
@@ -56,7 +57,7 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
         elif key in metrics and value is None:
             lines.append([_title(key), "undefined"])
         elif not isinstance(value, list) and value is not None and (key, value) != ("bad_rows", 0):
-            lines.append([_title(key), _cell(key, value)])
+            lines.append([_title(key, metrics), _cell(key, value)])
     _print_table(lines)
     _print_records(
         [
@@ -97,8 +98,10 @@ def _list_title(key: str) -> str:
     return f"{LIST_TITLES[name]}@{k}"
 
 
-def _title(key: str) -> str:
-    return (metric_titles() | _TITLES).get(key, key.replace("_", " "))
+def _title(key: str, metrics: dict[str, str] | None = None) -> str:
+    return ((metric_titles() if metrics is None else metrics) | _TITLES).get(
+        key, key.replace("_", " ")
+    )
 
 
 def _print_records(records: Sequence[Mapping[str, Any]]) -> None:

@@ -29,7 +29,9 @@ from longtail.kernels.memory import CPU
 from longtail.kernels.routing import Outputs
 from longtail.models.design import NETWORKS
 from longtail.models.network import Network, network_named
+from longtail.runs.quantizing import DTYPES, value_bits
 from longtail.runs.run import DENSE, Run
+from longtail.runs.stored import StoredFile
 from longtail.runs.verifying import BYTES_ON_OPENING, check_file, check_tables
 from longtail.runs.weights import Shapes, damaged, map_weights, weight_path
 
@@ -77,9 +79,10 @@ class MappedTables:
     """Copies out the rows that a batch needs, for the kernels that pool a live table's."""
 
     def __init__(self, network: Network, run: Run, weights: Path) -> None:
-        self._files = {name: map_weights(weights, own.file) for name, own in run.tables.items()}
+        self._files = {name: StoredFile(run, weights, own.file) for name, own in run.tables.items()}
         check_tables(run, weights, BYTES_ON_OPENING)
-        for name, shapes in file_shapes(network, lambda own: len(self._files[own]["ids"])).items():
+        stored_rows = file_shapes(network, lambda own: len(self._files[own].arrays["ids"]))
+        for name, shapes in stored_rows.items():
             if not _fits(self._files[name], shapes):
                 raise damaged(
                     weight_path(weights, run.tables[name].file), "it does not fit its model"
@@ -87,7 +90,7 @@ class MappedTables:
         tables, companions = network.tables(), network.companions()
         self._tables = [Table(own.name, own.dim, features=own.features) for own in tables]
         places = (companions.get(own.name, (own.name, "weight")) for own in tables)
-        sources = [_source(self._files[name], key) for name, key in places]
+        sources = [own for name, key in places for own in _sources(self._files[name], key)]
         self._sources, self._widest = np.array(sources, gather.SOURCE), max(t.dim for t in tables)
         blocks, self._frozen = [Block(own.dim) for own in tables], [False] * len(tables)
         self._catalog = Catalog(self._tables, [None] * len(tables), blocks, CPU)
@@ -109,14 +112,8 @@ class MappedTables:
 
     def unknown_share(self, table: str, ids: NDArray[np.int64]) -> float:
         """Of these ids, those that a table which grew has no row for."""
-        stored = self._files[table].get("ids")
-        if stored is None:
-            return 0.0
-        if not len(stored):
-            return 1.0
-        return np.count_nonzero(stored.take(stored.searchsorted(ids), mode="clip") != ids) / len(
-            ids
-        )
+        layers = self._files[table].layers
+        return 0.0 if layers.is_fixed else np.count_nonzero(layers.lengths(ids) == 0) / len(ids)
 
     def _look_up(self, selection: Selection, ids: Ids) -> Embedded:
         values = ids.values.long().contiguous()
@@ -145,15 +142,22 @@ class MappedTables:
         return Embedded(selection, *outputs, routing.sequence_lengths, bags)
 
 
-def _fits(arrays: dict[str, np.ndarray], shapes: Shapes) -> bool:
+def _fits(file: StoredFile, shapes: Shapes) -> bool:
     """The kernel trusts this. Only `weight` may be narrower than it was trained."""
-    found = {key: (array.dtype, array.shape) for key, array in arrays.items()}
-    dtype, shape = found.get("weight", shapes["weight"])[0], shapes["weight"][1]
-    narrow = {"weight": (dtype, shape)} if dtype in (np.float16, np.int8) else {}
-    scale = {"scale": (np.dtype(np.float32), (shape[0], 1))} if dtype == np.int8 else {}
-    return found == shapes | narrow | scale
+    weight, (rows, dim) = file.layers.arrays["weight"], shapes["weight"][1]
+    narrow = {"weight": (weight.dtype, (rows, *weight.shape[1:]))}
+    scale = {"scale": (np.dtype(np.float32), (rows, 1))} if weight.itemsize == 1 else {}
+    found = {key: (array.dtype, array.shape) for key, array in file.arrays.items()}
+    is_known = weight.dtype.name in DTYPES.values()
+    return is_known and file.dim == dim and found == shapes | narrow | scale
 
 
-def _source(arrays: dict[str, np.ndarray], key: str) -> tuple[int, ...]:
-    ids, scale = (arrays[name].ctypes.data if name in arrays else 0 for name in ("ids", "scale"))
-    return ids, len(arrays[key]), arrays[key].ctypes.data, arrays[key].itemsize, scale
+def _sources(file: StoredFile, key: str) -> list[tuple[int, ...]]:
+    def source(arrays: dict[str, np.ndarray]) -> tuple[int, ...]:
+        ids, scale = (arrays[own].ctypes.data if own in arrays else 0 for own in ("ids", "scale"))
+        return ids, len(arrays[key]), arrays[key].ctypes.data, value_bits(arrays[key]), scale
+
+    if file.patch is None:
+        return [(0,) * 5, (0,) * 5, source(file.arrays)]
+    removed = file.layers.removed
+    return [source(file.patch), (removed.ctypes.data, len(removed), 0, 0, 0), source(file.arrays)]

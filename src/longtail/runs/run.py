@@ -4,6 +4,7 @@ run.json        the format's version, the schema, the model's design, the weight
 weights-N/      dense.safetensors, and the tables' files that run.json names: f0.safetensors, ...
                 and for each join, its rows: j0.safetensors, ...
                 and to recommend, users.safetensors and items.safetensors
+                and for a table whose rows have changed since, f0.patch.safetensors
 config.toml     the settings, for repeating the run
 metrics.jsonl   a line for each epoch
 curves.png      if asked for
@@ -20,18 +21,18 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from longtail.core.errors import InputError
 from longtail.core.settings import Within, is_count, stored_as
-from longtail.data.events.log import ITEMS, USERS
 from longtail.data.schema.columns import Label, Schema
 from longtail.models.design import NETWORKS, Design
 from longtail.runs.checksums import Section, content_digest
-from longtail.runs.weights import damaged
-from longtail.tasks.choosing import stored_task
-from longtail.tasks.retrieval import Retrieval
-from longtail.tasks.task import Objective, Task
+from longtail.runs.weights import PATCH, damaged
+
+if TYPE_CHECKING:
+    from longtail.tasks.retrieval import Retrieval
+    from longtail.tasks.task import Objective, Task
 
 FORMAT, VERSION = "longtail-run", 2
 MANIFEST = "run.json"
@@ -42,7 +43,9 @@ WEIGHTS = re.compile(r"weights-(\d+)")
 _FIRST_COLUMN_KEYS = "name", "role", "separator", "date_format", "scaling", "unit"
 # What decides the scores. People may annotate the rest.
 _SUMMED = ("weights", "dtype", "model", "tables", "schema")
-FILE_NAME = rf"{DENSE}|{USERS}|{ITEMS}|[fj]\d+"
+_SUMMED_IF_ANY = ("dims", "patches", "delta")
+_EVENT_FILES = ["users", "items"]
+FILE_NAME = rf"({DENSE}|{'|'.join(_EVENT_FILES)}|[fj]\d+)({re.escape(PATCH)})?"
 _FileName = Annotated[str, Within("a file's name", re.compile(FILE_NAME).fullmatch)]
 
 
@@ -53,32 +56,66 @@ class TableFile:
     features: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class DeltaBase:
+    """The model that a delta changes."""
+
+    model_version: str
+    kept: Mapping[_FileName, str]
+    """The digests of its files that stay as they are."""
+
+
+@dataclass(frozen=True)
+class _UnreadObjective:
+    entries: Mapping[str, Any]
+
+    def stored(self) -> Mapping[str, Any]:
+        return self.entries
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     schema: Schema
     design: Design
-    objective: Objective
+    objective: "Objective"
     tables: Mapping[str, TableFile] = field(default_factory=dict)
     dtype: str = "float32"  # of the tables' weights
     training: Mapping[str, Any] = field(default_factory=dict)  # a report, for people only
     checksums: Mapping[str, tuple[Section, ...]] = field(default_factory=dict)
     """By file. The first release wrote none."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """By file, in int4, whose bytes do not show whether a row's length is odd."""
+    patches: Mapping[str, str | None] = field(default_factory=dict)
+    """The files that have one, each with the digest of the two merged, if that is known."""
+    delta: DeltaBase | None = None
+    """Set if the folder holds only what has changed since another."""
 
     @cached_property
     def model_version(self) -> str:
         """Twelve hex digits that name all that decides the scores. No weights are read for it."""
-        digests = {name: content_digest(own) for name, own in self.checksums.items()}
-        return self.version_with(digests or self.training)
+        if all(self.digests.values()):
+            return self.version_with(self.digests)
+        layers = {name: content_digest(own) for name, own in self.checksums.items()}
+        return self.version_with(layers or self.training)
 
     def version_with(self, contents: object) -> str:
         stored = self.manifest("")
         return hashlib.sha256(_canonical([contents, *map(stored.get, _SUMMED)])).hexdigest()[:12]
 
+    @cached_property
+    def digests(self) -> dict[str, str | None]:
+        """By file, of what a whole one would hold. Only reading tells those that are `None`."""
+        known: dict[str, str | None] = {
+            name: content_digest(own) for name, own in self.checksums.items()
+        }
+        known |= self.patches if known else {}
+        known |= self.delta.kept if self.delta else {}
+        return {name: known.get(name) for name in self.files}
+
     @property
-    def task(self) -> Task:
+    def task(self) -> "Task":
         self.require_labels()
-        assert isinstance(self.objective, Task)
-        return self.objective
+        return cast("Task", self.objective)
 
     def require_labels(self) -> tuple[Label, ...]:
         if not self.schema.labels:
@@ -89,18 +126,27 @@ class Run:
         return self.schema.labels
 
     @property
-    def retrieval(self) -> Retrieval:
-        if not isinstance(self.objective, Retrieval):
+    def retrieval(self) -> "Retrieval":
+        if not self.schema.events:
             raise InputError(
                 "This run scores rows for a label, and makes no lists. Use `predict`, or train "
                 "with --user and --item in place of --label."
             )
-        return self.objective
+        return cast("Retrieval", self.objective)
+
+    @property
+    def files(self) -> list[str]:
+        """Their names, without those of patches."""
+        return [DENSE, *self.data_files, *self.table_files]
+
+    @property
+    def table_files(self) -> list[str]:
+        return [table.file for table in self.tables.values()]
 
     @property
     def data_files(self) -> list[str]:
         """What it keeps of its input."""
-        return self.join_files + ([USERS, ITEMS] if self.schema.events else [])
+        return self.join_files + (_EVENT_FILES if self.schema.events else [])
 
     @property
     def join_files(self) -> list[str]:
@@ -125,20 +171,25 @@ class Run:
                 {key: own[key] for key in _FIRST_COLUMN_KEYS} for own in schema["columns"]
             ]
         files = {name: list(map(asdict, own)) for name, own in self.checksums.items()}
+        dims, delta = self.dtype == "int4" and self.dims, self.delta and asdict(self.delta)
+        newer = zip(_SUMMED_IF_ANY, (dims, self.patches, delta), strict=True)
+        layers = {key: own for key, own in newer if own}
+        is_first = self.schema.is_legacy and self.design.name in NETWORKS and not layers
         stored = {
             "format": FORMAT,
-            "version": 1 if self.schema.is_legacy and self.design.name in NETWORKS else 2,
+            "version": 1 if is_first else 2,
             "weights": weights,
             "dtype": self.dtype,
             "model": {**design, **self.objective.stored()},
             "tables": {name: asdict(table) for name, table in self.tables.items()},
+            **layers,
             "training": self.training,
             "schema": schema,
         }
         return stored | {"checksums": {MANIFEST: _checksum(stored, files), "files": files}}
 
     @classmethod
-    def of(cls, stored: dict[str, Any]) -> "Run":
+    def of(cls, stored: dict[str, Any], with_objective: bool = True) -> "Run":
         entries, model = {"reading_version": 1} | stored["schema"], dict(stored["model"])
         if "events" not in entries:
             entries["labels"] = entries.get("labels") or [entries.pop("label")]
@@ -149,23 +200,37 @@ class Run:
             fit = column.vector_scaling
             if not (fit and len(fit.means) == len(fit.deviations) == column.width > 0):
                 raise ValueError("a vector has no scaling")
-        if schema.events:
-            own = {name: model.pop(name) for name in Retrieval.__dataclass_fields__}
-            objective: Objective = stored_as(Retrieval, own)
-        else:
-            objective = stored_task(schema.labels, model.pop("offset"), model.pop("scale"))
+        design = {key: model.pop(key) for key in Design.__dataclass_fields__ if key in model}
+        objective = _objective(schema, model) if with_objective else _UnreadObjective(model)
         # The first release named each file as its feature.
         named = {own.name: TableFile(own.name, (own.name,)) for own in schema.features}
         files = stored["checksums"]["files"] if "checksums" in stored else {}
         return cls(
             schema=schema,
-            design=stored_as(Design, model),
-            objective=objective,
+            design=stored_as(Design, design),
+            objective=cast("Objective", objective),
             tables=stored_as(dict[str, TableFile], stored.get("tables", named)),
             dtype=stored["dtype"],
             training=stored_as(dict[str, Any], stored["training"]),
             checksums=stored_as(dict[_FileName, tuple[Section, ...]], files),
+            dims=stored_as(dict[str, int], stored.get("dims", {})),
+            patches=stored_as(dict[_FileName, str | None], stored.get("patches", {})),
+            delta=stored_as(DeltaBase, stored["delta"]) if "delta" in stored else None,
         )
+
+
+def _objective(schema: Schema, entries: dict[str, Any]) -> "Objective":
+    from longtail.tasks.choosing import stored_task
+    from longtail.tasks.retrieval import Retrieval
+
+    if schema.events:
+        own = {name: entries.pop(name) for name in Retrieval.__dataclass_fields__}
+        objective: Objective = stored_as(Retrieval, own)
+    else:
+        objective = stored_task(schema.labels, entries.pop("offset"), entries.pop("scale"))
+    if entries:
+        raise ValueError(f"its model has no setting {next(iter(entries))!r:.80}")
+    return objective
 
 
 def label_entries(label: Label) -> dict[str, Any]:
@@ -177,8 +242,21 @@ def join_file(index: int) -> str:
     return f"j{index}"
 
 
-def open_run(folder: Path) -> tuple[Run, Path]:
-    """A run or an export, and the folder of its weights. Nothing is written."""
+def open_run(folder: Path, with_objective: bool = True) -> tuple[Run, Path]:
+    """A run or an export, and the folder of its weights. Nothing is written.
+
+    Copying files needs no objective, whose imports take longer than applying a delta does.
+    """
+    run, weights = open_run_or_delta(folder, with_objective)
+    if run.delta:
+        raise InputError(
+            f"{folder} is a delta, which holds only a part of a model. Put it into its export with "
+            "`longtail apply DELTA EXPORT`, and give that."
+        )
+    return run, weights
+
+
+def open_run_or_delta(folder: Path, with_objective: bool = True) -> tuple[Run, Path]:
     stored = _manifest(folder)
     if stored is None:
         raise InputError(
@@ -197,7 +275,7 @@ def open_run(folder: Path) -> tuple[Run, Path]:
         if sums is not None and sums[MANIFEST] != _checksum(stored, sums["files"]):
             cause = 'its entries do not fit their checksum; if you edited them, delete "checksums"'
             raise ValueError(cause)
-        return Run.of(stored), folder / stored["weights"]
+        return Run.of(stored, with_objective), folder / stored["weights"]
     except (KeyError, TypeError, ValueError) as error:
         cause = str(error) if isinstance(error, ValueError) else repr(error)
         raise damaged(folder / MANIFEST, cause) from error
@@ -239,7 +317,8 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def _checksum(stored: Mapping[str, Any], files: object) -> str:
-    return f"{zlib.crc32(_canonical([files, *map(stored.get, _SUMMED)])):08x}"
+    newer = [{key: stored[key]} for key in _SUMMED_IF_ANY if key in stored]
+    return f"{zlib.crc32(_canonical([files, *map(stored.get, _SUMMED), *newer])):08x}"
 
 
 def _canonical(entries: object) -> bytes:

@@ -10,8 +10,8 @@ from typing import Any
 
 from longtail.core.disk import locked
 from longtail.runs.checksums import bytes_in, mismatch
-from longtail.runs.run import CHECKPOINT, DENSE, Run, open_run
-from longtail.runs.weights import damaged, map_weights, weight_path
+from longtail.runs.run import CHECKPOINT, DENSE, Run, open_run_or_delta
+from longtail.runs.weights import PATCH, damaged, map_weights, weight_path
 
 BYTES_ON_OPENING = 8 << 20
 
@@ -36,7 +36,8 @@ def check_tables(run: Run, weights: Path, most_bytes: float) -> int:
 
 def check_weights(run: Run, weights: Path, most_bytes: float = math.inf) -> None:
     """Without checksums, this still finds a file that is missing or cut short."""
-    for name in (DENSE, *run.data_files, *(table.file for table in run.tables.values())):
+    whole = run.checksums if run.delta else run.files
+    for name in [*whole, *(name + PATCH for name in run.patches)]:
         map_weights(weights, name)
     check_file(run, weights, DENSE)
     check_tables(run, weights, most_bytes)
@@ -44,7 +45,7 @@ def check_weights(run: Run, weights: Path, most_bytes: float = math.inf) -> None
 
 def verify(folder: Path) -> dict[str, str]:
     """Raises at any damage, and else says how much could be checked."""
-    run, weights = open_run(folder)
+    run, weights = open_run_or_delta(folder)
     check_weights(run, weights)
     unsummed = "of the right sizes, but saved without checksums"
     found = {"weights": "verified" if run.checksums else unsummed}

@@ -10,10 +10,11 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from longtail.core.disk import link_or_copy, locked, replacing, sync
+from longtail.core.disk import locked, replacing, sync
 from longtail.core.errors import InputError
 from longtail.core.settings import is_count
 from longtail.runs.checksums import Section
@@ -31,7 +32,7 @@ from longtail.runs.run import (
     open_run,
 )
 from longtail.runs.verifying import check_weights
-from longtail.runs.weights import WeightFile, damaged, weight_path
+from longtail.runs.weights import PATCH, LinkedFile, WeightFile, damaged, weight_path
 
 _WEIGHT_FILE = re.compile(rf"({FILE_NAME})\.safetensors|\.tmp\w+")
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|refit|generation-\d+-[0-9a-f]+|\.DS_Store")
@@ -44,7 +45,8 @@ class RunWriter:
         self.folder = folder
         self._weights: str | None = None
         self._checksums: Mapping[str, tuple[Section, ...]] = {}
-        self.constants: Sequence[WeightFile] = ()
+        self._patches: Mapping[str, str | None] = {}
+        self.constants: Sequence[WeightFile | LinkedFile] = ()
         """Files that go with any weights. They are written once, and from then on linked."""
         self._has_written = False
 
@@ -62,7 +64,7 @@ class RunWriter:
                 and run.dtype == "float32"
             ):
                 self._weights = weights.name
-                self._checksums = run.checksums
+                self._checksums, self._patches = run.checksums, run.patches
                 return dict(run.training)
         raise InputError(
             f"{self.folder} no longer holds the model that goes with its checkpoint. Restore its "
@@ -80,20 +82,27 @@ class RunWriter:
     def commit(
         self,
         run: Run,
-        weights: Iterable[WeightFile] | None,
+        weights: Iterable[WeightFile | LinkedFile] | None,
         extras: Mapping[str, bytes],
+        model_version: str | None = None,
     ) -> None:
-        """Replaces what the folder holds. With no `weights`, those of the last commit stay."""
-        name, checksums = self._weights, self._checksums
+        """Replaces what the folder holds. With no `weights`, those of the last commit stay.
+
+        Nothing changes unless the result has the `model_version`, if one is given.
+        """
+        name, checksums, patches = self._weights, self._checksums, self._patches
         if weights is not None:
-            name, checksums = self._write_weights(weights)
+            name, checksums, patches = self._write_weights(weights)
         if name is None:
             raise damaged(self.folder, "its checkpoint did not give its best epoch again")
-        run = replace(run, checksums=checksums)
+        run = replace(run, checksums=checksums, patches=patches)
+        if model_version and run.model_version != model_version:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+            raise damaged(self.folder, f"its new weights would not be those of {model_version}")
         with replacing(self.folder / MANIFEST) as file:
             file.write(json.dumps(run.manifest(name), indent=2, allow_nan=False).encode() + b"\n")
         sync(self.folder)
-        self._weights, self._checksums = name, checksums
+        self._weights, self._checksums, self._patches = name, checksums, patches
         self._has_written |= weights is not None
         self.write_extras(extras)
         for old in self.folder.iterdir():
@@ -109,32 +118,31 @@ class RunWriter:
                 (self.folder / extra).unlink(missing_ok=True)
 
     def _write_weights(
-        self, weights: Iterable[WeightFile]
-    ) -> tuple[str, dict[str, tuple[Section, ...]]]:
+        self, weights: Iterable[WeightFile | LinkedFile]
+    ) -> tuple[str, dict[str, tuple[Section, ...]], dict[str, str | None]]:
         taken = (WEIGHTS.fullmatch(path.name) for path in self.folder.iterdir())
         target = self.folder / f"weights-{max((int(m[1]) for m in taken if m), default=0) + 1}"
         target.mkdir()
-        checksums = {}
+        checksums, patches = {}, {}
         try:
-            for file in weights:
+            for file in chain(weights, map(self._constant, self.constants)):
                 checksums[file.name] = file.write(target)
                 sync(weight_path(target, file.name))
-            for file in self.constants:
-                path = weight_path(target, file.name)
-                if self._has_written:
-                    earlier = weight_path(self.folder / str(self._weights), file.name)
-                    link_or_copy(earlier, path, [earlier])
-                    checksums[file.name] = self._checksums[file.name]
-                else:
-                    checksums[file.name] = file.write(target)
-                sync(path)
+                if file.name.endswith(PATCH):
+                    patches[file.name.removesuffix(PATCH)] = file.merged_digest
             sync(target)
         except BaseException as error:
             shutil.rmtree(target, ignore_errors=True)
             if isinstance(error, OSError) and error.strerror and error.filename is None:
                 error.filename = str(target)
             raise
-        return target.name, checksums
+        return target.name, checksums, patches
+
+    def _constant(self, file: WeightFile | LinkedFile) -> WeightFile | LinkedFile:
+        if not self._has_written:
+            return file
+        earlier = weight_path(self.folder / str(self._weights), file.name)
+        return LinkedFile(file.name, earlier, self._checksums[file.name], file.merged_digest)
 
 
 def _is_weights(path: Path) -> bool:

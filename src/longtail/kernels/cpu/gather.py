@@ -18,8 +18,9 @@ from longtail.kernels.cpu.pointers import (
 from longtail.kernels.cpu.records import BATCH_FIELDS, entry_at, route_at
 from longtail.kernels.interface import ABSENT
 
-# One for each table. `ids` ascend, and are 0 where an id is its place. Bytes need a `scale` a row.
-SOURCE = int64_record("ids", "rows", "values", "value_bytes", "scale")
+# Three for each table: its patch, the ids that the patch removes, and its base. `ids` ascend, and
+# are 0 where an id is its place. Values of 8 or 4 bits need a `scale` a row.
+SOURCE = int64_record("ids", "rows", "values", "value_bits", "scale")
 JOB = int64_record("sources", "entries", "route_count", "ids", "copies", "halves", *BATCH_FIELDS)
 _source_at, _job_at = record_reader(SOURCE), record_reader(JOB)
 
@@ -48,21 +49,32 @@ def gather(address: int) -> None:
     free, table, slot = job.copies, -1, 0
     for number in range(job.route_count):
         route = route_at(job.routes, number)
-        entry, source = entry_at(job.entries, route.table), _source_at(job.sources, route.table)
+        entry, patch = entry_at(job.entries, route.table), _source_at(job.sources, 3 * route.table)
+        removed = _source_at(job.sources, 3 * route.table + 1)
+        base = _source_at(job.sources, 3 * route.table + 2)
+        row_bytes = (entry.dim * base.value_bits + 7) // 8
         if route.table != table:
             entry.planes[0], table, slot = free, route.table, 0
         first = route.position * job.batch_size
         for at in range(offsets[first], offsets[first + job.batch_size]):
-            place = _place(source, ids[at])
+            place, values, scale = _place(patch, ids[at]), patch.values, patch.scale
+            if place == ABSENT and _place(removed, ids[at]) == ABSENT:
+                place, values, scale = _place(base, ids[at]), base.values, base.scale
             slots[at] = ABSENT if place == ABSENT else slot
             if place == ABSENT:
                 continue
-            row, copy = source.values + place * entry.dim * source.value_bytes, float32s(free)
-            for column in range(entry.dim):
-                if source.value_bytes == 4:
+            row, copy = values + place * row_bytes, float32s(free)
+            if base.value_bits == 32:
+                for column in range(entry.dim):
                     copy[column] = float32s(row)[column]
-                elif source.value_bytes == 2:
+            elif base.value_bits == 16:
+                for column in range(entry.dim):
                     copy[column] = float32s(job.halves)[uint16s(row)[column]]
-                else:
-                    copy[column] = np.float32(int8s(row)[column]) * float32s(source.scale)[place]
+            elif base.value_bits == 8:
+                for column in range(entry.dim):
+                    copy[column] = np.float32(int8s(row)[column]) * float32s(scale)[place]
+            else:
+                for column in range(entry.dim):
+                    level = (np.int64(int8s(row)[column >> 1]) >> 4 * (column & 1) & 15) - 8
+                    copy[column] = np.float32(level) * float32s(scale)[place]
             free, slot = free + 4 * entry.dim, slot + 1
