@@ -225,11 +225,23 @@ def test_joined_rows_and_histories_travel_by_the_row(tmp_path):
     (weights,) = delta.glob("weights-*")
     joined, users = (load_file(weights / f"{own}.patch.safetensors") for own in ("j0", "users"))
     assert (joined["ids"].tolist(), joined["removed"].tolist()) == ([9, 300], [100])
-    assert {bytes(users["spellings"]), len(users["removed"])} <= {b"u5u200", b"u200u5", 1}
+    assert (bytes(users["spellings"]) in (b"u5u200", b"u200u5"), len(users["removed"])) == (True, 1)
     apply(delta, live)
     for name in ("j0", "users", "items"):
         assert bits_of(arrays_of(live)[name]) == bits_of(arrays_of(run)[name])
     assert Predictor(live).recommend("u5") == Predictor(run).recommend("u5")
+
+    files = arrays_of(run)  # An array that is new, or changes in most rows, travels alone.
+    files["items"]["popularity"] += 1
+    files["users"]["other"] = np.arange(200)
+    commit(open_run(run)[0], [WeightFile.of(*own) for own in files.items()], run)
+    export(run, delta, since=live, overwrite=True)
+    sent = [load_file(path) for path in delta.glob("weights-*/*")]
+    assert {key for arrays in sent for key, own in arrays.items() if len(own) > 1} == {
+        "whole.popularity",
+        "whole.other",
+    }
+    assert apply(delta, live)["model_version"] == Predictor(run).run.model_version
 
 
 def test_a_day_with_no_change_gives_an_empty_delta(runs, day):

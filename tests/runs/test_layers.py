@@ -55,7 +55,7 @@ def test_patches_read_as_the_file_that_they_would_make(seed, tmp_path, monkeypat
         removed = np.setdiff1d(some_ids(), np.array(list(changed), np.int64))
         top = Layer.of(as_stored(changed) | {"removed": removed}, top)
         last = {id_: row for id_, row in last.items() if id_ not in removed} | changed
-        assert top.is_sound()
+        assert top.is_patch()
 
     WeightFile("f0", top.shapes(), as_arrays(top.pieces(), top.shapes())).write(tmp_path)
     written = load_file(tmp_path / "f0.safetensors")
@@ -78,13 +78,17 @@ def test_patches_read_as_the_file_that_they_would_make(seed, tmp_path, monkeypat
         {"pair": np.zeros((2, 2), np.float16)},
         {"ids": np.int32([1, 2])},
         {"ids": np.int64([[1], [2]])},
+        {"ids": np.int64([2, 1])},
+        {"ids": np.int64([2, 2])},
         {"removed": np.int32([5])},
+        {"removed": np.int64([6, 5])},
+        {"removed": np.int64([2])},
         {"list_offsets": np.int32([0, 0])},
     ],
 )
 def test_a_patch_that_does_not_fit_is_known(wrong):
     rows = as_stored(some_rows(np.random.default_rng(0), [1, 2]))
-    assert not Layer.of(rows | wrong, Layer.of(rows)).is_sound()
+    assert not Layer.of(rows | wrong, Layer.of(rows)).is_patch()
 
 
 def test_int4_is_stored_as_the_manual_says():

@@ -5,15 +5,15 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TextIO
-
-import rich.progress
-from rich.console import Console
+from typing import TYPE_CHECKING, Any, TextIO
 
 from longtail.core.printing import aligned, printable
 from longtail.core.progress import Progress
 from longtail.core.sizes import format_bytes
 from longtail.tasks import LIST_TITLES, metric_titles
+
+if TYPE_CHECKING:
+    import rich.progress
 
 _SECONDS_BETWEEN_LINES = 10.0
 _FORMATS = {"negative_rate": "g", "threshold": "g", "matched": ".1%"}
@@ -145,7 +145,7 @@ class _Lines(Progress):
 
 
 class _Bar(Progress):
-    def __init__(self, bar: rich.progress.Progress) -> None:
+    def __init__(self, bar: "rich.progress.Progress") -> None:
         self._bar = bar
         self._task = bar.add_task("Starting", total=None, speed="")
 
@@ -183,6 +183,9 @@ def showing_progress() -> Iterator[Progress]:
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
+    import rich.progress
+    from rich.console import Console
+
     console = Console(stderr=True)
     if not (sys.stderr.isatty() and console.is_interactive):
         yield _Lines()

@@ -7,6 +7,7 @@ from typing import Any
 
 from longtail.core.disk import as_path, locked
 from longtail.core.errors import InputError
+from longtail.runs.deltas import rebuilt
 from longtail.runs.layers import Layer
 from longtail.runs.run import EXTRAS, MANIFEST, Run, has_checkpoint, open_run, open_run_or_delta
 from longtail.runs.stored import StoredFile
@@ -74,9 +75,16 @@ def _files(
         if name in delta.delta.kept:
             yield from (replace(own, merged_digest=digest) for own in olds[name].linked())
         elif name in delta.patches:
-            patch = Layer.of(map_weights(given, name + PATCH), olds[name].layers)
-            if not patch.is_sound():
-                raise damaged(weight_path(given, name + PATCH), "it does not fit its base")
-            yield from olds[name].updated(patch.arrays, patch.removed, digest)
+            yield from _patched(olds[name], given, digest)
         else:
             yield WeightFile.of(name, map_weights(given, name))
+
+
+def _patched(old: StoredFile, given: Path, digest: str | None) -> list[WeightFile | LinkedFile]:
+    arrays = map_weights(given, old.name + PATCH)
+    if old.is_table and (patch := Layer.of(arrays, old.layers)).is_patch():
+        return old.updated(patch.arrays, patch.removed, digest)
+    if not old.is_table and (file := rebuilt(old, arrays)):
+        old.check()
+        return [file]
+    raise damaged(weight_path(given, old.name + PATCH), "it does not fit its base")

@@ -1,10 +1,11 @@
 """What has changed between two models. A delta is a folder like an export, with fewer files."""
 
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -14,11 +15,15 @@ from longtail.core.errors import InputError
 from longtail.data.formats.names import quoted
 from longtail.runs import keyed_rows
 from longtail.runs.checksums import content_digest
-from longtail.runs.keyed_rows import OFFSETS, KeyedRows
+from longtail.runs.keyed_rows import OFFSETS, KeyedRows, layout
 from longtail.runs.layers import REMOVED, Layer
 from longtail.runs.run import Run
 from longtail.runs.stored import StoredFile
 from longtail.runs.weights import PATCH, WeightFile, bytes_of
+
+WHOLE = "whole."  # starts the name of an array that a patch has for every row
+
+_SAMPLED_ROWS = 1000
 
 
 def require_kinship(run: Run, base: Run, source: Path, since: Path) -> None:
@@ -51,52 +56,80 @@ class DeltaMaker:
 
     def files(self, old: StoredFile | None, new: StoredFile) -> Iterator[WeightFile]:
         """Nothing if it is unchanged, and else a patch or the whole file, whichever is smaller."""
-        if old is None or not self._are_alike(old, new):
-            digest = content_digest(new.whole(self.dtype).checksums())
+        with ExitStack() as stack:
+            compare = self._table_patch if new.is_table else _data_patch
+            patch, digest = compare(old, new, _Spool(stack, self.folder))
+            whole = new.whole(self.dtype)
             if old and old.digest == digest:
                 self.kept[new.name] = digest
-                return
-            self.changed_rows += new.layers.length() if new.is_table else 0
-            yield new.whole(self.dtype)
-            return
-        with ExitStack() as stack:
-            patch, digest = self._patch(old, new, _Spool(stack, self.folder))
-            top = Layer.of(patch, old.layers)
-            if new.is_table:
-                self.changed_rows += top.own_rows
-                self.removed_rows += len(top.removed)
-            size = bytes_of(new.shapes(self.dtype))
-            if digest == old.digest:
-                self.kept[new.name] = digest
-            elif top.own_bytes < size and (new.is_table or _rebuilds(old, top, digest)):
+            elif patch and sum(own.nbytes for own in patch.values()) < bytes_of(whole.shapes):
                 yield replace(WeightFile.of(new.name + PATCH, patch), merged_digest=digest)
             else:
-                yield new.whole(self.dtype)
+                yield whole
+
+    def _table_patch(
+        self, old: StoredFile | None, new: StoredFile, spool: "_Spool"
+    ) -> tuple[KeyedRows | None, str]:
+        """Its arrays, and the digest of what it gives, from one pass over both tables."""
+        if old is None or not self._are_alike(old, new):
+            self.changed_rows += new.layers.length()
+            return None, content_digest(new.whole(self.dtype).checksums())
+        pieces = (new.as_dtype(own, self.dtype) for own in new.layers.pieces())
+        compared = new.file_of(new.shapes(self.dtype), spool.passing(old.layers.pieces(), pieces))
+        digest, patch = content_digest(compared.checksums()), spool.mapped()
+        self.changed_rows += len(patch["ids"])
+        self.removed_rows += len(patch[REMOVED])
+        return patch, digest
 
     def _are_alike(self, old: StoredFile, new: StoredFile) -> bool:
-        if not (old.has_rows and new.has_rows and old.layers.is_fixed == new.layers.is_fixed):
-            return False
-        if old.layers.is_fixed and old.layers.length() != new.layers.length():
-            return False
+        sizes = [own.length() if own.is_fixed else None for own in (old.layers, new.layers)]
         none = new.as_dtype(keyed_rows.cut(new.layers.arrays, 0, 0), self.dtype)
-        return keyed_rows.layout(none) == keyed_rows.layout(old.layers.arrays)
-
-    def _patch(self, old: StoredFile, new: StoredFile, spool: "_Spool") -> tuple[KeyedRows, str]:
-        """Its arrays, and the digest of what it gives, from one pass over both files."""
-
-        def compared() -> Iterator[KeyedRows]:
-            pieces = (new.as_dtype(own, self.dtype) for own in new.layers.pieces())
-            for before, after in keyed_rows.in_step(old.layers.pieces(), pieces):
-                spool.add(*keyed_rows.changes(before, after))
-                yield after
-
-        digest = content_digest(new.file_of(new.shapes(self.dtype), compared()).checksums())
-        return spool.mapped(), digest if new.is_table else new.digest
+        return sizes[0] == sizes[1] and layout(none) == layout(old.layers.arrays)
 
 
-def _rebuilds(old: StoredFile, top: Layer, digest: str) -> bool:
-    """A join also has a row of no key, which a patch cannot change."""
-    return content_digest(old.file_of(top.shapes(), top.pieces()).checksums()) == digest
+def _data_patch(
+    old: StoredFile | None, new: StoredFile, spool: "_Spool"
+) -> tuple[KeyedRows | None, str]:
+    """For joined rows, users and items."""
+    if not (old and old.has_rows and new.has_rows) or old.digest == new.digest:
+        return None, new.digest
+    before, after = old.layers.arrays, new.layers.arrays
+    whole = [] if new.is_join else _mostly_changed(old.layers, new.layers)
+    before, after = (
+        {k: own[k] for k in after if k in own and k not in whole} for own in (before, after)
+    )
+    if layout(before) != layout(after):
+        return None, new.digest
+    deque(spool.passing(Layer.of(before).pieces(), Layer.of(after).pieces()), 0)
+    patch = spool.mapped() | {WHOLE + key: new.arrays[key] for key in whole}
+    # A join also has a row of no key, which a patch cannot change.
+    file = rebuilt(old, patch)
+    return patch if file and content_digest(file.checksums()) == new.digest else None, new.digest
+
+
+def _mostly_changed(old: Layer, new: Layer) -> list[str]:
+    """By a sample. As popularity fades each day, it would bring every item's whole row with it."""
+    before = old.read(new.arrays["ids"][:: 1 + new.own_rows // _SAMPLED_ROWS])
+    after = new.read(before["ids"])
+
+    def has_changed(key: str) -> bool:
+        ours, theirs = ({k: own[k] for k in ("ids", key) if k in own} for own in (before, after))
+        if layout(ours) != layout(theirs):
+            return True
+        return 2 * len(keyed_rows.changes(ours, theirs)[0]["ids"]) > len(ours["ids"])
+
+    return list(filter(has_changed, keyed_rows.plain_in(after)))
+
+
+def rebuilt(old: StoredFile, patch: KeyedRows) -> WeightFile | None:
+    """The joined rows, users or items that a delta's patch gives, if it fits."""
+    rows = {key: own for key, own in patch.items() if not key.startswith(WHOLE)}
+    top = Layer.of(rows, Layer.of({k: own for k, own in old.layers.arrays.items() if k in rows}))
+    if not ("ids" in rows and top.is_patch()):
+        return None
+    whole = {key.removeprefix(WHOLE): own for key, own in patch.items() if key not in rows}
+    keyed, others = old.file_of(top.shapes(), top.pieces()), WeightFile.of(old.name, whole)
+    return WeightFile(old.name, keyed.shapes | others.shapes, chain(keyed.pieces, others.pieces))
 
 
 class _Spool:
@@ -109,7 +142,13 @@ class _Spool:
         self._lasts: KeyedRows = {}
         self._lengths: Counter[str] = Counter()
 
-    def add(self, rows: KeyedRows, removed: np.ndarray) -> None:
+    def passing(self, old: Iterator[KeyedRows], new: Iterator[KeyedRows]) -> Iterator[KeyedRows]:
+        """The `new` rows, and meanwhile it takes those that differ."""
+        for before, after in keyed_rows.in_step(old, new):
+            self._add(*keyed_rows.changes(before, after))
+            yield after
+
+    def _add(self, rows: KeyedRows, removed: np.ndarray) -> None:
         rows = rows | {REMOVED: removed}
         for key in keyed_rows.jagged_in(rows) if self._lasts else ():
             rows[key + OFFSETS] = rows[key + OFFSETS][1:] + self._lengths[key]

@@ -54,6 +54,16 @@ class Layer:
             and keyed_rows.layout(self.arrays) == keyed_rows.layout(self.below.arrays)
         )
 
+    def is_patch(self) -> bool:
+        """Whether it is sound, and its ids are as a patch's must be. That reads them."""
+        if not (self.below and self.is_sound()):
+            return False
+        ids, removed = self.arrays["ids"], self.removed
+        if self.is_fixed and (len(removed) or not self.below.lengths(ids).all()):
+            return False
+        ascend = all((own[1:] > own[:-1]).all() for own in (ids, removed))
+        return ascend and not find(ids, removed)[1].any()
+
     def pieces(self) -> Iterator[KeyedRows]:
         """In ascending order. There is one at least, and any may be empty."""
         return self.laid_over(self.below.pieces()) if self.below else self._own_pieces()

@@ -53,7 +53,7 @@ class StoredFile:
         self._names = [name, name + PATCH] if name in run.patches else [name]
         self.arrays, *patches = (map_weights(weights, own) for own in self._names)
         self.patch = patches[0] if patches else None
-        self.is_table, self._is_join = name in run.table_files, name in run.join_files
+        self.is_table, self.is_join = name in run.table_files, name in run.join_files
 
     @cached_property
     def layers(self) -> Layer:
@@ -68,10 +68,10 @@ class StoredFile:
 
     @cached_property
     def _layers(self) -> Layer | None:
-        needed = "weight" if self.is_table else "keys" if self._is_join else "ids"
+        needed = "weight" if self.is_table else "keys" if self.is_join else "ids"
         if self.name == DENSE or needed not in self.arrays:
             return None
-        base = Layer.of(keyed_side_rows(self.arrays) if self._is_join else self.arrays)
+        base = Layer.of(keyed_side_rows(self.arrays) if self.is_join else self.arrays)
         top = base if self.patch is None else Layer.of(self.patch, base)
         return top if base.is_sound() and top.is_sound() else None
 
@@ -139,25 +139,25 @@ class StoredFile:
 
     def file_of(self, shapes: Shapes, pieces: Iterable[KeyedRows]) -> WeightFile:
         """A file like this one, of other keyed rows."""
-        if self._is_join:
+        if self.is_join:
             return side_file(self.name, self.arrays, shapes, pieces)
         return WeightFile(self.name, shapes, as_arrays(pieces, shapes))
 
     def updated(
         self, changed: KeyedRows, removed: np.ndarray = NO_IDS, digest: str | None = None
     ) -> list[WeightFile | LinkedFile]:
-        """The files of the next model. A table's vectors take the dtype that `changed` has.
+        """A table's files in the next model. Its vectors take the dtype that `changed` has.
 
         `digest` is that of the result, if it is known.
         """
         top = Layer.of(changed | {REMOVED: removed}, self.layers)
-        if self.is_table and changed["weight"].dtype != self.arrays["weight"].dtype:
+        if changed["weight"].dtype != self.arrays["weight"].dtype:
             return [self._converted_and_updated(top)]
-        if not top.is_sound():
-            raise ValueError(f"the changed rows are not laid out as those of {self.name}")
+        if not top.is_patch():
+            raise ValueError(f"the changed rows are out of order, or do not fit {self.name}")
         if not top.own_bytes:
             return [*self.linked()]
-        if self.is_table and (patch := self._patch_with(top)):
+        if patch := self._patch_with(top):
             return [self.linked()[0], replace(patch, merged_digest=digest)]
         self.check()
         return [self.file_of(top.shapes(), top.pieces())]
