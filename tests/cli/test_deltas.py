@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from longtail.core.disk import locked
 from longtail.core.errors import InputError
 from longtail.runs import layers
+from longtail.runs.mapped import open_network
 from longtail.runs.run import open_run
 from longtail.runs.stored import StoredFile
 from longtail.runs.weights import WeightFile
@@ -247,6 +248,18 @@ def test_joined_rows_and_histories_travel_by_the_row(tmp_path):
 def test_a_day_with_no_change_gives_an_empty_delta(runs, day):
     assert export(runs.growing, day.delta, since=day.live, overwrite=True)["bytes"] == 0
     assert apply(day.delta, day.live)["model_version"] == day.old
+
+
+def test_a_predictor_that_opens_during_an_apply_gets_the_new_model(day, monkeypatch):
+    waiting = [day.delta]
+
+    def open_late(*arguments):
+        if waiting:
+            apply(waiting.pop(), day.live)
+        return open_network(*arguments)
+
+    monkeypatch.setattr("longtail.serving.predictor.open_network", open_late)
+    assert Predictor(day.live).run.model_version == day.new
 
 
 def test_a_damaged_delta_changes_nothing(day):

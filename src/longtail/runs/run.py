@@ -15,7 +15,7 @@ import hashlib
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -254,6 +254,17 @@ def open_run(folder: Path, with_objective: bool = True) -> tuple[Run, Path]:
             "`longtail apply DELTA EXPORT`, and give that."
         )
     return run, weights
+
+
+def using_run(folder: Path, use: Callable[[Run, Path], None]) -> None:
+    """Tries again if new weights replace those that it has opened, before `use` has mapped them."""
+    while True:
+        run, weights = open_run(folder)
+        try:
+            return use(run, weights)
+        except InputError:
+            if open_run(folder)[1] == weights:
+                raise
 
 
 def open_run_or_delta(folder: Path, with_objective: bool = True) -> tuple[Run, Path]:

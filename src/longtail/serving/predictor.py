@@ -23,7 +23,7 @@ from longtail.data.schema.joined import JoinedRows
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.side_files import SideFiles, with_newer_rows
 from longtail.runs.mapped import open_network
-from longtail.runs.run import open_run
+from longtail.runs.run import Run, using_run
 from longtail.runs.side_rows import open_side_rows
 from longtail.runs.verifying import check_tables
 from longtail.serving.recommender import Recommendations, Recommender
@@ -43,7 +43,10 @@ class Predictor:
     """
 
     def __init__(self, folder: str | Path, model: str | None = None, *, join: Any = ()) -> None:
-        self.run, weights = open_run(as_path(folder))
+        using_run(as_path(folder), partial(self._open, model, join))
+
+    def _open(self, model: str | None, join: Any, run: Run, weights: Path) -> None:
+        self.run = run
         self._network, self._tables = open_network(self.run, weights, model)
         self._weights, self._model = weights.absolute(), model
         self._join = (
