@@ -8,7 +8,7 @@ import pytest
 
 from longtail.core.sizes import parse_bytes
 from longtail.data.feed.id_counts import DistinctCount
-from longtail.runs import exporting
+from longtail.runs import layers
 from longtail.training import gathering
 from longtail.training.learner import Learner
 from longtail.training.trainer import Trainer
@@ -67,7 +67,7 @@ def test_a_table_is_saved_and_exported_a_piece_at_a_time(
     longtail, long_tail, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(gathering, "_MOST_VALUES", 1 << 16)
-    monkeypatch.setattr(exporting, "_VALUES_AT_ONCE", 1 << 16)
+    monkeypatch.setattr(layers, "_BYTES_AT_ONCE", 1 << 18)
     command = [*long_tail, "--model", "dlrm", "--ignore", "tags,device,item_id", "--no-average"]
     command += ["--ssd", tmp_path, "--memory", "1MB", "--overwrite", "--out", tmp_path / "run"]
     longtail(*command, "--buckets", 10)  # so that no kernel is compiled below
