@@ -110,6 +110,11 @@ class MappedTables:
         rows = self._look_up(select_table(self._tables, index, "sum", False), bags).pooled
         return rows.view(*ids.shape, rows.shape[1])
 
+    def sources(self, table: str) -> int:
+        """The address by which a kernel finds this table's rows, for as long as this lasts."""
+        index = [own.name for own in self._tables].index(table)
+        return int(self._sources.ctypes.data) + index * gather.TABLE_BYTES
+
     def unknown_share(self, table: str, ids: NDArray[np.int64]) -> float:
         """Of these ids, those that a table which grew has no row for."""
         layers = self._files[table].layers

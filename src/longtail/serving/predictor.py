@@ -1,7 +1,7 @@
 """Scores rows with a saved run or export, reading table rows from disk as they are needed."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,20 @@ from longtail.core.disk import as_path
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
 from longtail.data.feed.batches import Batcher
-from longtail.data.formats.memory import TableSource
 from longtail.data.formats.names import quoted
-from longtail.data.formats.raw import are_nearly_all, unmatched_note
-from longtail.data.formats.reading import Reading
-from longtail.data.schema.encode import Encoder
+from longtail.data.formats.raw import Mask, are_nearly_all, unmatched_note
+from longtail.data.schema.call_values import CallReader
+from longtail.data.schema.calls import CallMatcher
+from longtail.data.schema.columns import Join
 from longtail.data.schema.joined import JoinedRows
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.side_files import SideFiles, with_newer_rows
+from longtail.data.schema.values import Values
 from longtail.runs.mapped import open_network
 from longtail.runs.run import Run, using_run
 from longtail.runs.side_rows import open_side_rows
 from longtail.runs.verifying import check_tables
+from longtail.serving.fused import FusedDeepFM
 from longtail.serving.recommender import Recommendations, Recommender
 
 _MOST_ROWS, _MOST_WORDS = 4096, 1 << 19  # in a batch, since each id's row is copied
@@ -48,7 +50,7 @@ class Predictor:
     def _open(self, model: str | None, join: Any, run: Run, weights: Path) -> None:
         self.run = run
         self._network, self._tables = open_network(self.run, weights, model)
-        self._weights, self._model = weights.absolute(), model
+        self.weights, self._model = weights.absolute(), model
         self._join = (
             list(join) if isinstance(join, list | tuple) else [] if join is None else [join]
         )
@@ -57,12 +59,15 @@ class Predictor:
         self._early_rows: list[EncodedRows] | None = []
         self._batcher = Batcher(self.run.schema, self.run.design.buckets)
         self._recommender = self._with_rows(self.joined, newer) if self.run.schema.events else None
+        self._matcher, self._reader = CallMatcher(self.joined), CallReader(self.joined)
+        is_fused = FusedDeepFM.suits(self._network)
+        self._fused = FusedDeepFM(self._network, self._tables) if is_fused else None
         labels = len(self.run.schema.labels)
         self._no_rows = np.empty((0, labels) if labels > 1 else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or another process, maps the folder again."""
-        return partial(type(self), join=self._join), (self._weights.parent, self._model)
+        return partial(type(self), join=self._join), (self.weights.parent, self._model)
 
     def recommend(
         self,
@@ -88,52 +93,89 @@ class Predictor:
         return self._with_rows(with_newer_rows(self.joined, newer, progress), newer)
 
     def _with_rows(self, joined: JoinedRows, newer: Sequence[SideFiles]) -> Recommender:
-        return Recommender(self.run, self._weights, self._network, self._tables, joined, newer)
+        return Recommender(self.run, self.weights, self._network, self._tables, joined, newer)
 
     def predict(self, table: Any) -> NDArray[np.float64]:
-        """A score for each row of an Arrow table, a data frame or a dict of columns.
+        """A score for each row of an Arrow table, a data frame, a dict of columns, or records.
 
         A score is the probability of the positive class, or the predicted label of a regression.
         With several labels the result is `[rows, labels]`, in the order of `run.schema.labels`.
         It warns if training saw almost none of a column's ids, or if a join matches almost no row.
         """
-        self.run.require_labels()
-        encoder = Encoder(self.run.schema, Reading(), joined=self.joined)
-        scores: list[NDArray[np.float64]] = []
-        for part in encoder.read_source(TableSource(table)):
-            for doubt in () if scores else self.doubts(part.rows):
-                warnings.warn(doubt, stacklevel=2)
-            scores.append(self.scores(part.rows))
-        for join, unmatched in encoder.bad_rows.unmatched.items():
-            if are_nearly_all(unmatched, rows := encoder.bad_rows.joined[join]):
-                note = unmatched_note(join, unmatched, rows)
-                warnings.warn(note.removeprefix("Warning: "), stacklevel=2)
-        return np.concatenate([self._no_rows, *scores])
+        return _warning(*self.scores_and_doubts(None, table, "the table"))
+
+    def rank(self, context: Any, candidates: Any) -> NDArray[np.float64]:
+        """A score for each candidate, in their order: `predict`'s for it beside the context.
+
+        best = np.argsort(-predictor.rank({"user": "ann"}, [31, 7, 12]))
+
+        Args:
+            context: One record, with the columns that all the candidates share.
+            candidates: The other columns, as `predict` takes them, or a list of ids if there is
+                only one other.
+        """
+        context = {} if context is None else context
+        return _warning(*self.scores_and_doubts(context, candidates, "candidates"))
+
+    def scores_and_doubts(
+        self, context: Any, table: Any, origin: str
+    ) -> tuple[NDArray[np.float64], list[str]]:
+        """As `rank`, or with no context `predict`, but for the warnings. Errors name `origin`."""
+        task, call = self.run.task, self._matcher.call(context, table, origin)
+        if call is None or not call.rows:
+            return self._no_rows.copy(), []
+        parts: list[NDArray[np.floating[Any]]] = []
+        matches, doubts = [], list[str]()
+        # One user, or one list of new items, proves nothing. So `rank` judges only its first rows.
+        judges = self._early_rows is not None or (context is None and call.rows >= ROWS_TO_JUDGE)
+        among = None if context is None else call.own
+        for values, matched in self._reader.read(call):
+            if judges and not parts:
+                doubts = self.doubts(self._reader.encoded(values), among)
+                if context is not None and call.rows >= ROWS_TO_JUDGE:
+                    self._early_rows = None
+            parts.append(self._outputs_of(values))
+            matches.append(matched)
+        if judges:
+            doubts += _unmatched(matches, among, self.run.schema.joins)
+        outputs = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return task.scores(self._finite(task.linked(outputs))), doubts
 
     def scores(self, rows: EncodedRows) -> NDArray[np.float64]:
-        return self._finite(self.run.task.scores(self.outputs(rows)))
+        return self.run.task.scores(self.outputs(rows))
 
-    @torch.no_grad()
     def outputs(self, rows: EncodedRows) -> NDArray[np.float64]:
         """As the task links them."""
+        outputs = (
+            self._fused.outputs(Values(*rows.unpack())) if self._fused else self._forward(rows)
+        )
+        return self._finite(self.run.task.linked(outputs))
+
+    def _outputs_of(self, values: Values) -> NDArray[np.floating[Any]]:
+        if self._fused:
+            return self._fused.outputs(values)
+        return self._forward(self._reader.encoded(values))
+
+    @torch.no_grad()
+    def _forward(self, rows: EncodedRows) -> NDArray[np.float64]:
         size = min(_MOST_ROWS, _MOST_WORDS * len(rows) // max(len(rows.words), 1) + 1)
         batches = map(self._network.prepare, self._batcher.batches([rows], size))
         outputs = [self._network(self._tables, batch).numpy() for batch in batches]
-        return self._finite(self.run.task.linked(np.concatenate([self._no_rows, *outputs])))
+        return np.concatenate([self._no_rows, *outputs])
 
     def _finite(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         if not np.isfinite(values).all():
             raise InputError(
-                f"A score is not finite. Either {self._weights.parent} is damaged, which `longtail "
+                f"A score is not finite. Either {self.weights.parent} is damaged, which `longtail "
                 "inspect --verify` checks, or a row has a value far larger than any in training."
             )
         return values
 
     def check_tables(self, most_bytes: int) -> int:
         """Against their checksums, the smallest first. Returns how many did not fit the limit."""
-        return check_tables(self.run, self._weights, most_bytes)
+        return check_tables(self.run, self.weights, most_bytes)
 
-    def doubts(self, rows: EncodedRows) -> list[str]:
+    def doubts(self, rows: EncodedRows, among: Container[str] | None = None) -> list[str]:
         """New ids are harmless, but a column with nothing else is more likely spelt in another way.
 
         A few rows prove nothing. So the first small calls are judged together, and no later ones.
@@ -150,7 +192,7 @@ class Predictor:
             f"column {quoted(name)} has almost no id that training saw, in its first rows. "
             "Unless they are new, spell them as the training files do."
             for name, share in shares.items()
-            if share > 0.99
+            if share > 0.99 and (among is None or name in among)
         ]
 
     def unknown_shares(self, rows: EncodedRows) -> dict[str, float]:
@@ -164,3 +206,23 @@ class Predictor:
                 share = self._tables.unknown_share(tables[feature.name], ids)
                 shares[feature.column.name] = max(share, shares.get(feature.column.name, 0))
         return shares
+
+
+def _unmatched(
+    matches: Sequence[dict[str, Mask]], among: Container[str] | None, joins: Sequence[Join]
+) -> list[str]:
+    """Of the joins whose keys are `among` these columns, those that almost no row matches."""
+    notes = []
+    for join in joins:
+        if join.name in matches[0] and (among is None or join.key in among):
+            matched = np.concatenate([own[join.name] for own in matches])
+            if are_nearly_all(unmatched := int(np.count_nonzero(~matched)), len(matched)):
+                note = unmatched_note(join.name, unmatched, len(matched))
+                notes.append(note.removeprefix("Warning: "))
+    return notes
+
+
+def _warning(scores: NDArray[np.float64], doubts: Sequence[str]) -> NDArray[np.float64]:
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=3)
+    return scores

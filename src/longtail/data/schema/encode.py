@@ -67,7 +67,7 @@ class Encoder:
         return [
             fragment
             for source in sources
-            for fragment in source.fragments(self._match(source), size)
+            for fragment in source.fragments(self.match(source), size)
         ]
 
     def read(self, fragments: Sequence[Fragment]) -> Generator[Encoded]:
@@ -81,7 +81,7 @@ class Encoder:
 
     def read_source(self, source: Source) -> Iterator[Encoded]:
         """In the caller's thread."""
-        return self.encode_all(_blocks(source.fragments(self._match(source))))
+        return self.encode_all(_blocks(source.fragments(self.match(source))))
 
     def encode_all(self, blocks: Iterable[RawRows]) -> Iterator[Encoded]:
         return (self.encode(piece) for block in blocks for piece in self._reader.pieces(block))
@@ -109,7 +109,7 @@ class Encoder:
         known = self._joined.plan(()).columns if self._schema.has_header else []
         return open_source(path, self._reading, known)
 
-    def _match(self, source: Source) -> dict[str, str]:
+    def match(self, source: Source) -> dict[str, str]:
         """The source's name for each column that is wanted."""
         schema = self._schema
         trained = [own.name for own in schema.columns if own.name not in self._joined.names]

@@ -21,6 +21,8 @@ from longtail.kernels.interface import ABSENT
 # Three for each table: its patch, the ids that the patch removes, and its base. `ids` ascend, and
 # are 0 where an id is its place. Values of 8 or 4 bits need a `scale` a row.
 SOURCE = int64_record("ids", "rows", "values", "value_bits", "scale")
+_PATCH, _REMOVED, _BASE = range(3)
+TABLE_BYTES = 3 * SOURCE.itemsize
 JOB = int64_record("sources", "entries", "route_count", "ids", "copies", "halves", *BATCH_FIELDS)
 _source_at, _job_at = record_reader(SOURCE), record_reader(JOB)
 
@@ -42,6 +44,35 @@ def _place(source: Any, id_: int) -> int:
     return first if ids[first] == id_ else ABSENT
 
 
+@helper
+def find_row(sources: int, id_: int) -> tuple[int, int]:
+    """Which of a table's sources has the row, and its place there, or `ABSENT`."""
+    place = _place(_source_at(sources, _PATCH), id_)
+    if place != ABSENT or _place(_source_at(sources, _REMOVED), id_) != ABSENT:
+        return _PATCH, place
+    return _BASE, _place(_source_at(sources, _BASE), id_)
+
+
+@helper
+def copy_stored_row(sources: int, layer: int, place: int, dim: int, halves: int, to: int) -> None:
+    """In float32."""
+    source, copy = _source_at(sources, layer), float32s(to)
+    row = source.values + place * ((dim * source.value_bits + 7) >> 3)
+    if source.value_bits == 32:
+        for column in range(dim):
+            copy[column] = float32s(row)[column]
+    elif source.value_bits == 16:
+        for column in range(dim):
+            copy[column] = float32s(halves)[uint16s(row)[column]]
+    elif source.value_bits == 8:
+        for column in range(dim):
+            copy[column] = np.float32(int8s(row)[column]) * float32s(source.scale)[place]
+    else:
+        for column in range(dim):
+            level = (np.int64(int8s(row)[column >> 1]) >> 4 * (column & 1) & 15) - 8
+            copy[column] = np.float32(level) * float32s(source.scale)[place]
+
+
 def gather(address: int) -> None:
     """Points each table's entry at its part of `copies`, and gives each id a slot there."""
     job = _job_at(address, 0)
@@ -49,32 +80,13 @@ def gather(address: int) -> None:
     free, table, slot = job.copies, -1, 0
     for number in range(job.route_count):
         route = route_at(job.routes, number)
-        entry, patch = entry_at(job.entries, route.table), _source_at(job.sources, 3 * route.table)
-        removed = _source_at(job.sources, 3 * route.table + 1)
-        base = _source_at(job.sources, 3 * route.table + 2)
-        row_bytes = (entry.dim * base.value_bits + 7) // 8
+        entry, sources = entry_at(job.entries, route.table), job.sources + route.table * TABLE_BYTES
         if route.table != table:
             entry.planes[0], table, slot = free, route.table, 0
         first = route.position * job.batch_size
         for at in range(offsets[first], offsets[first + job.batch_size]):
-            place, values, scale = _place(patch, ids[at]), patch.values, patch.scale
-            if place == ABSENT and _place(removed, ids[at]) == ABSENT:
-                place, values, scale = _place(base, ids[at]), base.values, base.scale
+            layer, place = find_row(sources, ids[at])
             slots[at] = ABSENT if place == ABSENT else slot
-            if place == ABSENT:
-                continue
-            row, copy = values + place * row_bytes, float32s(free)
-            if base.value_bits == 32:
-                for column in range(entry.dim):
-                    copy[column] = float32s(row)[column]
-            elif base.value_bits == 16:
-                for column in range(entry.dim):
-                    copy[column] = float32s(job.halves)[uint16s(row)[column]]
-            elif base.value_bits == 8:
-                for column in range(entry.dim):
-                    copy[column] = np.float32(int8s(row)[column]) * float32s(scale)[place]
-            else:
-                for column in range(entry.dim):
-                    level = (np.int64(int8s(row)[column >> 1]) >> 4 * (column & 1) & 15) - 8
-                    copy[column] = np.float32(level) * float32s(scale)[place]
-            free, slot = free + 4 * entry.dim, slot + 1
+            if place != ABSENT:
+                copy_stored_row(sources, layer, place, entry.dim, job.halves, free)
+                free, slot = free + 4 * entry.dim, slot + 1
