@@ -35,7 +35,7 @@ def library():
             is_ours = not name.startswith("_") and method.__module__.startswith("longtail")
             if is_ours and name not in BETWEEN_PACKAGES:
                 yield f"{kind.__name__}.{name}{outline(method)}"
-    for method in (models.Model.forward, training.Predictor.predict):
+    for method in (models.Model.forward, training.Predictor.predict, training.Predictor.rank):
         yield method.__qualname__ + outline(method)
 
 

@@ -81,7 +81,8 @@ def build(folder):
 def check_imports_are_declared(wheel, distribution):
     """Reads the source, so that it also sees the imports inside functions that no demo calls."""
     allowed = {"longtail", *sys.stdlib_module_names, *COMES_WITH_CUDA_TORCH}
-    allowed |= {own.name for own in requirements(distribution, ("plot", "tensorboard", "delta"))}
+    extras = "plot", "tensorboard", "delta", "serve"
+    allowed |= {own.name.replace("-", "_") for own in requirements(distribution, extras)}
     with zipfile.ZipFile(wheel) as archive:
         for file in (name for name in archive.namelist() if name.endswith(".py")):
             for node in ast.walk(ast.parse(archive.read(file))):

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from longtail import __version__
-from longtail.cli import flags, lists, plan, shipping
+from longtail.cli import flags, lists, plan, serve, shipping
 from longtail.cli.terminal import report, say, showing_progress
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
@@ -224,5 +224,6 @@ def inspect(
 
 _command(shipping.export)
 _command(shipping.apply)
+_command(serve.serve)
 for _own in (lists.recommend, lists.similar, lists.vectors, plan.plan):
     _command(_own)
