@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # A file's tests share compiled kernels and running ranks, so each stays in one worker.
-# The workers share the cores, so torch's idle threads must not spin for long.
-PYTEST := GOMP_SPINCOUNT=1000 $(BIN)/pytest -n 2 --dist loadfile
+# tests/conftest.py orders the files. The workers share the cores, so idle threads must not spin.
+PYTEST := GOMP_SPINCOUNT=1000 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # Compiling every file of torch takes longer than installing it, and few are ever imported.
 INSTALL := $(BIN)/pip install --quiet --no-compile
 # Those few must then be kept compiled, or each process that a test starts compiles them anew.
@@ -13,7 +13,7 @@ LOWEST ?= $(VENV)/lowest
 LOWEST_TORCH ?= 2.11.0
 TESTS ?= tests
 
-.PHONY: demo lint wheel-check test test-full test-lowest test-gpu bench
+.PHONY: demo lint wheel-check pytest test test-full test-lowest test-gpu bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -33,11 +33,14 @@ lint: $(READY)
 wheel-check: $(READY)
 	$(BIN)/python tests/wheel_check.py
 
-test: $(READY)
-	$(MAKE) --no-print-directory -j 2 lint wheel-check
-	$(PYTEST)
+pytest: $(READY)
+	$(if $(FULL),$(PYTEST) --full,OMP_NUM_THREADS=1 $(PYTEST)) $(TESTS)
 
-test-full: PYTEST += --full
+# Each of the three leaves a core idle at times.
+test: $(READY)
+	$(MAKE) --no-print-directory -j 3 lint wheel-check pytest
+
+test-full: export FULL := 1
 test-full: test
 
 test-lowest:

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import torch
 
 from tests import processes
 
+QUICK_FOLDERS = "core", "models", "optim", "planner", "rules"
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set first.
@@ -16,14 +18,29 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="test every rule with every dtype")
+    parser.addoption("--full", action="store_true", help="add the slow and the exhaustive variants")
 
 
-def pytest_collection_modifyitems(items):
-    if not HAS_GPU:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="runs with --full"))
+    # Workers take whole files, and end together if the last ones are short.
+    items.sort(key=lambda item: item.path.parent.name in QUICK_FOLDERS)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_needless_waits(request):
+    """The collector need not walk the imports again, and only a power cut can miss a sync."""
+    gc.collect()
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--full"):
+            patch.setattr(os, "fsync", os.fstat)  # which refuses a closed descriptor too
+        yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import os
 import re
 import runpy
-import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 import longtail as lt
+from tests import processes
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -21,9 +21,7 @@ EXAMPLES = ROOT / "examples"
 def run(folder, *arguments):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, *arguments]
-    done = subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300
-    )
+    done = processes.run(command, cwd=folder, env=environment)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -77,7 +75,8 @@ def test_ssd_resume_goes_on_as_the_unbroken_run_does(tmp_path):
 
 def test_sharded_trains_under_torchrun_and_one_process_can_use_its_model(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    printed = run(tmp_path, *torchrun, "--nproc-per-node=2", EXAMPLES / "sharded.py")
+    forking = "--start-method=fork", "--run-path"  # so that the ranks need not import again
+    printed = run(tmp_path, *torchrun, *forking, "--nproc-per-node=2", EXAMPLES / "sharded.py")
     after, before = map(int, re.search(r"(\d+) in place of (\d+)", printed).groups())
     assert after < before / 5
 

@@ -3,6 +3,7 @@
 import copy
 import csv
 import itertools
+import os
 import re
 import shlex
 import subprocess
@@ -15,6 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import longtail as lt
+from tests import processes
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,13 +31,16 @@ def run_block(page, position=0, **names):
 
 
 def run_commands(page, folder):
-    """Runs the page's `longtail` lines in a shell. Of `make` it asks only that targets exist."""
-    commands = shlex.quote(str(Path(sys.executable).parent))
+    """Runs the page's `longtail` lines. Of `make` it asks only that targets exist."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("make "):
             subprocess.run(f"make --dry-run {line[5:]}", shell=True, cwd=ROOT, check=True)
         elif line.startswith("longtail "):
-            subprocess.run(f"{commands}/{line}", shell=True, cwd=folder, check=True, timeout=300)
+            words = shlex.split(line, comments=True)
+            *words, _, target = words if ">" in words else [*words, ">", os.devnull]
+            done = processes.run([sys.executable, "-m", *words], cwd=folder)
+            assert done.returncode == 0, done.stderr
+            (folder / target).write_text(done.stdout)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
@@ -44,8 +49,9 @@ def test_the_first_example_trains(page):
 
 
 def test_the_readmes_commands_train_and_predict(tmp_path):
-    """Even users rate highly, and odd users do not."""
-    rows = [f"u{at % 40},m{at % 7},{5 - at % 2 * 3 - at % 3 // 2}" for at in range(4000)]
+    """Even users mostly rate highly, and odd users mostly do not. The noise ends training early."""
+    noise = [-1, 0, 0, 0, 1]
+    rows = [f"u{at % 40},m{at % 7},{4 - at % 2 + noise[at // 40 % 5]}" for at in range(1000)]
     (tmp_path / "ratings.csv").write_text("\n".join(["user,movie,rating", *rows]))
     (tmp_path / "new.csv").write_text("user,movie\nu2,m1\nu3,m1\n")
     run_commands("README.md", tmp_path)

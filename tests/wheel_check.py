@@ -147,7 +147,8 @@ def check(folder):
     require("demo" in shown.stdout and "typer" in imported, f"--help gave {shown.stdout}")
     require("torch" not in imported, "--help imports torch")
 
-    demos = [run(python, "-c", COUNT_PASSES, command, "demo", "--json", **away) for _ in range(2)]
+    demo = python, "-c", COUNT_PASSES, command, "demo", "--rows", "40000", "--json"
+    demos = [run(*demo, **away) for _ in range(2)]
     first, second = (json.loads(demo.stdout) for demo in demos)
     require(0.7 < first["auc"] == second["auc"], f"the demos gave {first} and {second}")
     cold, warm = (int(demo.stderr.split()[-1]) for demo in demos)

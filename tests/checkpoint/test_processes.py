@@ -1,9 +1,7 @@
 """What takes a process of its own: limits on memory and disk, and kills."""
 
 import json
-import multiprocessing
 import re
-import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,7 +11,7 @@ import torch
 
 import longtail as lt
 from longtail.checkpoint import parts
-from tests import reference
+from tests import processes, reference
 from tests.checkpoint import helpers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and /proc")
@@ -21,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's li
 
 @pytest.fixture(scope="module")
 def in_a_child():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, processes.context()) as pool:
         yield lambda function, *args: pool.submit(function, *args).result(timeout=120)
 
 
@@ -88,7 +86,7 @@ def test_memory_is_bounded_by_a_chunk_and_not_by_the_table(tmp_path, in_a_child)
 def test_killed_runs_resume_to_the_same_bits():
     script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
     command = [sys.executable, script, "--runs", "1", "--kills", "1", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    done = processes.run(command)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["failed"] == []

@@ -74,7 +74,7 @@ def outcome():
     return of
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def long_tail(tmp_path_factory):
     """A log with a column of 6,000 ids, and lists. The command that trains on it lacks --out."""
     path, (log, _) = tmp_path_factory.mktemp("tail") / "log.parquet", click_log(4000, seed=3)
@@ -84,7 +84,7 @@ def long_tail(tmp_path_factory):
     return ["train", path, "--label", "click", "--epochs", 2, "--batch-size", 128]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def clicks(tmp_path_factory):
     """A small log, a test file, and a run trained on the log. No test may change them."""
     folder, (log, _) = tmp_path_factory.mktemp("clicks"), click_log(6000, seed=1)

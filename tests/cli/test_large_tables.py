@@ -145,8 +145,7 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
 ):
     def record(trainer, train_loss, measured, real=Trainer._record):
         """Epochs 1 to 3 are better, and 4 and 5 are not."""
-        result = measured.result() | {"log_loss": abs(trainer.position.epoch - 3.25)}
-        measured.result, measured.calibrated_loss = lambda: result, lambda: 1.0
+        measured.figures.update(log_loss=abs(trainer.position.epoch - 3.25), calibrated_loss=1.0)
         return real(trainer, train_loss, measured)
 
     def train_epoch(trainer, real=Trainer._train_epoch):

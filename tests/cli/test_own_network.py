@@ -114,7 +114,7 @@ def test_it_resumes_exactly_on_ssd_and_no_file_imports_it(
 
 
 def test_ranks_find_it_in_the_current_folder(longtail, clicks, tmp_path):
-    flags = ["--label", "click", "--epochs", 2, "--nproc", 2, *ATTENTION, "--json"]
+    flags = ["--label", "click", "--epochs", 2, "--no-refit", "--nproc", 2, *ATTENTION, "--json"]
     assert longtail("train", clicks.train, *flags, "--out", tmp_path).json["auc"] > 0.62
 
 

@@ -11,6 +11,19 @@ from safetensors.numpy import load
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds ranks through /proc")
 
+CTRL_C_IN_EPOCH_2 = """
+import itertools, os, signal, time
+from longtail.training.learner import Learner
+
+def step(*arguments, real=Learner.step, count=itertools.count()):
+    if next(count) == 20 and os.environ["RANK"] == "0":
+        os.kill({command}, signal.SIGINT)
+        time.sleep(0.3)  # for the command to pass it on
+    return real(*arguments)
+
+Learner.step = step
+"""
+
 
 def assert_close(ours, theirs):
     assert ours["report"].pop("unmatched_rows", 0) == theirs["report"].pop("unmatched_rows", 0)
@@ -60,21 +73,20 @@ def test_three_ranks_learn_what_one_does_from_uneven_and_empty_batches(
 
 
 def test_ranks_on_ssd_with_powersgd_stop_and_resume_under_torchrun_to_the_same_bits(
-    longtail, long_tail, outcome, start, tmp_path, monkeypatch
+    longtail, long_tail, outcome, start, forked_ranks, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    command = [*long_tail, "--epochs", 3, "--compress", "powersgd", "--json"]
+    command = [*long_tail, "--epochs", 3, "--batch-size", 256, "--no-refit"]
+    command += ["--compress", "powersgd", "--json"]
     command += ["--ssd", tmp_path / "disk", "--memory", "300KB", "--out"]
     report = longtail(*command, tmp_path / "whole", "--nproc", 2).json
     assert report["compression"] > 3
     assert report["ssd_bytes_read"] > 0
     assert report["auc"] > 0.6
 
-    process = start(*command, tmp_path / "run", "--nproc", 2)
-    wait_for(process, "Epoch 1: training")
-    process.send_signal(signal.SIGINT)
-    assert process.communicate(timeout=200)[1].splitlines()[-1].startswith("Interrupted, and saved")
-    assert process.returncode == 130
+    forked_ranks.first = CTRL_C_IN_EPOCH_2.format(command=os.getpid())
+    said = longtail(*command, tmp_path / "run", "--nproc", 2, code=130).err
+    assert said.splitlines()[-1].startswith("Interrupted, and saved")
 
     launcher = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     process = start(
@@ -107,9 +119,12 @@ def test_a_killed_rank_ends_the_run_and_one_process_goes_on_with_it(
     assert not list((tmp_path / "run").glob(".*"))
 
 
-def test_a_mistake_is_told_once(long_tail, start, tmp_path):
-    process = start(*long_tail[:2], "--label", "clik", "--out", tmp_path / "run", "--nproc", 2)
-    printed, said = process.communicate(timeout=200)
-    assert (process.returncode, printed, len(said.splitlines())) == (1, "", 1), said
-    assert "Did you mean 'click'" in said
-    assert not list(tmp_path.iterdir())
+def test_a_mistake_is_told_once(longtail, long_tail, forked_ranks, tmp_path):
+    (of_ranks := tmp_path / "stderr").touch()
+    forked_ranks.first = f"import os; os.dup2(os.open({str(of_ranks)!r}, os.O_WRONLY), 2)"
+    done = longtail(
+        *long_tail[:2], "--label", "clik", "--out", tmp_path / "run", "--nproc", 2, code=1
+    )
+    assert (done.out, len(done.err.splitlines()), of_ranks.read_text()) == ("", 1, "")
+    assert "Did you mean 'click'" in done.err
+    assert list(tmp_path.iterdir()) == [of_ranks]

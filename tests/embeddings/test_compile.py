@@ -1,4 +1,5 @@
 import copy
+from importlib import import_module
 
 import pytest
 import torch
@@ -47,7 +48,11 @@ def test_inductor_keeps_both_of_two_identical_calls(real_device):
     def loss_of(model, ids):
         return (model.pool(ids) + model.pool(ids)).sin().sum()
 
-    assert_trains_like_eager(Ours(real_device), loss_of, real_device, fullgraph=True, dynamic=True)
+    # Trying out each instruction set, and precompiling headers, take most of a first compilation.
+    quick = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+    with import_module("torch._inductor.config").patch(quick):
+        model = Ours(real_device)
+        assert_trains_like_eager(model, loss_of, real_device, fullgraph=True, dynamic=True)
 
 
 def test_a_whole_model_with_weights_that_learn(real_device):

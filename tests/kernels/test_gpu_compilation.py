@@ -10,7 +10,7 @@ import pytest
 import longtail
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.full), 90])
 def test_every_launched_kernel_compiles(capability):
     pytest.importorskip("triton")
     sources = (Path(longtail.__file__).parent / "kernels" / "cuda").glob("*.py")

@@ -20,7 +20,7 @@ def library(request, monkeypatch):
     monkeypatch.setattr(
         "longtail.core.products.onednn_is_faster", lambda: request.param == "onednn"
     )
-    monkeypatch.setattr(linear, "_SMALLEST_FOR_ONEDNN", 1)
+    monkeypatch.setattr("longtail.core.products._SMALLEST_FOR_ONEDNN", 1)
     torch.manual_seed(0)
     return request.param
 

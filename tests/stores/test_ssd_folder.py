@@ -92,7 +92,7 @@ def test_a_process_that_exits_closes_its_folder_and_one_that_is_killed_does_not(
     tmp_path, build, run_script
 ):
     table = [lt.Table("t", 10)]
-    result = run_script(tmp_path, "")
+    result = run_script(tmp_path, "", is_fresh=True)
     assert (result.returncode, result.stderr) == (0, "")
     with build(tmp_path, None, table) as embeddings:
         assert embeddings.read_rows("t", range(2000))["weight"].min() == 1

@@ -9,6 +9,7 @@ import torch
 import longtail as lt
 from longtail.kernels.catalog import signature_of
 from longtail.stores.footprint import cache_bytes
+from tests import processes
 
 BF16 = torch.bfloat16
 NARROW_ADAM = lt.rules.PartialRowwiseAdam(0.01, momentum1_dtype=BF16, momentum2_dtype=BF16)
@@ -38,7 +39,8 @@ def build(folder, rule=NARROW_ADAM, tables=TABLES, seed=0, **options):
     return lt.Embeddings(stored(tables, lt.SSD(folder, **options)), rule, seed=seed)
 
 
-def run_script(folder, body, engine):
+def run_script(folder, body, engine, is_fresh=False):
+    """Only a fresh process ends by the interpreter's own shutdown."""
     head = (
         "import os, sys, torch, longtail as lt\n"
         f"table = lt.Table('t', 10, storage=lt.SSD(sys.argv[1], cache='64KB', engine={engine!r}))\n"
@@ -46,7 +48,9 @@ def run_script(folder, body, engine):
         "embeddings.write_rows('t', range(2000), torch.ones(2000, 10))\n"
     )
     command = [sys.executable, "-c", head + body, folder]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    if is_fresh:
+        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return processes.run(command)
 
 
 KINDS = ["rocksdb", "rocksdb without state", "log", "log without state", "host"]
