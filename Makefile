@@ -18,7 +18,8 @@ TESTS ?= tests
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[dev]"
+# The other core compiles those now, or several processes would, all at once.
+	$(BIN)/python -c "import torch._dynamo" 2> /dev/null & $(INSTALL) --editable ".[dev]" && wait
 	touch $@
 
 demo: $(READY)

@@ -9,7 +9,10 @@ import torch
 
 from tests import processes
 
-QUICK_FOLDERS = "core", "models", "optim", "planner", "rules"
+# Workers take whole files, in this order. They begin with different kernels, so neither compiles
+# what the other does, and ranks find them compiled. They end together, on short files.
+FIRST = "data/test_reading", "kernels/test_against", "data/", "embeddings/", "kernels/", "stores/"
+LAST = "models/", "planner/", "optim/", "rules/", "core/"
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set first.
@@ -27,8 +30,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("full") and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="runs with --full"))
-    # Workers take whole files, and end together if the last ones are short.
-    items.sort(key=lambda item: item.path.parent.name in QUICK_FOLDERS)
+    items.sort(key=_place)
+
+
+def _place(item):
+    name = item.nodeid.removeprefix("tests/")
+    places = (*enumerate(FIRST, -len(FIRST)), *enumerate(LAST, 1))
+    return next((place for place, start in places if name.startswith(start)), 0)
 
 
 @pytest.fixture(scope="session", autouse=True)

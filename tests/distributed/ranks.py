@@ -44,7 +44,7 @@ class RankError(Exception):
         self.failures = failures
 
 
-def run(world_size, function, /, *args, timeout=60, backend="gloo", **kwargs):
+def run(world_size, function, /, *args, timeout=200, backend="gloo", **kwargs):
     """Return `function(*args, **kwargs)` from each rank, in rank order, or raise `RankError`.
 
     Arguments and results are pickled. Each rank has one thread and starts the call from

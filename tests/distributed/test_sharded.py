@@ -38,7 +38,7 @@ def one_type(sharding):
 @pytest.mark.parametrize("sharding", SHARDINGS)
 @pytest.mark.parametrize("size", [2, 4])
 def test_each_type_equals_one_process(size, sharding):
-    ranks.run(size, one_type, sharding, timeout=200)
+    ranks.run(size, one_type, sharding)
 
 
 def all_types(folder, device="cpu", shardings=SHARDINGS):
@@ -60,14 +60,14 @@ def all_types(folder, device="cpu", shardings=SHARDINGS):
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_all_types_and_tiers_in_one_plan(size, tmp_path):
-    ranks.run(size, all_types, tmp_path, timeout=200)
+    ranks.run(size, all_types, tmp_path)
     assert (tmp_path / "rank-1" / "longtail-ssd.json").exists()
 
 
 @pytest.mark.gpu
 def test_on_a_gpu_under_nccl(tmp_path):
     shardings = ["table_wise", "replicated", "column_wise"]
-    ranks.run(1, all_types, tmp_path, "cuda", shardings, backend="nccl", timeout=200)
+    ranks.run(1, all_types, tmp_path, "cuda", shardings, backend="nccl")
 
 
 def through_triton():
@@ -89,7 +89,7 @@ def through_triton():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the Triton kernels run on the GPU here")
 def test_triton_kernels_share_their_sums():
     pytest.importorskip("triton")
-    ranks.run(2, through_triton, timeout=200)
+    ranks.run(2, through_triton)
 
 
 def fewer_rows_than_ranks():
@@ -100,7 +100,7 @@ def fewer_rows_than_ranks():
 
 
 def test_empty_shards_and_ranks_with_none():
-    ranks.run(4, fewer_rows_than_ranks, timeout=200)
+    ranks.run(4, fewer_rows_than_ranks)
 
 
 def narrow_rows():
@@ -120,7 +120,7 @@ def narrow_rows():
 
 
 def test_first_values_and_rounding_do_not_depend_on_the_plan():
-    ranks.run(4, narrow_rows, timeout=200)
+    ranks.run(4, narrow_rows)
 
 
 def replica_of_this_rank():
@@ -131,7 +131,7 @@ def replica_of_this_rank():
 
 
 def test_replicas_stay_identical():
-    assert_same_bits(*ranks.run(2, replica_of_this_rank, timeout=200))
+    assert_same_bits(*ranks.run(2, replica_of_this_rank))
 
 
 def bfloat16_on_the_wire():
@@ -142,7 +142,7 @@ def bfloat16_on_the_wire():
 
 
 def test_rows_can_travel_as_bfloat16():
-    ranks.run(2, bfloat16_on_the_wire, timeout=200)
+    ranks.run(2, bfloat16_on_the_wire)
 
 
 class Model(nn.Module):
@@ -195,7 +195,7 @@ def inside_ddp():
 
 
 def test_ddp_with_accumulation_clipping_and_an_overflow_on_one_rank():
-    ranks.run(2, inside_ddp, timeout=200)
+    ranks.run(2, inside_ddp)
 
 
 def row_access():
@@ -219,7 +219,7 @@ def row_access():
 
 
 def test_rows_are_read_written_and_pruned_together():
-    ranks.run(4, row_access, timeout=200)
+    ranks.run(4, row_access)
 
 
 def mistakes(folder):
@@ -254,7 +254,7 @@ def mistakes(folder):
 
 
 def test_one_ranks_mistake_raises_on_all_and_they_can_go_on(tmp_path):
-    ranks.run(2, mistakes, tmp_path, timeout=200)
+    ranks.run(2, mistakes, tmp_path)
 
 
 def one_rank_dies():
@@ -267,7 +267,7 @@ def one_rank_dies():
 def test_a_dead_rank_ends_the_others_with_a_message(monkeypatch):
     monkeypatch.setattr(ranks, "GRACE_SECONDS", 30)
     with pytest.raises(ranks.RankError) as error:
-        ranks.run(2, one_rank_dies, timeout=200)
+        ranks.run(2, one_rank_dies)
     assert "PeerError: Lost touch with another rank" in error.value.failures[0]
 
 

@@ -43,7 +43,7 @@ def planned_by_itself(folder):
 
 
 def test_a_module_with_no_plan_makes_one(tmp_path):
-    ranks.run(2, planned_by_itself, tmp_path, timeout=200)
+    ranks.run(2, planned_by_itself, tmp_path)
 
 
 def planned_onto_ssd(folder, engine):
@@ -82,13 +82,13 @@ def planned_folders(folder):
 
 
 def test_the_plan_counts_write_buffers_for_the_folders_that_a_rank_opens(tmp_path):
-    planned, _ = ranks.run(2, planned_folders, tmp_path, timeout=200)
+    planned, _ = ranks.run(2, planned_folders, tmp_path)
     opened = [path.parent.name.split("-")[1] for path in tmp_path.rglob("longtail-ssd.json")]
     assert planned == [opened.count("0"), opened.count("1")] == [3, 4]
 
 
 def test_the_planners_ssd_tier_runs(tmp_path, engine):
-    ranks.run(2, planned_onto_ssd, tmp_path, engine, timeout=200)
+    ranks.run(2, planned_onto_ssd, tmp_path, engine)
 
 
 def planned_caches(tier, folder):
@@ -111,7 +111,7 @@ def planned_caches(tier, folder):
 
 @pytest.mark.parametrize("tier", ["host", "ssd"])
 def test_each_shard_gets_the_cache_that_the_plan_gave_it(tier, tmp_path):
-    ranks.run(2, planned_caches, tier, tmp_path, timeout=200)
+    ranks.run(2, planned_caches, tier, tmp_path)
 
 
 def traffic():
@@ -155,4 +155,4 @@ def traffic():
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_bytes_agree_with_the_plan_and_collectives_do_not_grow_with_tables(size):
-    ranks.run(size, traffic, timeout=200)
+    ranks.run(size, traffic)

@@ -1,7 +1,11 @@
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
-def _two_threads(threads):
+def _two_threads():
     """Large calls are shared out here, though the other tests may have one thread."""
-    threads(2)
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, 2))
+    yield
+    torch.set_num_threads(before)

@@ -49,7 +49,10 @@ def assert_obeyed(constraint, shards, topology):
         assert {s.first_column for s in shards} == set(range(0, dim, constraint.shard_dim))
 
 
-@pytest.mark.parametrize("first_seed", range(0, 120, 20))
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.full) for seed in (60, 80, 100)]
+
+
+@pytest.mark.parametrize("first_seed", [0, 20, 40, *MORE_SEEDS])
 def test_random_plans_keep_every_promise(first_seed):
     planned = 0
     for seed in range(first_seed, first_seed + 20):
