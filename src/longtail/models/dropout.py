@@ -17,7 +17,7 @@ class KeyedDropout(nn.Module):
 
     def __init__(self, width: int, rate: float, site: int, rescales: bool = True) -> None:
         super().__init__()
-        self._width, self._rate, self._shift = width, rate, 5 * site % 47
+        self._width, self._rate, self._shift = width, rate, 5 * site % 32
         are_kept = np.random.default_rng(site).random(_MASKS + width) >= rate
         tape = torch.from_numpy(are_kept / (1 - rate * rescales)).float()
         self.register_buffer("tape", tape, persistent=False)

@@ -61,17 +61,19 @@ class RetrievalNetwork(Network):
         self.users = Tower(schema, events.user, design.dim, not self.is_ordered, hides_id=True)
         self.items = Tower(schema, events.item, design.dim, has_id=True, hides_id=False)
 
-    def queries(self, users: Tensor, items: Tensor, histories: PackedHistories) -> Tensor:
-        """`[events, dim]`, from a row for each history's user and the vectors that events index.
+    def queries(
+        self, users: Tensor, items: Tensor, histories: PackedHistories, asked: Tensor
+    ) -> Tensor:
+        """One for each `asked` event, from a row for each history's user and the items' vectors.
 
-        If `is_ordered`, an event's query asks for the next event, and must not see it or any later
-        one. Otherwise it asks for the event itself, and must see only the others.
+        If `is_ordered`, it asks for the next event, and must not see that or any later one.
+        Otherwise it asks for the events of its fold, and must see only the other folds.
         """
         raise NotImplementedError
 
     def last_queries(self, users: Tensor, items: Tensor, histories: PackedHistories) -> Tensor:
-        """`[histories, dim]`, which ask for an event that is still to come."""
-        return self.queries(users, items, histories)[histories.offsets[1:] - 1]
+        """One for each history, which asks for an event that is still to come."""
+        return self.queries(users, items, histories, histories.offsets[1:] - 1)
 
     @property
     def longest_history(self) -> int:
@@ -88,7 +90,7 @@ class RetrievalNetwork(Network):
         assert histories.noise is not None
         items = self.item_vectors(lookups, batch.items, batch.item_noise)
         users = self.users(lookups, batch.users, histories.noise[histories.offsets[:-1]])
-        queries = self.queries(users, items, histories).index_select(0, batch.asked)
+        queries = self.queries(users, items, histories, batch.asked)
         return functional.normalize(queries), items
 
     def item_vectors(self, lookups: Lookups, items: Batch, noise: Tensor | None = None) -> Tensor:

@@ -45,9 +45,11 @@ class SequenceNetwork(RetrievalNetwork):
         self.layers = nn.ModuleList(self.layer(design.dim, self.history, at) for at in sites)
         self.last = nn.LayerNorm(design.dim)
 
-    def queries(self, users: Tensor, items: Tensor, histories: PackedHistories) -> Tensor:
+    def queries(
+        self, users: Tensor, items: Tensor, histories: PackedHistories, asked: Tensor
+    ) -> Tensor:
         rows = items.index_select(0, histories.events) * self.design.dim**0.5
         rows = self.drop(rows + users.index_select(0, histories.owners), histories.noise)
         for layer in self.layers:
             rows = layer(rows, histories)
-        return self.last(rows)  # type: ignore[no-any-return]
+        return self.last(rows.index_select(0, asked))  # type: ignore[no-any-return]

@@ -1,10 +1,9 @@
 """Two towers: a user's id, features and the mean of their history, against an item's."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from longtail.data.events.batches import PackedHistories
+from longtail.data.events.batches import FOLDS, PackedHistories
 from longtail.data.schema.columns import Schema
 from longtail.models.design import Design
 from longtail.models.dropout import KeyedDropout
@@ -27,12 +26,20 @@ class TwoTowerNetwork(RetrievalNetwork):
     def longest_history(self) -> int:
         return max(self.history.length, _LONGEST_HISTORY)
 
-    def queries(self, users: Tensor, items: Tensor, histories: PackedHistories) -> Tensor:
-        rows, owners = items.index_select(0, histories.events), histories.owners
-        totals = torch.zeros_like(users).index_add(0, owners, rows)
-        others = (histories.offsets.diff()[owners, None] - 1).clamp(min=1)
-        means = (totals.index_select(0, owners) - rows) / others
-        return self._joined(users.index_select(0, owners), means, histories.noise)
+    def queries(
+        self, users: Tensor, items: Tensor, histories: PackedHistories, asked: Tensor
+    ) -> Tensor:
+        assert histories.noise is not None
+        folds, rows = histories.folds, items.index_select(0, histories.events)
+
+        def in_other_folds(values: Tensor) -> Tensor:
+            sums = values.new_zeros(len(users), FOLDS, values.shape[1])
+            sums = sums.flatten(0, 1).index_add(0, folds, values).view_as(sums)
+            return (sums.sum(1, keepdim=True) - sums).flatten(0, 1).index_select(0, folds[asked])
+
+        means = in_other_folds(rows) / in_other_folds(rows.new_ones(len(rows), 1)).clamp(min=1)
+        own = users.index_select(0, histories.owners[asked])
+        return self._joined(own, means, histories.noise[asked])
 
     def last_queries(self, users: Tensor, items: Tensor, histories: PackedHistories) -> Tensor:
         means = functional.embedding_bag(histories.events, items, histories.offsets[:-1])

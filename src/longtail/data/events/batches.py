@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from longtail.data.events.log import EventLog
 from longtail.data.events.towers import TowerBatcher
 from longtail.data.feed.batches import Batch
 from longtail.data.schema.rows import Int64s
+
+FOLDS = 4
+"""Of a history with no order. One query, from the other folds, asks for all of a fold's events."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,11 @@ class PackedHistories:
         arrays = events, offsets, owners, noise
         return cls(*(None if own is None else torch.from_numpy(own) for own in arrays))  # type: ignore[arg-type]
 
+    @property
+    def folds(self) -> Tensor:
+        """In training, each event's fold, from `FOLDS` times its history on."""
+        return _folds(self.owners, self.noise)  # type: ignore[no-any-return]
+
     def to(self, device: torch.device) -> "PackedHistories":
         return PackedHistories(*_moved(self, device))
 
@@ -44,8 +53,9 @@ class EventBatch:
     corrections: Tensor  # less the log of each candidate's chance to be one
     users: Batch
     histories: PackedHistories
-    asked: Tensor  # the events whose vectors are queries
-    targets: Tensor  # a candidate for each
+    met: PackedHistories  # each history's distinct candidates, with its last target
+    asked: Tensor  # the events that have a query
+    targets: PackedHistories  # the candidates that each query asks for
 
     @property
     def ids(self) -> Ids:
@@ -125,14 +135,23 @@ class EventBatcher:
         begins = offsets[:-1][rank::ranks]
         inputs, own_offsets = bags.ranges(begins, begins + stops - starts - shift)
         asked = bags.ranges(own_offsets[:-1] + firsts - starts - shift, own_offsets[1:])[0]
+        targets, cuts = codes[inputs[asked] + shift], np.arange(len(asked))
+        histories = PackedHistories.of(codes[inputs], own_offsets, noise[inputs])
+        if not shift:
+            folds = _folds(histories.owners.numpy(), noise[inputs])[asked]
+            cuts = np.unique(folds[order := folds.argsort(kind="stable")], return_index=True)[1]
+            asked, targets = asked[order][cuts], targets[order]
         return EventBatch(
             self._items.batch(items),
             torch.from_numpy(item_noise),
             torch.from_numpy(-np.log1p(-missed.clip(max=1 - 1e-12)).astype(np.float32)),
             self._users.batch(log.users.ids[users]),
-            PackedHistories.of(codes[inputs], own_offsets, noise[inputs]),
+            histories,
+            PackedHistories.of(
+                *bags.distinct(bags.spans(codes, begins, begins + stops - starts))[:2]
+            ),
             torch.from_numpy(asked),
-            torch.from_numpy(codes[inputs[asked] + shift]),
+            PackedHistories.of(targets, np.append(cuts, len(targets))),
         )
 
 
@@ -146,6 +165,10 @@ def popularity(log: EventLog, firsts: Int64s, kept: Int64s) -> Int64s:
     return counts
 
 
-def _moved(record: PackedHistories | EventBatch, device: torch.device) -> list:  # type: ignore[type-arg]
+def _folds(owners: Any, noise: Any) -> Any:
+    return owners * FOLDS + (noise >> 48) % FOLDS  # Dropout takes lower bits.
+
+
+def _moved(record: PackedHistories | EventBatch, device: torch.device) -> list[Any]:
     parts = (getattr(record, field.name) for field in fields(record))
     return [None if own is None else own.to(device) for own in parts]
