@@ -48,7 +48,7 @@ def _before_any_command(
 @_command
 def demo(
     out: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Keep the log and the run in this folder.")
+        Path | None, Option(metavar="FOLDER", help="Keep the logs and the runs in this folder.")
     ] = None,
     rows: Annotated[
         int, Option(metavar="N", min=1000, max=10**8, help="The log's size.")
@@ -56,7 +56,7 @@ def demo(
     seed: Annotated[int, Option(metavar="N", help="Of the log and the training.")] = 0,
     json: flags.Json = False,
 ) -> None:
-    """Train on a synthetic click log, and show the AUC reached beside the best possible."""
+    """Rank a synthetic click log, and recommend from synthetic events."""
     with showing_progress() as progress:
         from longtail.cli.demo import demo
 
@@ -162,6 +162,7 @@ def evaluate(
     history: lists.History = None,
     items: lists.Items = None,
     keep_seen: lists.KeepSeen = None,
+    approximate: lists.Approximate = False,
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
@@ -174,13 +175,16 @@ def evaluate(
     recommends = open_run(as_path(run))[0].schema.events is not None
     for_labels = {"by": by, "importance": importance or None, "plot": plot}
     for_lists = {"k": k, "history": history, "items": items, "keep_seen": keep_seen}
+    for_lists["approximate"] = approximate or None
     others = for_labels | {"negative_rate": negative_rate} if recommends else for_lists
     for name in (name for name, value in others.items() if value not in (None, [])):
         job = "with a label" if recommends else "that recommends"
         raise InputError(f"{flag_of(name)} is for a run {job}, and {run} is not. Leave it out.")
     if recommends:
         cutoffs = lists.cutoffs(k or "10")
-        with lists.opened(run, given, model, join, history=history, items=items) as lister:
+        with lists.opened(
+            run, given, model, join, approximate, history=history, items=items
+        ) as lister:
             result = lister.evaluate(files, cutoffs, keep_seen)
         report(result, json)
         return

@@ -24,6 +24,9 @@ Items = Annotated[list[str] | None, Option(metavar="FILE", help="Only these item
 History = Annotated[
     list[str] | None, Option(metavar="FILE", help="Newer events, and those of new users.")
 ]
+Approximate = Annotated[
+    bool, Option("--approximate", metavar="", help="Search an index, for a large catalogue.")
+]
 KeepSeen = Annotated[
     bool | None,
     Option(help="List items that the user has met too. Default: as trained.", show_default=False),
@@ -39,13 +42,16 @@ def recommend(
     items: Items = None,
     history: History = None,
     keep_seen: KeepSeen = None,
+    approximate: Approximate = False,
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
     **given: Any,
 ) -> None:
     """Write each user's best items."""
-    with opened(run, given, model, join, users=users, items=items, history=history) as lister:
+    with opened(
+        run, given, model, join, approximate, users=users, items=items, history=history
+    ) as lister:
         result = lister.recommend(out, k, keep_seen)
     report(result, json)
 
@@ -58,13 +64,14 @@ def similar(
     items: Annotated[
         list[str] | None, Option(metavar="FILE", help="Make lists only for these items.")
     ] = None,
+    approximate: Approximate = False,
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
     **given: Any,
 ) -> None:
     """Write each item's nearest others."""
-    with opened(run, given, model, join, items=items) as lister:
+    with opened(run, given, model, join, approximate, items=items) as lister:
         result = lister.similar(out, k)
     report(result, json)
 
@@ -101,6 +108,7 @@ def opened(
     reading: Mapping[str, Any],
     model: str | None,
     join: Sequence[str] | None,
+    approximate: bool = False,
     **files: Sequence[str] | None,
 ) -> Iterator["Lister"]:
     settings = flags.config_of(**reading)
@@ -108,5 +116,7 @@ def opened(
         from longtail.serving.listing import Inputs, Lister
 
         named = {name: own or () for name, own in files.items()}
-        given = Inputs(reading=settings, model=model, join=join or (), **named)
+        given = Inputs(
+            reading=settings, model=model, join=join or (), approximate=approximate, **named
+        )
         yield Lister(as_path(run), given, progress)

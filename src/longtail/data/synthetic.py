@@ -1,10 +1,10 @@
-"""A seeded click log whose true click rates are known."""
+"""A seeded click log whose true click rates are known, and a seeded log of events."""
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-_FACTORS = 4
+_FACTORS, _EVENTS_A_USER = 4, 10
 _DEVICES = np.array(["phone", "desktop", "tablet", "tv"])
 
 
@@ -28,3 +28,17 @@ def click_log(rows: int, seed: int) -> tuple[pa.Table, NDArray[np.float64]]:
     clicks = rng.random(rows) < 1 / (1 + np.exp(-logits))
     columns = {"user_id": ids[0], "item_id": ids[1], "device": _DEVICES[device], "price": price}
     return pa.table(columns | {"click": clicks.astype(np.int8)}), logits
+
+
+def event_log(rows: int, seed: int) -> pa.Table:
+    """Users who go from an item to one of the next few on its shelf, or now and then elsewhere."""
+    rng = np.random.default_rng(seed)
+    users, items = rows // _EVENTS_A_USER, max(rows // 30, 100)
+    popularity = 1 / (np.arange(items) + 30.0)
+    places = rng.choice(items, (_EVENTS_A_USER, users), p=popularity / popularity.sum())
+    for step in range(1, _EVENTS_A_USER):
+        onward = (places[step - 1] + rng.geometric(0.2, users)) % items
+        places[step] = np.where(rng.random(users) < 0.7, onward, places[step])
+    steps, owners = np.indices(places.shape).reshape(2, -1)
+    names = np.char.add("sku-", rng.permutation(items).astype(str))
+    return pa.table({"user_id": owners, "item_id": names[places.ravel()], "step": steps})

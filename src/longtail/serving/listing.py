@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ from longtail.data.formats.raw import BadRows, are_nearly_all
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.rows import Bags, Float32s, Int64s
 from longtail.data.schema.side_files import SideFiles
+from longtail.serving.approximate import index_of, sampled_rows
 from longtail.serving.opening import opened, writing
 from longtail.serving.retrieval import USERS_AT_ONCE, Choice, Comparison
-from longtail.serving.search import TopLists, search
+from longtail.serving.search import TopLists
 
 _LISTED_AT_ONCE = 1 << 20
 _MANY_SEEN = 0.05
@@ -39,6 +41,7 @@ class Inputs:
     history: Sequence[str] = ()
     users: Sequence[str] = ()
     items: Sequence[str] = ()
+    approximate: bool = False
 
 
 class Lister:
@@ -65,7 +68,7 @@ class Lister:
                 )
 
     def recommend(self, out: Path, k: int, keep_seen: bool | None) -> dict[str, Any]:
-        choice = Choice(k, self._keeps_seen(keep_seen), self._among)
+        choice = self._choice(k, keep_seen)
         (ids, users), rows, popular = self._users(), 0, 0
         headings = self._events.user, "rank", self._events.item, "score", "popular"
         with self._writing(out, headings) as write:
@@ -85,12 +88,18 @@ class Lister:
     def similar(self, out: Path, k: int) -> dict[str, Any]:
         vectors, items, rows = self._retriever.item_vectors, self._log.items, 0
         asked = np.arange(len(items)) if self._among is None else self._among
+
+        def queries(places: Int64s) -> tuple[Float32s, Bags]:
+            return vectors[places], Bags(places, np.arange(len(places) + 1))
+
+        sample = partial(queries, asked[sampled_rows(len(asked))])
+        choice = Choice(
+            k, False, index=index_of(vectors, sample) if self._given.approximate else None
+        )
         with self._writing(out, (self._events.item, "rank", "similar", "score")) as write:
             for part in self._pieces(len(asked), k, "Comparing"):
-                themselves = Bags(asked[part], np.arange(len(asked[part]) + 1))
-                owners, columns = self._columns(
-                    search(vectors[asked[part]], vectors, k, themselves)
-                )
+                own, themselves = queries(asked[part])
+                owners, columns = self._columns(choice.search(own, vectors, themselves))
                 write([items.spelt(asked[part][owners]), *columns])
                 rows += len(owners)
         return {"out": str(out), "items": len(asked), "rows": rows}
@@ -112,8 +121,8 @@ class Lister:
     def evaluate(
         self, patterns: Sequence[str], cutoffs: Sequence[int], keep_seen: bool | None
     ) -> dict[str, Any]:
-        held, keeps_seen = self._read(patterns, is_history=False), self._keeps_seen(keep_seen)
-        comparison, seen = Comparison(self._log.items, cutoffs, keeps_seen, self._among), 0
+        held, choice = self._read(patterns, is_history=False), self._choice(max(cutoffs), keep_seen)
+        comparison, seen = Comparison(self._log.items, cutoffs, choice), 0
         for part in self._pieces(len(held.users), max(cutoffs), "Evaluating"):
             users = held.users.ids[part]
             histories, wanted = self._log.histories_of(users, self._newer), held.histories_of(users)
@@ -126,7 +135,7 @@ class Lister:
                 f"Warning: the run knows almost none of the ids in {self._events.item!r}. Unless "
                 "they are new, spell them as the training files do."
             )
-        if not keeps_seen and seen >= _MANY_SEEN * len(held):
+        if not choice.keeps_seen and seen >= _MANY_SEEN * len(held):
             self._progress.note(
                 f"Warning: {seen / len(held):.0%} of these events have an item that their user had "
                 "met, and count as misses. Give events that were not trained on or, if people come "
@@ -141,8 +150,9 @@ class Lister:
             **comparison.result(),
         }
 
-    def _keeps_seen(self, given: bool | None) -> bool:
-        return self._model.keeps_seen if given is None else given
+    def _choice(self, k: int, keep_seen: bool | None) -> Choice:
+        self._progress.start("Indexing the items")
+        return self._model.choice(k, keep_seen, self._among, self._given.approximate)
 
     def _read(self, patterns: Sequence[str], is_history: bool) -> EventLog:
         files, schema, reading = find_files(patterns), self._model.schema, self._given.reading

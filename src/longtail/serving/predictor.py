@@ -77,6 +77,7 @@ class Predictor:
         history: Any = None,
         items: Any = None,
         keep_seen: bool | None = None,
+        approximate: bool = False,
     ) -> Recommendations:
         """The best `k` items for a user's id, or for a list of items' ids with the latest last.
 
@@ -84,8 +85,11 @@ class Predictor:
             history: Items that the user has met since training, or all of an unknown user's.
             items: The only ones that may be listed.
             keep_seen: Whether items that the user has met may be. The default is as in training.
+            approximate: Search an index, which the first such call builds.
         """
-        return self.recommender((), Progress()).recommend(user, k, history, items, keep_seen)
+        return self.recommender((), Progress()).recommend(
+            user, k, history, items, keep_seen, approximate
+        )
 
     def recommender(self, newer: Sequence[SideFiles], progress: Progress) -> Recommender:
         if self._recommender and not newer:

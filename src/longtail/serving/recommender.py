@@ -1,7 +1,9 @@
 """A saved run's users, items and histories, and lists for them."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,14 @@ from longtail.data.formats.cells import MISSING_ID
 from longtail.data.formats.memory import TableSource
 from longtail.data.formats.reading import MAX_IDS_IN_CELL
 from longtail.data.schema.joined import JoinedRows
-from longtail.data.schema.rows import Bags, Int64s
+from longtail.data.schema.rows import Bags, Float32s, Int64s
 from longtail.data.schema.side_files import SideFiles, joins_served
 from longtail.kernels.memory import CPU
 from longtail.models.network import Lookups, Network
 from longtail.models.retrieval import RetrievalNetwork
 from longtail.runs.event_files import open_event_log
 from longtail.runs.run import Run
+from longtail.serving.approximate import ApproximateIndex, index_of, sampled_rows
 from longtail.serving.retrieval import Choice, Retriever
 
 
@@ -59,9 +62,11 @@ class Recommender:
                     log = log.with_items(*listed_keys(side, join))
         self.log, towers = log, TowerBatcher.pair(joined, run.design.buckets)
         self.retriever = Retriever(network, lookups, towers, log.items, log.popularity, CPU)
+        self._indexes: dict[bool, ApproximateIndex | None] = {}
+        self._lock = threading.Lock()
 
     def recommend(
-        self, user: Any, k: int, history: Any, items: Any, keep_seen: bool | None
+        self, user: Any, k: int, history: Any, items: Any, keep_seen: bool | None, approximate: bool
     ) -> Recommendations:
         if history is None and _is_list(user):
             user, history = None, user
@@ -77,11 +82,27 @@ class Recommender:
             added = self._ids(history, self.events.item, "history")
             histories = bags.followed_by(histories, Bags(added, np.array([0, len(added)])))
         among = None if items is None else self.places(self._ids(items, self.events.item, "items"))
-        choice = Choice(int(k), self.keeps_seen if keep_seen is None else keep_seen, among)
+        choice = self.choice(int(k), keep_seen, among, approximate)
         lists, are_popular = self.retriever.top(users, self.retriever.known(histories), choice)
         listed = lists.places >= 0
         names = self.log.items.spelt(lists.places[listed]).to_pylist()
         return Recommendations(names, lists.scores[listed].tolist(), bool(are_popular[0]))
+
+    def choice(
+        self, k: int, keep_seen: bool | None, among: Int64s | None, approximate: bool
+    ) -> Choice:
+        keeps_seen = self.keeps_seen if keep_seen is None else keep_seen
+        if approximate and among is None:
+            with self._lock:
+                if keeps_seen not in self._indexes:
+                    sample = partial(self._sample, keeps_seen)
+                    self._indexes[keeps_seen] = index_of(self.retriever.item_vectors, sample)
+        return Choice(k, keeps_seen, among, self._indexes.get(keeps_seen) if approximate else None)
+
+    def _sample(self, keeps_seen: bool) -> tuple[Float32s, Bags]:
+        users = self.log.users.ids[sampled_rows(len(self.log.users))]
+        histories = self.retriever.known(self.log.histories_of(users))
+        return self.retriever.queries(users, histories, keeps_seen)[:2]
 
     def places(self, items: Int64s) -> Int64s:
         """Of those that the catalogue has, ascending."""

@@ -18,6 +18,7 @@ from longtail.data.formats.raw import Mask
 from longtail.data.schema.rows import Bags, Float32s, Int64s
 from longtail.models.network import Lookups
 from longtail.models.retrieval import RetrievalNetwork
+from longtail.serving.approximate import ApproximateIndex
 from longtail.serving.search import TopLists, search
 from longtail.tasks import LIST_TITLES
 from longtail.tasks.top_lists import ListMetrics
@@ -34,6 +35,12 @@ class Choice:
     k: int
     keeps_seen: bool
     among: Int64s | None = None  # ascending places
+    index: ApproximateIndex | None = None
+
+    def search(self, queries: Float32s, items: Float32s, excluded: Bags) -> TopLists:
+        if self.index and self.among is None:
+            return self.index.search(queries, self.k, excluded)
+        return search(queries, items, self.k, excluded, self.among)
 
 
 @dataclass
@@ -83,12 +90,18 @@ class Retriever:
         vectors = self.network.user_vectors(self.lookups, *(own.to(self.device) for own in inputs))  # type: ignore[arg-type]
         return _finite(vectors), has_history
 
+    def queries(
+        self, users: Int64s, histories: Bags, keeps_seen: bool
+    ) -> tuple[Float32s, Bags, Mask]:
+        """As `user_vectors`, with the places that each vector's list leaves out."""
+        vectors, has_history = self.user_vectors(users, histories)
+        values, offsets, _ = _excluded(histories, keeps_seen)
+        return vectors, Bags(values, np.append(offsets[:-1][has_history], len(values))), has_history
+
     def top(self, users: Int64s, histories: Bags, choice: Choice) -> tuple[TopLists, Mask]:
         """The mask marks users with no history, who get popular items."""
-        vectors, has_history = self.user_vectors(users, histories)
-        seen = _excluded(histories, choice)
-        seen = Bags(seen.values, np.append(seen.offsets[:-1][has_history], len(seen.values)))
-        found = search(vectors, self.item_vectors, choice.k, seen, choice.among)
+        vectors, seen, has_history = self.queries(users, histories, choice.keeps_seen)
+        found = choice.search(vectors, self.item_vectors, seen)
         if has_history.all():
             return found, ~has_history
         popular = self.popular(Bags(np.empty(0, np.int64), np.zeros(2, np.int64)), choice)
@@ -98,7 +111,7 @@ class Retriever:
 
     def popular(self, histories: Bags, choice: Choice) -> TopLists:
         """An item's score is then its share of all events."""
-        seen, ranked = _excluded(histories, choice), self._by_popularity
+        seen, ranked = _excluded(histories, choice.keeps_seen), self._by_popularity
         if choice.among is not None:
             ranked = choice.among[(-self.popularity[choice.among]).argsort(kind="stable")]
         enough = np.sort(ranked[: choice.k + np.diff(seen.offsets).max(initial=0)])
@@ -117,15 +130,9 @@ class Retriever:
 class Comparison:
     """The model's lists beside the most popular items, for the same users."""
 
-    def __init__(
-        self,
-        items: Vocabulary,
-        cutoffs: Sequence[int],
-        keeps_seen: bool,
-        among: Int64s | None = None,
-    ) -> None:
+    def __init__(self, items: Vocabulary, cutoffs: Sequence[int], choice: Choice) -> None:
         self.model, self.popularity = (ListMetrics(cutoffs, items.ids) for _ in range(2))
-        self._choice, self.without_history = Choice(max(cutoffs), keeps_seen, among), 0
+        self._choice, self.without_history = choice, 0
 
     def add(self, retriever: Retriever, users: Int64s, histories: Bags, wanted: Bags) -> None:
         """Both are bags of ids."""
@@ -152,8 +159,8 @@ class Comparison:
         ]
 
 
-def _excluded(histories: Bags, choice: Choice) -> Bags:
-    if choice.keeps_seen:
+def _excluded(histories: Bags, keeps_seen: bool) -> Bags:
+    if keeps_seen:
         return Bags(histories.values[:0], np.zeros_like(histories.offsets))
     return bags.distinct(histories)
 

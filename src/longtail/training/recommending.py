@@ -31,7 +31,7 @@ from longtail.runs.event_files import event_files
 from longtail.runs.run import Run
 from longtail.runs.side_rows import side_row_files
 from longtail.runs.weights import WeightFile, map_weights
-from longtail.serving.retrieval import USERS_AT_ONCE, Comparison, Retriever
+from longtail.serving.retrieval import USERS_AT_ONCE, Choice, Comparison, Retriever
 from longtail.training.config import Config
 from longtail.training.recipe import Recipe, make_run
 from longtail.training.resuming import Position
@@ -237,7 +237,7 @@ class EventFit:
             device,
             events.folder,
         )
-        own = Comparison(log.items, [_CUTOFF], events.config.keep_seen)
+        own = Comparison(log.items, [_CUTOFF], Choice(_CUTOFF, events.config.keep_seen))
         for start in range(0, len(split.judged), USERS_AT_ONCE):
             if signal := team.largest(events.stop.number)[0]:
                 raise Interrupted(signal, saved=True)

@@ -78,7 +78,7 @@ def _exp(tile: Tile, x: Any) -> Any:
         return tile.constant(F32, value)
 
     x = _larger(builder, number(_LOWEST_EXPONENT), x)
-    # Adding this rounds to a whole number, which then lies in the low bits with the exponent's bias.
+    # Adding this rounds to a whole number, and leaves that in the low bits as a biased exponent.
     rounder = number(1.5 * 2**23 + 127)
     rounded = tile.multiply_add(x, number(math.log2(math.e)), rounder)
     rest = tile.multiply_add(builder.fsub(rounded, rounder), number(-math.log(2)), x)
