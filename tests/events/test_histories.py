@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -99,7 +100,7 @@ def test_an_epoch_asks_for_each_kept_event_once_and_has_no_other(
             targets = items[batch.targets.events].tolist()
             before = items[histories.events[batch.asked[batch.targets.owners]]].tolist()
             asked.update(zip(before, targets, strict=True) if is_ordered else targets)
-    expected = [zip(own, own[1:], strict=False) if is_ordered else own for own in kept]
+    expected = [pairwise(own) if is_ordered else own for own in kept]
     assert asked == Counter(each for own in expected for each in own)
     assert offered <= {item for own in kept for item in own}
 
@@ -152,9 +153,9 @@ def test_search_is_a_sort_of_all_the_scores(k, is_narrowed, monkeypatch):
 def test_the_approximate_index_finds_nearly_all_and_nothing_that_is_left_out():
     pytest.importorskip("faiss")
     rng = np.random.default_rng(0)
-    centres = rng.standard_normal((50, 7))
+    centres = rng.standard_normal((50, 31))
     items, queries = (
-        (centres[rng.integers(50, size=n)] + rng.standard_normal((n, 7)) / 2).astype(np.float32)
+        (centres[rng.integers(50, size=n)] + rng.standard_normal((n, 31)) / 2).astype(np.float32)
         for n in (20_000, 400)
     )
     items /= np.linalg.norm(items, axis=1, keepdims=True)

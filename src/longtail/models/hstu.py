@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from longtail.data.events.batches import PackedHistories
 from longtail.models.design import HistoryDesign
+from longtail.models.linear import PaddedLinear
 from longtail.models.sequence import CausalLayer, SequenceNetwork
 
 
@@ -12,8 +13,8 @@ class TransductionLayer(CausalLayer):
     def __init__(self, dim: int, design: HistoryDesign, site: int) -> None:
         super().__init__(dim, design, site)
         self.norm, self.mixed_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
-        self.parts, self.gate = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
-        self.output = nn.Linear(dim, dim)
+        self.parts, self.gate = PaddedLinear(dim, 3 * dim), PaddedLinear(dim, dim)
+        self.output = PaddedLinear(dim, dim)
 
     def forward(self, rows: Tensor, histories: PackedHistories) -> Tensor:
         normed = self.norm(rows)

@@ -4,16 +4,17 @@ from torch import Tensor, nn
 
 from longtail.data.events.batches import PackedHistories
 from longtail.models.design import HistoryDesign
+from longtail.models.linear import PaddedLinear
 from longtail.models.sequence import CausalLayer, SequenceNetwork
 
 
 class TransformerLayer(CausalLayer):
     def __init__(self, dim: int, design: HistoryDesign, site: int) -> None:
         super().__init__(dim, design, site)
-        self.parts = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * dim))
-        self.output = nn.Linear(dim, dim)
+        self.parts = nn.Sequential(nn.LayerNorm(dim), PaddedLinear(dim, 3 * dim))
+        self.output = PaddedLinear(dim, dim)
         self.feed = nn.Sequential(
-            nn.LayerNorm(dim), nn.Linear(dim, 2 * dim), nn.ReLU(), nn.Linear(2 * dim, dim)
+            nn.LayerNorm(dim), PaddedLinear(dim, 2 * dim), nn.ReLU(), PaddedLinear(2 * dim, dim)
         )
 
     def forward(self, rows: Tensor, histories: PackedHistories) -> Tensor:

@@ -65,7 +65,7 @@ class ApproximateIndex:
         seen = int(np.quantile(np.diff(excluded.offsets), 0.9))
         for level in range(64):
             cells, candidates = math.ceil(4 * 1.5**level), seen + math.ceil(4 * k * 1.25**level)
-            if cells > self._cells / 2 or candidates > len(self._items) / 100:
+            if cells > self._cells / 2 or candidates > len(self._items) / 50:
                 break
             found = self._searched(queries, k, excluded, cells, candidates).scores
             if np.mean(found >= exact - 1e-6) >= _WANTED_SHARE:

@@ -69,7 +69,7 @@ def tower_schema(schema: Schema, key: str) -> Schema:
     joins = joins_of(schema, key)
     own = {key}.union(*(join.columns for join in joins))
     columns = tuple(column for column in schema.columns if column.name in own)
-    return replace(schema, columns=columns, joins=tuple(joins), has_header=True)
+    return replace(schema, columns=columns, joins=tuple(joins), has_header=True, events=None)
 
 
 def log_schema(schema: Schema) -> Schema:
