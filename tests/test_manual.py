@@ -48,13 +48,16 @@ def test_the_first_example_trains(page):
     assert run_block(page)["embeddings"].stats()["user"].rows == 2
 
 
-def test_the_readmes_commands_train_and_predict(tmp_path):
+def test_the_readmes_commands_train_predict_and_recommend(tmp_path):
     """Even users mostly rate highly, and odd users mostly do not. The noise ends training early."""
     noise = [-1, 0, 0, 0, 1]
     rows = [f"u{at % 40},m{at % 7},{4 - at % 2 + noise[at // 40 % 5]}" for at in range(1000)]
     (tmp_path / "ratings.csv").write_text("\n".join(["user,movie,rating", *rows]))
     (tmp_path / "new.csv").write_text("user,movie\nu2,m1\nu3,m1\n")
+    events = [f"u{user},m{(user + at) % 9},{at}" for user in range(90) for at in range(4)]
+    (tmp_path / "events.csv").write_text("\n".join(["user,movie,time", *events]))
     run_commands("README.md", tmp_path)
+    assert "\nu0,1,m4," in (tmp_path / "top.csv").read_text()
     even, odd = csv.DictReader((tmp_path / "scores.csv").read_text().splitlines())
     assert float(even["score"]) > 0.5 > float(odd["score"])
 

@@ -32,6 +32,7 @@ def test_the_version_is_the_installed_one(longtail):
 def test_demo_comes_near_the_best_possible(longtail, tmp_path):
     result = longtail("demo", "--rows", 10_000, "--out", tmp_path, "--json").json
     assert result["best_auc"] - 0.1 < result["auc"] < result["best_auc"]
+    assert result["ndcg@10"] > result["popularity"]["ndcg@10"]
     assert "exists" in longtail("demo", "--out", tmp_path, code=1).err
 
 

@@ -12,7 +12,7 @@ NETWORKS = {
     "hstu": "longtail.models.hstu:HSTUNetwork",
 }
 # The defaults: for a label, and for events with no order and with one.
-RANKING, UNORDERED, ORDERED = "deepfm", "two-tower", "sasrec"
+RANKING, UNORDERED, ORDERED = "deepfm", "two-tower", "hstu"
 
 
 @dataclass(frozen=True, kw_only=True)

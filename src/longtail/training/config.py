@@ -56,6 +56,7 @@ RULES = {
 }
 DENSE_OPTIMIZERS = {"adam": 1e-3, "asgd": 0.1}
 DEFAULT_CACHE, VALID_FRACTION = "1GB", 0.1
+HISTORY_LENGTH, NEGATIVES = 50, 1024
 
 _ROLES: dict[str, Role] = {
     "sparse": "id",
@@ -67,7 +68,7 @@ _ROLES: dict[str, Role] = {
     "ignore": "ignored",
 }
 _PATHS = ("files", "join", "valid", "out", "ssd", "tensorboard")
-_RECOMMENDING = {"dim": 64, "patience": 3}
+_RECOMMENDING = {"dim": 128, "patience": 5}
 _FOR_LABELS = (
     *("threshold", "positive", "weight", "negative_rate", "sequences", "min_count", "prior"),
     *("cuda_graph", "hidden"),
@@ -148,13 +149,17 @@ class Config(Reading):
     item: Annotated[Text | None, _event("COLUMN", "What they met.")] = None
     keep_seen: Annotated[Switch, _event("", "People come back to items that they met.")] = False
     history_length: Annotated[
-        Whole | None, between(1, 2048), _history("N", "The events that it reads at once.", 50)
+        Whole | None,
+        between(1, 2048),
+        _history("N", "The events that it reads at once.", HISTORY_LENGTH),
     ] = None
     layers: Annotated[Whole | None, between(1, 32), _history("N", "Of a sequence model.", 1)] = None
-    dropout: Annotated[_Share | None, _history("X", "The share dropped.", "by the events")] = None
+    dropout: Annotated[
+        _Share | None, _history("X", "The share dropped.", "by model and events")
+    ] = None
     temperature: Annotated[_Rate | None, _history("X", "Divides the cosines.", "by model")] = None
     negatives: Annotated[
-        _Count | None, _history("N", "Items drawn evenly for each step, beside its own.", 1024)
+        _Count | None, _history("N", "Items drawn evenly for each step, beside its own.", NEGATIVES)
     ] = None
 
     join: Annotated[
@@ -182,7 +187,7 @@ class Config(Reading):
     ] = None
     no_refit: Annotated[Switch, _valid("", "Do not fit again with the held-out rows.")] = False
     patience: Annotated[
-        _Count, _valid("N", "Stop after N epochs that are no better.", "2, or 3 to recommend")
+        _Count, _valid("N", "Stop after N epochs that are no better.", "2, or 5 to recommend")
     ] = _PATIENCE
 
     model: Annotated[
@@ -195,7 +200,7 @@ class Config(Reading):
         ),
     ] = _NETWORK
     dim: Annotated[
-        _Width, _model("N", "The width of each embedding.", "16, or 64 to recommend")
+        _Width, _model("N", "The width of each embedding.", "16, or 128 to recommend")
     ] = _DIM
     hidden: Annotated[_Widths, _model("WIDTHS", "The top network's layers.")] = (64, 32)
     bottom: Annotated[_Widths | None, _model("WIDTHS", "Layers from the numbers to --dim.")] = None

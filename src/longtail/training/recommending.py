@@ -117,7 +117,10 @@ class EventSet:
         """It is read whole before the first step."""
 
     def new_run(self) -> tuple[Run, Network]:
-        objective, history = retrieval_objective(self.config), history_design(self.config)
+        objective, history = (
+            retrieval_objective(self.config),
+            history_design(self.config, len(self.split.log)),
+        )
         return make_run(self.config, self.split.schema, objective, history)
 
     def recipe(self, network: Network) -> Recipe:

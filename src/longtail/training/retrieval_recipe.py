@@ -2,31 +2,56 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from longtail import rules
 from longtail.core.table import Table
 from longtail.data.events.batches import Sampling
 from longtail.data.events.split import SplitLog
 from longtail.models.design import HistoryDesign
-from longtail.models.network import Network
+from longtail.models.network import Network, network_named
 from longtail.models.retrieval import RetrievalNetwork
 from longtail.tasks.retrieval import Retrieval
 from longtail.tasks.task import Objective
-from longtail.training.config import RULES, Config
+from longtail.training.config import HISTORY_LENGTH, NEGATIVES, RULES, Config
 from longtail.training.recipe import SMALL_TABLES, Recipe, batch_size_for, plain_rule
 
 _SMALL_EVENTS = 1 << 21  # for a last fit that doubles the time
+_EVENTS_IN_ALL, _FEWEST_EPOCHS = 20_000_000, 5
+_MOST_EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 100, 20
+_DENSE_RATES = {"adam": 2e-3}
 
 
-def history_design(config: Config) -> HistoryDesign:
-    dropout = 0.5 if config.dropout is None else config.dropout
+class _Usual(NamedTuple):
+    temperature: float
+    adagrad_lr: float
+    batch_size: int
+    dropouts: tuple[float, float]  # up to `_FEW_EVENTS`, and from `_MANY_EVENTS` on
+
+
+_FEW_EVENTS, _MANY_EVENTS = 200_000, 3_000_000
+_ORDERED, _UNORDERED = _Usual(0.07, 0.03, 1024, (0.5, 0.2)), _Usual(0.1, 0.02, 2048, (0.1, 0.1))
+
+
+def _usual(config: Config) -> _Usual:
+    kind = network_named(config.model)
+    assert issubclass(kind, RetrievalNetwork)
+    return _ORDERED if kind.is_ordered else _UNORDERED
+
+
+def history_design(config: Config, events: int) -> HistoryDesign:
+    usual = np.interp(np.log(events), np.log([_FEW_EVENTS, _MANY_EVENTS]), _usual(config).dropouts)
     return HistoryDesign(
-        length=config.history_length or 50, layers=config.layers or 1, dropout=dropout
+        length=config.history_length or HISTORY_LENGTH,
+        layers=config.layers or 1,
+        dropout=round(float(usual), 2) if config.dropout is None else config.dropout,
     )
 
 
 def retrieval_objective(config: Config) -> Retrieval:
-    return Retrieval(config.temperature or 0.07, config.keep_seen)
+    return Retrieval(config.temperature or _usual(config).temperature, config.keep_seen)
 
 
 @dataclass(frozen=True)
@@ -42,14 +67,26 @@ class RetrievalRecipe(Recipe):
 
     @property
     def batch_size(self) -> int:
-        return self.config.batch_size or min(batch_size_for(self.rows), 1024)
+        return self.config.batch_size or min(
+            2 * batch_size_for(self.rows), _usual(self.config).batch_size
+        )
 
     @property
     def negatives(self) -> int:
-        return self.config.negatives or 1024
+        return self.config.negatives or NEGATIVES
 
     def most_epochs(self, validates: bool) -> int:
-        return self.config.epochs or (100 if validates else 20)
+        """A large log has taught most of what it can within a few passes."""
+        most = _MOST_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION
+        return self.config.epochs or min(max(_EVENTS_IN_ALL // self.rows, _FEWEST_EPOCHS), most)
+
+    @property
+    def dense_lr(self) -> float:
+        return (
+            self.config.dense_lr
+            or _DENSE_RATES.get(self.config.dense_optimizer)
+            or super().dense_lr
+        )
 
     def sampling(self, network: RetrievalNetwork) -> Sampling:
         return Sampling(
@@ -60,10 +97,11 @@ class RetrievalRecipe(Recipe):
         )
 
     def rule(self, network: Network, objective: Objective) -> rules.Rule:
-        config = self.config
+        config, rule = self.config, plain_rule(self.config)
+        lr = _usual(config).adagrad_lr if isinstance(rule, rules.Adagrad) else RULES[config.rule][0]
         return replace(
-            plain_rule(config),
-            lr=config.lr or RULES[config.rule][0],
+            rule,
+            lr=config.lr or lr,
             weight_decay=config.weight_decay or 0,
             average_power=self.average if self.averages_rows else None,
         )

@@ -1,7 +1,5 @@
 """Ids of users or of items, to batches of their features."""
 
-from dataclasses import replace
-
 import numpy as np
 import pyarrow as pa
 
@@ -24,8 +22,7 @@ class TowerEncoder:
         self.schema, self._key = tower_schema(joined.schema, key), key
         tables = dict(zip(joined.schema.joins, joined.tables, strict=True))
         own = JoinedRows(self.schema, [tables[join] for join in self.schema.joins])
-        # These are no events, so an id may be missing, as that of a bare history's user is.
-        self._encoder = Encoder(replace(self.schema, events=None), Reading(), joined=own)
+        self._encoder = Encoder(self.schema, Reading(), joined=own)
 
     def rows(self, ids: Int64s) -> EncodedRows:
         block = RawRows("", {self._key: pa.array(ids)}, np.arange(len(ids)))
