@@ -95,7 +95,8 @@ def test_a_context_is_read_as_if_each_row_had_it(case):
 @pytest.mark.parametrize("dtype", ["int64", "int32", "uint64", "float64", "float32", "str"])
 def test_arrays_are_read_as_in_a_table(role, dtype):
     schema, cells = schema_of(Column("x", role)), np.array([0, 2**30, 1_700_000_000]).astype(dtype)
-    for column in (cells, cells[::-1][:2], pa.array(cells), np.ma.array(cells, mask=[0, 1, 0])):
+    masked = np.ma.array(cells, mask=[0, 1, 0])
+    for column in (cells, cells[::-1][:2], pa.array(cells), masked, pa.array(masked)):
         table = {"x": column}
         assert outcome(in_a_call, schema, None, table) == outcome(generally, schema, table)
 

@@ -19,7 +19,9 @@ from longtail.data.schema.joined import JoinedRows, JoiningReader, JoinPlan
 CONTEXT = "context"
 _UNNAMED = object()  # the one column of candidates that are plain ids
 _PLANS_KEPT, _LONGEST_NAMES_KEPT = 256, 1 << 16
-_AS_NUMPY = pa.int64(), pa.float64()
+_INT64, _FLOAT64 = pa.int64(), pa.float64()
+# A short column of these costs less as a list than Arrow's calls would.
+_MOST_LISTED, _AS_LISTS = 1024, (pa.string(), pa.large_string(), _INT64, pa.int32())
 _PLAIN_DTYPES = np.dtype(np.int64), np.dtype(np.float64)
 
 
@@ -205,4 +207,6 @@ def _cells(column: Any, name: str) -> Any:
     if kind is tuple or kind is range:
         return list(column)
     array = as_array(column, name)
-    return array.to_numpy() if array.type in _AS_NUMPY and not array.null_count else array
+    if array.type == _FLOAT64 or (array.type == _INT64 and not array.null_count):
+        return array.to_numpy(zero_copy_only=False)
+    return array.to_pylist() if len(array) <= _MOST_LISTED and array.type in _AS_LISTS else array

@@ -1,5 +1,6 @@
 """The socket, the workers and the signals. It imports torch late, so a new worker answers pings."""
 
+import atexit
 import gc
 import ipaddress
 import logging
@@ -153,6 +154,7 @@ def _opened(settings: ServerSettings) -> "LiveModel":
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), quota()) // settings.workers))
     gc.freeze()  # or each full collection would stop all requests to walk over torch's objects
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
     return LiveModel(settings)
 
 
@@ -169,11 +171,14 @@ def _watching(live: "LiveModel", settings: ServerSettings) -> "FastAPI":
 
     def watch() -> None:
         parent = multiprocessing.parent_process() if settings.workers > 1 else None
-        while parent is None or parent.is_alive():
+        while threading.main_thread().is_alive():
+            if parent and not parent.is_alive():  # An orphan would keep the port.
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
             live.refresh()
             time.sleep(SECONDS_BETWEEN_LOOKS)
-        os.kill(os.getpid(), signal.SIGTERM)  # An orphan would keep the port.
 
     sys.setswitchinterval(_SECONDS_BETWEEN_SWITCHES)
-    threading.Thread(target=watch, name="longtail-updates", daemon=True).start()
+    # No daemon, since torch aborts the process if it ends while a thread is in one of its calls.
+    threading.Thread(target=watch, name="longtail-updates").start()
     return make_app(live, settings)
