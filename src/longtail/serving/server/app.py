@@ -29,6 +29,19 @@ _LONGEST_DETAIL = 600
 _FOR_FILES_ONLY = " To leave out such rows, use --skip-bad-rows."
 
 _log = logging.getLogger(__name__)
+_Responder = Callable[[Request], Awaitable[Response]]
+
+
+class _ShortcutApp(FastAPI):
+    """Scoring routes use nothing of FastAPI's layers, which cost more than a small call."""
+
+    shortcuts: dict[str, _Responder]
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope.get("method") == "POST" and (respond := self.shortcuts.get(scope["path"])):
+            await (await respond(Request(scope, receive)))(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
 
 
 def make_app(live: LiveModel, settings: ServerSettings) -> FastAPI:
@@ -47,7 +60,7 @@ def make_app(live: LiveModel, settings: ServerSettings) -> FastAPI:
             bodies.ErrorAnswer(detail, live.served.version), error.status_code, error.headers
         )
 
-    app = FastAPI(
+    app = _ShortcutApp(
         title="longtail",
         version="1",
         description=f"A body may have {settings.max_body:,} bytes and {settings.max_rows:,} rows, "
@@ -57,7 +70,7 @@ def make_app(live: LiveModel, settings: ServerSettings) -> FastAPI:
         exception_handlers={404: no_route, 405: no_route},
     )
 
-    def endpoint(route: str, kind: Any) -> Callable[[Request], Awaitable[Response]]:
+    def endpoint(route: str, kind: Any) -> _Responder:
         async def respond(request: Request) -> Response:
             started, scores = time.perf_counter(), 0
             try:
@@ -74,6 +87,7 @@ def make_app(live: LiveModel, settings: ServerSettings) -> FastAPI:
         return respond
 
     secured: dict[str, Any] = {"security": [{"token": []}]} if settings.token else {}
+    app.shortcuts = {route: endpoint(route, kind) for route, (kind, _) in _ROUTES.items()}
     for route, (kind, answer) in _ROUTES.items():
         app.post(
             route,
@@ -81,7 +95,7 @@ def make_app(live: LiveModel, settings: ServerSettings) -> FastAPI:
             description=kind.__doc__,
             responses={200: _described(answer), "default": _described(bodies.ErrorAnswer)},
             openapi_extra={"requestBody": {"required": True, **_described(kind)}, **secured},
-        )(endpoint(route, kind))
+        )(app.shortcuts[route])
 
     @app.get("/healthz", responses={200: _described(bodies.HealthAnswer)})
     async def health() -> Response:
