@@ -149,7 +149,11 @@ def test_resuming_reports_a_damaged_best_epoch(longtail, long_tail, tmp_path, ha
         os.truncate(path, 1000)
     if "no checksums" in harm:
         drop_checksums(tmp_path)
+    (best := tmp_path / "checkpoint" / "best").rename(aside := tmp_path / "aside")
     assert "f0.safetensors is damaged" in longtail(*command, "--resume", code=1).err
+    aside.rename(best)
+    assert "will restore it" in longtail(*command, "--resume").err
+    longtail("inspect", tmp_path, "--verify")
 
 
 def test_resuming_restores_a_model_that_the_checkpoint_holds(longtail, clicks, run):

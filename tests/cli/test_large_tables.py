@@ -7,10 +7,12 @@ import tracemalloc
 import pytest
 
 from longtail.core.sizes import parse_bytes
+from longtail.core.team import Team
 from longtail.data.feed.id_counts import DistinctCount
 from longtail.runs import layers
 from longtail.training import gathering
 from longtail.training.learner import Learner
+from longtail.training.resuming import saved_position
 from longtail.training.trainer import Trainer
 
 
@@ -195,4 +197,4 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
     longtail(*command, "--resume")
     assert written() == ("weights-2", 3)
     assert outcome(tmp_path / "ssd") == outcome(tmp_path / "ram")
-    assert not (tmp_path / "ssd" / "checkpoint" / "best").exists()
+    assert saved_position(tmp_path / "ssd", Team(), "checkpoint/best").epoch == 3  # for --init

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from longtail.checkpoint import folder as folders
 from longtail.checkpoint import matching
-from longtail.checkpoint.manifest import Manifest, SavedModule
+from longtail.checkpoint.manifest import Manifest, SavedModule, SavedTable
 from longtail.checkpoint.matching import Transfer
 from longtail.checkpoint.objects import Member, Stateful, members_of, read_state
 from longtail.checkpoint.parts import PartReader
@@ -73,6 +73,22 @@ def load(
             raise
         for shard in shards:
             shard.mark_half_loaded(False)
+
+
+def load_rows(folder: Path, module: TableModule, team: Team) -> Sequence[SavedTable]:
+    """The rows and step counts of a checkpoint's one module, which keeps its own settings.
+
+    For longtail's other packages. After a failure the module is of no use. Collective.
+    """
+    with ExitStack() as claim:
+        manifest = team.run(claim.enter_context, folders.reading(folder))
+        require_alike(team, "the checkpoint", manifest.generation)
+        saved: SavedModule = manifest.modules[0]
+        tables = team.run(matching.transfers, module, saved)
+        reader = PartReader(folder / manifest.generation, manifest, tables, link=True)
+        team.run(reader.verify)
+        team.run(reader.stream)
+    return saved.tables
 
 
 def _resumed(transfers: Mapping[TableModule, Sequence[Transfer]]) -> list[list[str]]:

@@ -16,7 +16,14 @@ from longtail.training.config import Config
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_TYPES: dict[str, Any] = {"": bool, "N": int, "LINE": int, "X": float, "SECONDS": float}
+_TYPES: dict[str, Any] = {
+    "": bool,
+    "N": int,
+    "LINE": int,
+    "STEPS": int,
+    "X": float,
+    "SECONDS": float,
+}
 _TYPES |= {"COLUMNS": list[str], "LABELS": list[str], "FILE": list[str], "FILE[:KEY]": list[str]}
 _SETTINGS = {
     field.name: flag

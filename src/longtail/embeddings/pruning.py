@@ -14,6 +14,8 @@ from longtail.embeddings.shards import ROWS_AT_ONCE, LocalShard, joined
 
 Share = Callable[[Callable[[], Any]], list[Any]]
 """Runs a function on every rank, and returns all their results."""
+Worth = Callable[[Tensor, Tensor, int], Tensor]
+"""What stands for rows' uses, given those, the steps since their last, and the table's steps."""
 
 
 class Limits(NamedTuple):
@@ -61,28 +63,30 @@ class _Weakest:
         return merits[order], ids[order]
 
 
-def prune(shards: Sequence[LocalShard], limits: Limits, share: Share) -> Tensor:
+def prune(
+    shards: Sequence[LocalShard], limits: Limits, share: Share, worth: Worth = lambda uses, *_: uses
+) -> Tensor:
     """`shards` are this rank's blocks of one table. Returns all the ids that went, in order."""
     listed, excess = [shard for shard in shards if shard.lists_ids], 0
     if limits.max_rows is not None:
         excess = sum(share(lambda: sum(own.stats().rows for own in listed))) - limits.max_rows
-    found = share(lambda: _scan(listed, limits, excess))
+    found = share(lambda: _scan(listed, limits, excess, worth))
     stale = joined(ids for ids, _ in found)
     weakest = _Weakest(excess - len(stale))
     for _, candidates in found:
         weakest.offer(*candidates)
     removed = joined([stale, weakest.rows()[1]]).sort().values
-    share(lambda: _remove(shards, removed))
+    share(lambda: remove(shards, removed))
     return removed
 
 
-def _remove(shards: Sequence[LocalShard], ids: Tensor) -> None:
+def remove(shards: Sequence[LocalShard], ids: Tensor) -> None:
     for shard in shards:
         shard.remove(ids[shard.owns(ids)])
 
 
 def _scan(
-    shards: Sequence[LocalShard], limits: Limits, excess: int
+    shards: Sequence[LocalShard], limits: Limits, excess: int, worth: Worth
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The ids of the stale rows, and the weakest `excess` of the others."""
     stale, weakest = [], _Weakest(excess)
@@ -97,5 +101,6 @@ def _scan(
             goes = (uses.double() < (limits.min_uses or 0)) | (last.double() < oldest)
             stale.append(ids.cpu()[goes])
             if excess > 0:
-                weakest.offer((uses << 32 | last)[~goes], ids.cpu()[~goes])
+                merits = worth(uses, step - last, step) << 32 | last
+                weakest.offer(merits[~goes], ids.cpu()[~goes])
     return joined(stale), weakest.rows()

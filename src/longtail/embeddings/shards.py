@@ -11,6 +11,7 @@ from longtail.core.block import part_of
 from longtail.core.layout import LAST_STEP, USES, WEIGHT, RowLayout
 from longtail.core.table import Table, Uniform
 from longtail.embeddings.operator import Operator
+from longtail.kernels import generator
 from longtail.kernels.memory import CPU
 from longtail.rules.rule import LAG, Rule
 from longtail.stores.cached import CachedStore
@@ -144,6 +145,11 @@ class LocalShard:
         if not keeps_rows:
             with self.lock:
                 self._store.reset(self._index)
+
+    def draw_as(self, table: str) -> None:
+        """Until a `restart`, a growing block admits the ids that `table` does, at the same step."""
+        self._catalog.entries["key"][self._index] = generator.table_key(self.origin[0], table)
+        self._catalog.publish()
 
     def mark_half_loaded(self, is_half_loaded: bool) -> None:
         self._store.is_half_loaded = is_half_loaded

@@ -81,6 +81,7 @@ class Run:
     tables: Mapping[str, TableFile] = field(default_factory=dict)
     dtype: str = "float32"  # of the tables' weights
     training: Mapping[str, Any] = field(default_factory=dict)  # a report, for people only
+    lineage: Mapping[str, Any] = field(default_factory=dict)  # for `train --init`
     checksums: Mapping[str, tuple[Section, ...]] = field(default_factory=dict)
     """By file. The first release wrote none."""
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -184,6 +185,7 @@ class Run:
             "tables": {name: asdict(table) for name, table in self.tables.items()},
             **layers,
             "training": self.training,
+            **({"lineage": self.lineage} if self.lineage else {}),
             "schema": schema,
         }
         return stored | {"checksums": {MANIFEST: _checksum(stored, files), "files": files}}
@@ -212,6 +214,7 @@ class Run:
             tables=stored_as(dict[str, TableFile], stored.get("tables", named)),
             dtype=stored["dtype"],
             training=stored_as(dict[str, Any], stored["training"]),
+            lineage=stored_as(dict[str, Any], stored.get("lineage", {})),
             checksums=stored_as(dict[_FileName, tuple[Section, ...]], files),
             dims=stored_as(dict[str, int], stored.get("dims", {})),
             patches=stored_as(dict[_FileName, str | None], stored.get("patches", {})),

@@ -158,6 +158,8 @@ class Binary(LabelTask):
     ) -> "Tensor":
         from torch.nn.functional import binary_cross_entropy_with_logits
 
+        # A run that goes on from a tempered model learns through its tempering.
+        outputs = outputs if self.scale == 1 else outputs * self.scale
         logits = outputs + (self.offset - math.log(self.label.negative_rate or 1))
         return binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
 

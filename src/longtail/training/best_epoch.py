@@ -1,6 +1,7 @@
-"""The best epoch of a model that is too large to write out each time that it improves.
+"""The best epoch's checkpoint, kept as hard links while later epochs train.
 
-That epoch's checkpoint is kept instead, as hard links, and the model is written from it at the end.
+--init goes on from it. A model that is too large to write out each time that it improves is written
+from it at the end.
 """
 
 import math
@@ -16,7 +17,7 @@ from longtail.core.team import Team
 from longtail.embeddings.base import TableModule
 from longtail.runs.run import CHECKPOINT
 from longtail.runs.writer import RunWriter
-from longtail.training.resuming import POSITION, Position, remove_checkpoint
+from longtail.training.resuming import BEST_CHECKPOINT, POSITION, Position, remove_checkpoint
 
 _LARGE_BYTES = 1 << 30
 
@@ -32,7 +33,7 @@ class KeptEpoch:
     """Its methods are collective."""
 
     def __init__(self, run: Path, team: Team) -> None:
-        self._latest, self._folder, self._team = run / CHECKPOINT, run / CHECKPOINT / "best", team
+        self._latest, self._folder, self._team = run / CHECKPOINT, run / BEST_CHECKPOINT, team
         self.epoch: int | None = None
         """Set while it is better than the model that the run holds."""
 
@@ -52,12 +53,15 @@ class KeptEpoch:
             if needs_best and self.epoch is None and report["best_epoch"] != position.epoch:
                 raise
             progress.note("Warning: the run's model is damaged. Its checkpoint will restore it.")
+        else:
+            self.epoch = None if self.epoch == report["best_epoch"] else self.epoch
         if needs_best and self.epoch is None and report["best_epoch"] < best:
             progress.note(
                 f"Warning: the model of epoch {best} was in {self._folder}, and is lost. That of "
                 f"epoch {report['best_epoch']} counts as the best so far."
             )
-            position.best, position.calibration = {key: report[key] for key in position.best}, None
+            position.best = {key: report[key] for key in position.best if key in report}
+            position.calibration = None
 
     def keep(self, epoch: int) -> None:
         """The run's checkpoint must be from the end of `epoch`."""

@@ -58,7 +58,7 @@ DENSE_OPTIMIZERS = {"adam": 1e-3, "asgd": 0.1}
 DEFAULT_CACHE, VALID_FRACTION = "1GB", 0.1
 HISTORY_LENGTH, NEGATIVES = 50, 1024
 
-_ROLES: dict[str, Role] = {
+ROLE_SETTINGS: dict[str, Role] = {
     "sparse": "id",
     "dense": "number",
     "lists": "list",
@@ -67,7 +67,8 @@ _ROLES: dict[str, Role] = {
     "vectors": "vector",
     "ignore": "ignored",
 }
-_PATHS = ("files", "join", "valid", "out", "ssd", "tensorboard")
+_PATHS = ("files", "join", "valid", "out", "init", "ssd", "tensorboard")
+BOUNDS = "admit_after", "forget_after", "max_rows"
 _RECOMMENDING = {"dim": 128, "patience": 5}
 _FOR_LABELS = (
     *("threshold", "positive", "weight", "negative_rate", "sequences", "min_count", "prior"),
@@ -81,11 +82,11 @@ _label, _role = partial(Flag, LABEL), partial(Flag, ROLES, "COLUMNS")
 _event, _history = partial(Flag, EVENTS), partial(Flag, "The model that recommends")
 _valid, _model = partial(Flag, "Validation"), partial(Flag, "Model")
 _step, _chart = partial(Flag, "Training"), partial(Flag, "Charts")
-_scale = partial(Flag, "Large tables and many processes")
+_scale, _daily = partial(Flag, "Large tables and many processes"), partial(Flag, "Every day")
 
 
 class _UsualCount(int):
-    """A default that gives way to another in a run that recommends. A given number is plain."""
+    """A default that gives way to that for recommending, or to --init. A given number is plain."""
 
 
 class _UsualName(str):
@@ -93,6 +94,8 @@ class _UsualName(str):
 
 
 _DIM, _PATIENCE, _NETWORK = _UsualCount(16), _UsualCount(2), _UsualName(RANKING)
+_RULE, _OPTIMIZER = _UsualName("rowwise-adagrad"), _UsualName("adam")
+_STATE: Any = _UsualName("float32")
 
 
 def _is_size(text: str) -> bool:
@@ -212,7 +215,7 @@ class Config(Reading):
     buckets: Annotated[_Count | None, _model("N", "Hash ids into N rows; else tables grow.")] = None
 
     rule: Annotated[Text, one_of(RULES), _step("NAME", f"For the tables: {', '.join(RULES)}.")] = (
-        "rowwise-adagrad"
+        _RULE
     )
     lr: Annotated[_Rate | None, _step("X", "The tables' learning rate.", "by rule")] = None
     weight_decay: Annotated[Number | None, _FROM_0, _step("X", "Of a row, at each use.")] = None
@@ -221,9 +224,9 @@ class Config(Reading):
     no_average: Annotated[Switch, _step("", "Keep the last weights, not their average.")] = False
     state_dtype: Annotated[
         Literal["float32", "bfloat16"], _step("NAME", "Of the rule's state: float32 or bfloat16.")
-    ] = "float32"
+    ] = _STATE
     dense_optimizer: Annotated[Text, one_of(DENSE_OPTIMIZERS), _step("NAME", "adam or asgd.")] = (
-        "adam"
+        _OPTIMIZER
     )
     dense_lr: Annotated[_Rate | None, _step("X", "The network's rate.", "by optimizer")] = None
 
@@ -233,6 +236,17 @@ class Config(Reading):
     device: Annotated[Text, _DEVICE, _step("NAME", "cpu, cuda or cuda:N.")] = "cpu"
     cuda_graph: Annotated[Switch, _step("", "Replay steps from a graph; needs --buckets.")] = False
     checkpoint_every: Annotated[Number, _FROM_0, _step("SECONDS", "Within an epoch.")] = 600.0
+
+    init: Annotated[Text | None, _daily("RUN", "Go on from this run or export, on new rows.")] = (
+        None
+    )
+    admit_after: Annotated[
+        _Count | None, _daily("N", "A new id gets a row with chance 1/N at each use.")
+    ] = None
+    forget_after: Annotated[
+        _Count | None, _daily("STEPS", "Remove the rows that so many steps have not used.")
+    ] = None
+    max_rows: Annotated[_Count | None, _daily("N", "The most rows in each table of ids.")] = None
 
     memory: Annotated[
         _Size | None, _scale("SIZE", "The tables' memory, such as 8GB. The rest goes on disk.")
@@ -255,9 +269,13 @@ class Config(Reading):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._settle_job()
-        if self.task is None and len(self._labels) < 2 and "," not in "".join(self._labels):
-            vars(self)["task"] = BINARY
+        if self.init is None:  # or else that run settles it
+            self._settle_job()
+        for name in (own for own in BOUNDS if self.buckets and getattr(self, own)):
+            raise InputError(
+                f"{flag_of(name)} is for tables that grow, and those of --buckets do not. "
+                "Leave it out."
+            )
         if self.valid and (self.valid_fraction is not None or self.valid_last):
             raise InputError("With --valid, leave out --valid-fraction and --valid-last.")
         if self.valid_after is not None:
@@ -265,13 +283,13 @@ class Config(Reading):
                 raise InputError(
                     "With --valid-after, leave out --valid, --valid-fraction and --valid-last."
                 )
-            if not self.order_by:
+            if not (self.order_by or self.init):
                 raise InputError("--valid-after needs the column to cut. Name it in --order-by.")
-        named = Counter(column for name in _ROLES for column in set(getattr(self, name)))
+        named = Counter(column for name in ROLE_SETTINGS for column in set(getattr(self, name)))
         for column in named:
             if named[column] > 1:
                 flags = " and ".join(
-                    f"--{name}" for name in _ROLES if column in getattr(self, name)
+                    f"--{name}" for name in ROLE_SETTINGS if column in getattr(self, name)
                 )
                 raise InputError(f"Column {column!r} is in {flags}. Give it one role.")
 
@@ -289,6 +307,10 @@ class Config(Reading):
             raise InputError("--task is for a run with a --label. Leave it out.")
         if self.recommends and self.valid_last and not self.order_by:
             raise InputError("--valid-last needs the events' order. Name it in --order-by.")
+        if self.task is None and len(self._labels) < 2 and "," not in "".join(self._labels):
+            vars(self)["task"] = BINARY
+        for name in ("rule", "state_dtype", "dense_optimizer"):
+            vars(self)[name] = str(getattr(self, name))
         usual = _RECOMMENDING | {"model": ORDERED if self.order_by else UNORDERED}
         for name, other in usual.items():
             if (value := getattr(self, name)) is getattr(Config, name):
@@ -299,12 +321,18 @@ class Config(Reading):
         return bool(self.user or self.item) and not self.label
 
     @property
+    def is_bounded(self) -> bool:
+        return any(getattr(self, name) for name in BOUNDS)
+
+    @property
     def roles(self) -> dict[str, Role]:
         """With a label, the columns of --user and --item are ids like any other."""
         parties: dict[str, Role] = {
             own: "id" for own in (self.user, self.item) if own and self.label
         }
-        return parties | {own: role for name, role in _ROLES.items() for own in getattr(self, name)}
+        return parties | {
+            own: role for name, role in ROLE_SETTINGS.items() for own in getattr(self, name)
+        }
 
     @property
     def target(self) -> Label | None:
@@ -358,6 +386,13 @@ class Config(Reading):
             if value not in (None, ())
         ]
         return "".join(lines).replace("\x7f", "\\u007f")
+
+
+def shown_flag(name: str, value: object) -> str:
+    flag = flag_of(name)
+    if value is None or isinstance(value, bool):
+        return flag if value else f"no {flag}"
+    return f"{flag} {','.join(map(str, value)) if isinstance(value, tuple) else value}"
 
 
 def _rebased(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:

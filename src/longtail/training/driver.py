@@ -25,10 +25,13 @@ from longtail.models.retrieval import RetrievalNetwork
 from longtail.runs.writer import RunWriter, claim
 from longtail.training import charts
 from longtail.training.best_epoch import KeptEpoch
+from longtail.training.bounds import bounded
 from longtail.training.capacity import check_room, explained
 from longtail.training.config import DEFAULT_CACHE, Config
 from longtail.training.devices import find_device
+from longtail.training.inheriting import inherited
 from longtail.training.learner import Learner
+from longtail.training.origin import Origin
 from longtail.training.placement import Placement, Placer, scratch_folder
 from longtail.training.ranking import open_rows
 from longtail.training.ranks.joining import is_leader, joined, launched_ranks
@@ -56,6 +59,7 @@ def train(
     Ctrl-C or SIGTERM it saves a checkpoint and raises `KeyboardInterrupt`. Under torchrun, call it
     on every rank.
     """
+    config = inherited(config)
     ranks = launched_ranks() or config.nproc or 1
     _check(config, ranks, overwrite and resume)
     device = find_device(config, ranks)
@@ -142,9 +146,15 @@ def _run(
             position.check_settings(config, folder)
         elif resume:
             progress.note(f"{folder} has no checkpoint yet, so training starts from the beginning.")
-        opener: Callable[..., AbstractContextManager[TrainingSet]]
-        opener = open_events if config.recommends else open_rows
-        data = stack.enter_context(opener(config, folder, position, progress, stop, team))
+        origin = Origin.open(config, team) if config.init else None
+        if position is not None:
+            position.check_origin(origin.identity if origin else None, config, folder)
+        elif origin:
+            progress.note(origin.announcement)
+        opener: Callable[..., AbstractContextManager[TrainingSet]] = (
+            open_events if config.recommends else open_rows
+        )
+        data = stack.enter_context(opener(config, folder, position, origin, progress, stop, team))
         writer.constants = data.constants
         if position is not None or (config.memory and not config.ssd):
             data.await_all()  # to check the rows, or to count their ids
@@ -154,7 +164,7 @@ def _run(
         recipe = data.recipe(network)
         device = find_device(config, team.size)
         setup = Setup(
-            config, data, run, network, device, recipe, writer, kept, team, progress, stop
+            config, data, run, network, device, recipe, writer, kept, team, progress, stop, origin
         )
         if position is None:
             team.lead(remove_checkpoint, folder / Refitter.CHECKPOINT)
@@ -168,8 +178,8 @@ def _run(
             position = None
         recipe = replace(recipe, rows=report["train_rows"] + report["valid_rows"])
         setup = replace(setup, network=data.new_run()[1], recipe=recipe)
-        _fit(setup, partial(Refitter, first=first), position)
-        return report | {"refit": True}
+        last, _ = _fit(setup, partial(Refitter, first=first), position)
+        return report | last.best | {"refit": True}
 
 
 def _fit(
@@ -179,7 +189,10 @@ def _fit(
     has_outgrown: bool = False,
 ) -> tuple[Position, dict[str, Any]]:
     config, team, folder, recipe = setup.config, setup.team, setup.writer.folder, setup.recipe
-    tables, placement = recipe.tables(setup.network, setup.run.objective), Placement()
+    tables, placement = (
+        bounded(recipe.tables(setup.network, setup.run.objective), setup),
+        Placement(),
+    )
     rule = recipe.rule(setup.network, setup.run.objective)
     if config.ssd or config.memory:
         team.lead(check_room, tables, folder)

@@ -2,24 +2,22 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from longtail.core.layout import WEIGHT
-from longtail.core.team import Team
+from longtail.core.layout import USES, WEIGHT
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.shards import LocalShard
-from longtail.models.network import Network
 from longtail.runs.mapped import file_shapes
-from longtail.runs.run import DENSE, Run
-from longtail.runs.weights import Shapes, WeightFile
-
-Pieces = Iterator[tuple[np.ndarray, np.ndarray]]
-"""Ascending ids, each with their weights. None is empty."""
+from longtail.runs.run import DENSE
+from longtail.runs.weights import LinkedFile, Shapes, WeightFile
+from longtail.training.patching import Pieces, patched
+from longtail.training.setup import Setup
 
 _MOST_ROWS, _MOST_VALUES = 1 << 16, 1 << 21  # in a piece
 
@@ -35,9 +33,15 @@ class _Source(NamedTuple):
 class Gatherer:
     """Rank 0 asks for pieces as it needs them, and the other ranks answer. Collective."""
 
-    def __init__(self, module: TableModule, team: Team) -> None:
-        shards = [shard for shard in module.local_shards() if shard.is_primary]
-        self._team, self._streams = team, [_ascending(shard) for shard in shards]
+    def __init__(
+        self, module: TableModule, setup: Setup, suspects: Mapping[str, np.ndarray]
+    ) -> None:
+        """A table that has `suspects` differs from the earlier run's in no other ids."""
+        shards, team = [shard for shard in module.local_shards() if shard.is_primary], setup.team
+        self._setup, self._team, self._suspects = setup, team, suspects
+        hosts = {name: host for name, (host, _) in setup.network.companions().items()}
+        among = (suspects.get(hosts.get(own.table.name, own.table.name)) for own in shards)
+        self._streams = list(map(_ascending, shards, among))
         own = [
             _Source(shard.table.name, shard.first_column, shard.stats().rows, team.rank, at)
             for at, shard in enumerate(shards)
@@ -65,23 +69,31 @@ class Gatherer:
         finally:
             self._streams.clear()  # an open scan would keep its database from closing
 
-    def files(self, run: Run, network: Network) -> Iterator[WeightFile]:
+    def files(self) -> Iterator[WeightFile | LinkedFile]:
+        run, network, origin = self._setup.run, self._setup.network, self._setup.origin
         dense = {key: own.cpu() for key, own in network.state_dict().items()}
         # numpy has no bfloat16, and loading narrows it again.
         wide = {key: own.float() for key, own in dense.items() if own.dtype == torch.bfloat16}
         yield WeightFile.of(DENSE, {key: own.numpy() for key, own in (dense | wide).items()})
         tables = {place: name for name, place in network.companions().items()}
 
+        def rows(name: str, key: str) -> Pieces:
+            return self._rows(tables.get((name, key), name))
+
         def pieces(name: str, shapes: Shapes) -> Iterator[tuple[str, np.ndarray]]:
             """A table and its companions learn the same ids, so their rows line up."""
             for key in shapes.keys() - {"ids"}:
-                for ids, weights in self._rows(tables.get((name, key), name)):
+                for ids, weights in rows(name, key):
                     yield key, weights
                     if key == "weight" and "ids" in shapes:
                         yield "ids", ids
 
         for name, shapes in file_shapes(network, self._learnt).items():
-            yield WeightFile(run.tables[name].file, shapes, pieces(name, shapes))
+            if origin and name in self._suspects:
+                suspects, folder = self._suspects[name], self._setup.writer.folder
+                yield from patched(origin.tables[name], suspects, partial(rows, name), folder)
+            else:
+                yield WeightFile(run.tables[name].file, shapes, pieces(name, shapes))
 
     def _learnt(self, table: str) -> int:
         return sum(block.rows for block in self._blocks[table][0])
@@ -102,8 +114,8 @@ class Gatherer:
             yield piece
 
 
-def _ascending(shard: LocalShard) -> Pieces:
-    """Every row of a fixed block, or the learnt rows of a growing one."""
+def _ascending(shard: LocalShard, among: np.ndarray | None) -> Pieces:
+    """Every row of a fixed block or the learnt rows of a growing one, or those `among` some ids."""
     table, size = shard.table, max(1, min(_MOST_ROWS, _MOST_VALUES // shard.layout.dim))
 
     def read(ids: np.ndarray) -> np.ndarray:
@@ -111,6 +123,9 @@ def _ascending(shard: LocalShard) -> Pieces:
 
     if table.rows is not None and shard.part >= table.rows:
         return  # more parts than rows
+    if among is not None:
+        yield from _present(shard, torch.from_numpy(among), size)
+        return
     if table.rows is None and table.storage is None:
         for piece in shard.learnt_ids():
             for ids in np.split(piece.numpy(), range(size, len(piece), size)):
@@ -135,6 +150,16 @@ def _ascending(shard: LocalShard) -> Pieces:
         if absent.any():
             weights[absent] = read(ids[absent])
         yield ids, weights
+
+
+def _present(shard: LocalShard, among: torch.Tensor, size: int) -> Pieces:
+    """Only a bounded table may lack an id that it was trained on, and it counts uses."""
+    for ids in torch.split(among[shard.owns(among)], size):
+        if len(ids):
+            rows = {name: own.cpu() for name, own in shard.read(ids).items()}
+            has_row = rows.get(USES.name, torch.ones(len(ids))) != 0
+            if has_row.any():
+                yield ids[has_row].numpy(), rows[WEIGHT][has_row].float().numpy()
 
 
 class _Queue:

@@ -84,8 +84,11 @@ class Placer:
         named, hosts = {own.name: own for own in features}, setup.network.companions()
         self._served: dict[Table, dict[str, Feature]] = {}
         """Each table's features of ids. Bins, hours and weekdays have only a few dozen."""
+        self._earlier_rows: dict[str, int] = {}
         for table in self._tables:
-            given = setup.run.tables[hosts.get(table.name, [table.name])[0]].features
+            given = setup.run.tables[host := hosts.get(table.name, [table.name])[0]].features
+            learnt = setup.origin.learnt_rows.get(host, table.rows) if setup.origin else 0
+            self._earlier_rows[table.name] = learnt or 0
             pairs = zip(table.features, map(named.get, given), strict=True)
             self._served[table] = {name: own for name, own in pairs if own and own.rows is None}
         self._of_ids = [table for table in self._tables if self._served[table]]
@@ -119,7 +122,10 @@ class Placer:
         return self._distinct_ids(table, parts)
 
     def _distinct_ids(self, table: Table, parts: int) -> int:
-        rows = sum(self._counts[own.name].distinct for own in self._served[table].values()) / parts
+        ids = sum(self._counts[own.name].distinct for own in self._served[table].values())
+        # A log of events has the earlier run's ids in it already.
+        earlier = self._earlier_rows[table.name]
+        rows = (max(ids, earlier) if self._config.recommends else ids + earlier) / parts
         return math.ceil(rows * _MARGIN + 4 * math.sqrt(rows)) + 1
 
     def _per_row(self, table: Table) -> dict[str, float]:

@@ -1,8 +1,9 @@
 """Labelled rows as a training set."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 
 from longtail.core.progress import Progress
 from longtail.core.team import Team
-from longtail.data.feed.batches import Batch, Batcher
+from longtail.data.feed.batches import Batch, Batcher, span_of
 from longtail.data.feed.dataset import Dataset, open_dataset
+from longtail.data.feed.distinct_ids import distinct_ids
 from longtail.data.feed.feeding import Feeder, Pairs
 from longtail.data.feed.id_counts import IdCount, count_ids
 from longtail.data.feed.spool import count_rows
@@ -20,13 +22,18 @@ from longtail.data.schema.columns import Label
 from longtail.models.network import Lookups, Network
 from longtail.runs.run import Run
 from longtail.runs.side_rows import side_row_files
-from longtail.tasks.choosing import fitted_task
+from longtail.runs.weights import LinkedFile, WeightFile
+from longtail.tasks.choosing import fitted_task, known_targets
 from longtail.training.config import Config
 from longtail.training.graph import check_shapes
+from longtail.training.origin import Origin
 from longtail.training.recipe import Recipe, make_input, make_run
 from longtail.training.resuming import Position
 from longtail.training.stopping import Interrupted, Stop
 from longtail.training.training_set import Validation, finite
+
+_EPOCHS_OF_AN_UPDATE = 1
+_ROWS_JUDGED, _IDS_TO_JUDGE = 4096, 20
 
 
 @contextmanager
@@ -34,6 +41,7 @@ def open_rows(
     config: Config,
     folder: Path,
     position: Position | None,
+    origin: Origin | None,
     progress: Progress,
     stop: Stop,
     team: Team,
@@ -41,17 +49,50 @@ def open_rows(
     given = make_input(config)
     if position is not None:
         given = make_input(config, position.is_in_rounds, position.reading_version)
+    if origin is not None:
+        schema = origin.run.schema
+        given = replace(
+            given,
+            reading_version=schema.reading_version,
+            earlier=team.run(lambda: origin.joined),
+            earlier_targets=replace(
+                known_targets(schema.labels, schema.weight), are_optional=False
+            ),
+        )
     with open_dataset(given, folder, progress, team) as dataset:
-        yield RowSet(config, dataset, progress, stop, team)
+        yield RowSet(config, dataset, origin, progress, stop, team)
 
 
 class RowSet:
     def __init__(
-        self, config: Config, data: Dataset, progress: Progress, stop: Stop, team: Team
+        self,
+        config: Config,
+        data: Dataset,
+        origin: Origin | None,
+        progress: Progress,
+        stop: Stop,
+        team: Team,
     ) -> None:
         self.config, self.data, self.progress, self.stop = config, data, progress, stop
-        self.team = team
-        self.constants = side_row_files(data.joined) if data.joined else []
+        self.team, self.origin = team, origin
+        files = origin.side_row_files if origin else side_row_files
+        self.constants: Sequence[WeightFile | LinkedFile] = (
+            files(data.joined) if data.joined else []
+        )
+        if origin:
+            self._warn_of_unknown_ids(origin)
+
+    def _warn_of_unknown_ids(self, origin: Origin) -> None:
+        rows = next(self.data.train.windows(self.data.rounds[0].train[:1]))[:_ROWS_JUDGED]
+        ids = Batcher(origin.run.schema, self.config.buckets).batch(rows).ids
+        for feature in origin.run.schema.features:
+            own = np.unique(ids.values.numpy()[span_of(ids, feature.name)])
+            is_judged = len(own) >= _IDS_TO_JUDGE and feature.name in origin.tables
+            if is_judged and not origin.tables[feature.name].layers.lengths(own).any():
+                self.progress.note(
+                    f"Warning: column {feature.column.name!r} has no id that {origin.folder} "
+                    "knows, in its first rows. Unless they are new, spell them as its files did."
+                )
 
     @property
     def has_validation(self) -> bool:
@@ -65,13 +106,17 @@ class RowSet:
         self.data.await_all()
 
     def new_run(self) -> tuple[Run, Network]:
+        if self.origin:
+            return self.origin.new_run(self.config)
         found = self.data.estimates
         task = fitted_task(found.schema.labels, found.label_means, found.label_deviations)
         return make_run(self.config, found.schema, task)
 
     def recipe(self, network: Network) -> Recipe:
         recipe, estimates = Recipe.of(self.config, self.data, network), self.data.estimates
-        if (self.config.min_count or 0) > recipe.least_count:
+        if self.origin:
+            recipe = self.origin.continued(recipe, _EPOCHS_OF_AN_UPDATE)
+        elif (self.config.min_count or 0) > recipe.least_count:
             self.progress.note(
                 "Warning: --min-count has no effect, as the input is too large to count."
             )
@@ -95,6 +140,9 @@ class RowSet:
         if is_exact:
             chunks, rows = data.train_chunks, count_rows(data.train_chunks)
         return count_ids(data.train, chunks, data.estimates.schema.features, rows, self.progress)
+
+    def kept_ids(self) -> Mapping[str, np.ndarray]:
+        return {}
 
     def identity(self, rounds: int | None = None) -> dict[str, Any]:
         chosen = self.data.rounds[:rounds]
@@ -141,6 +189,11 @@ class RowFit:
     def loss_count(self) -> int:
         return count_rows(self._rows.data.train_chunks)
 
+    def distinct_ids(
+        self, features: Mapping[str, Sequence[str]], most: Mapping[str, float]
+    ) -> dict[str, np.ndarray]:
+        return distinct_ids(self._feeder.as_stored(self._fits_validation), features, most)
+
     def validate(
         self,
         lookups: Lookups,
@@ -163,5 +216,6 @@ class RowFit:
         figures = metrics.result()
         if not self._recipe.is_legacy:
             figures["calibrated_loss"] = metrics.calibrated_loss()
-        tempering = metrics.tempering() if self._recipe.is_small else []
+        # After --init the model is calibrated by the new rows, through the tempering that it has.
+        tempering = metrics.tempering() if self._recipe.is_small and not self._rows.origin else []
         return Validation(figures, metrics.summary(), metrics.curve(), tempering)

@@ -1,7 +1,7 @@
 """What a run is made of where its config leaves the choice to the data."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 import torch
@@ -40,6 +40,8 @@ class Recipe:
     is_legacy: bool
     is_small: bool
     averages_rows: bool
+    earlier_rows: int = field(default=0, kw_only=True)
+    """Those of the runs that this one goes on from. A prior stands against them all."""
 
     @classmethod
     def of(cls, config: Config, data: Dataset, network: Network) -> "Recipe":
@@ -86,8 +88,10 @@ class Recipe:
 
     @property
     def refits(self) -> bool:
-        """Files that were given for validation may be a user's test, so they are never fitted."""
-        return self.is_small and not (self.config.no_refit or self.config.valid)
+        """Files that were given for validation may be a user's test, so they are never fitted.
+        After --init no later run would see the held-out rows, however many they are."""
+        config = self.config
+        return (self.is_small or bool(config.init)) and not (config.no_refit or config.valid)
 
     def most_epochs(self, validates: bool) -> int:
         return self.config.epochs or (_EPOCHS if validates else _EPOCHS_WITHOUT_VALIDATION)
@@ -96,7 +100,7 @@ class Recipe:
         config, rule = self.config, plain_rule(self.config)
         lr, decay = RULES[config.rule]
         if self.is_legacy:  # Its decay acted at each use, so it fell with the rows.
-            decay *= min(1, 60_000 / self.rows)
+            decay *= min(1, 60_000 / (self.earlier_rows + self.rows))
             decay = decay if config.weight_decay is None else config.weight_decay
             return replace(rule, lr=config.lr or lr * damping(self.terms), weight_decay=decay)
         if isinstance(rule, rules.Adagrad):
@@ -133,7 +137,7 @@ class Recipe:
             rule,
             lr=rule.lr * damping(self.terms) * (1 if self.averages_rows else _UNAVERAGED),
             prior_precision=precision / ROWS_PER_LOSS,
-            prior_steps=math.ceil(self.rows / self.batch_size),
+            prior_steps=math.ceil((self.earlier_rows + self.rows) / self.batch_size),
             average_power=self.average if self.averages_rows else None,
         )
 
@@ -141,7 +145,7 @@ class Recipe:
 def plain_rule(config: Config) -> rules.Rule:
     """With none of the settings that depend on the data."""
     kind = rules.BY_NAME[config.rule]
-    states = [field.name for field in fields(kind) if field.name.endswith("_dtype")]
+    states = [own.name for own in fields(kind) if own.name.endswith("_dtype")]
     if config.state_dtype != "float32" and not states:
         raise InputError(f"--rule {config.rule} keeps no state. Leave out --state-dtype.")
     return kind(0.0, **dict.fromkeys(states, getattr(torch, config.state_dtype)))

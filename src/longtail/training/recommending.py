@@ -3,7 +3,7 @@
 import math
 import shutil
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields
 from functools import cached_property
@@ -20,19 +20,20 @@ from longtail.core.team import Team
 from longtail.data.ahead import ahead
 from longtail.data.events import bags
 from longtail.data.events.batches import EventBatch, EventBatcher, popularity
-from longtail.data.events.split import EventInput, SplitLog, read_split
+from longtail.data.events.split import EarlierLog, EventInput, SplitLog, read_split
 from longtail.data.events.towers import TowerBatcher
 from longtail.data.feed.dataset import unshared_folder
 from longtail.data.feed.id_counts import IdCount
 from longtail.data.schema.columns import BINS, Label
 from longtail.models.network import Lookups, Network
 from longtail.models.retrieval import RetrievalNetwork
-from longtail.runs.event_files import event_files
+from longtail.runs.event_files import event_files, open_event_log
 from longtail.runs.run import Run
 from longtail.runs.side_rows import side_row_files
 from longtail.runs.weights import WeightFile, map_weights
 from longtail.serving.retrieval import USERS_AT_ONCE, Choice, Comparison, Retriever
 from longtail.training.config import Config
+from longtail.training.origin import Origin
 from longtail.training.recipe import Recipe, make_run
 from longtail.training.resuming import Position
 from longtail.training.retrieval_recipe import RetrievalRecipe, history_design, retrieval_objective
@@ -42,6 +43,7 @@ from longtail.training.training_set import Validation
 _SHARED = ".events"
 _BATCHES_AHEAD, _CUTOFF = 8, 10
 _MANY_REPEATS = 0.05
+_EPOCHS_OF_AN_UPDATE = 2
 
 
 @contextmanager
@@ -49,6 +51,7 @@ def open_events(
     config: Config,
     folder: Path,
     position: Position | None,
+    origin: Origin | None,
     progress: Progress,
     stop: Stop,
     team: Team,
@@ -59,7 +62,12 @@ def open_events(
 
     def read() -> tuple[Any, ...]:
         shutil.rmtree(shared, ignore_errors=True)  # left by ranks that were killed
-        split, bad_rows = read_split(event_input(config), folder, progress)
+        earlier = None
+        if origin:
+            size = config.batch_size or origin.lineage.batch_size or 1024
+            joined, log = origin.joined, open_event_log(origin.run, origin.weights)
+            earlier = EarlierLog(log, joined, origin.lineage.steps, size)
+        split, bad_rows = read_split(event_input(config), folder, progress, earlier)
         own.append(split)
         files = split.files() if team.size > 1 else {}
         for name, arrays in files.items():
@@ -75,7 +83,7 @@ def open_events(
             own.append(
                 SplitLog.restored({name: map_weights(shared, name) for name in names}, schema)
             )
-        yield EventSet(config, own[0], report, folder, progress, stop, team)
+        yield EventSet(config, own[0], report, origin, folder, progress, stop, team)
     finally:
         if not team.rank:
             shutil.rmtree(shared, ignore_errors=True)
@@ -95,15 +103,16 @@ class EventSet:
         config: Config,
         split: SplitLog,
         reading_report: Mapping[str, Any],
+        origin: Origin | None,
         folder: Path,
         progress: Progress,
         stop: Stop,
         team: Team,
     ) -> None:
-        self.config, self.split, self.folder = config, split, folder
+        self.config, self.split, self.origin, self.folder = config, split, origin, folder
         self.progress, self.stop, self.team = progress, stop, team
         self._reading_report, self.has_validation = reading_report, bool(len(split.judged))
-        self.constants = side_row_files(split.joined) + event_files(split.log)
+        self.constants = side_row_files(split.joined) + event_files(split.stored)
         self.towers = TowerBatcher.pair(split.joined, config.buckets)
         if not config.keep_seen and (share := split.repeated_share()) >= _MANY_REPEATS:
             progress.note(
@@ -117,6 +126,8 @@ class EventSet:
         """It is read whole before the first step."""
 
     def new_run(self) -> tuple[Run, Network]:
+        if self.origin:
+            return self.origin.new_run(self.config)
         objective, history = (
             retrieval_objective(self.config),
             history_design(self.config, len(self.split.log)),
@@ -124,7 +135,8 @@ class EventSet:
         return make_run(self.config, self.split.schema, objective, history)
 
     def recipe(self, network: Network) -> Recipe:
-        return RetrievalRecipe.of_events(self.config, self.split, network, self.distinct_ids)
+        recipe = RetrievalRecipe.of_events(self.config, self.split, network, self.distinct_ids)
+        return self.origin.continued(recipe, _EPOCHS_OF_AN_UPDATE) if self.origin else recipe
 
     def fit(self, run: Run, network: Network, recipe: Recipe, fits_validation: bool) -> "EventFit":
         assert isinstance(network, RetrievalNetwork)
@@ -153,6 +165,11 @@ class EventSet:
         factor = candidates * self.team.size / recipe.batch_size  # Every rank looks them all up.
         return users | {n: own._replace(per_row=own.per_row * factor) for n, own in items.items()}
 
+    def kept_ids(self) -> Mapping[str, np.ndarray]:
+        events, log = self.split.schema.events, self.split.stored
+        assert events is not None
+        return {events.user: log.users.ids, events.item: log.items.ids}
+
     def identity(self, rounds: int | None = None) -> dict[str, Any]:
         return self._identity
 
@@ -178,7 +195,7 @@ class EventSet:
             "train_rows": int((split.kept - split.firsts).sum()),
             "valid_rows": held,
             **self._reading_report,
-            "users": len(log.users),
+            "users": len(split.stored.users),
             "items": len(log.items),
         }
 
@@ -217,6 +234,12 @@ class EventFit:
 
     def loss_count(self) -> int:
         return self._batcher.target_count
+
+    def distinct_ids(
+        self, features: Mapping[str, Sequence[str]], most: Mapping[str, float]
+    ) -> dict[str, np.ndarray]:
+        """Negatives are drawn as it goes."""
+        return {}
 
     @cached_property
     def _popularity(self) -> np.ndarray:

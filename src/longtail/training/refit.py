@@ -3,10 +3,9 @@
 import time
 
 from longtail.core.errors import InputError, NonFiniteGradientError
-from longtail.runs.run import CHECKPOINT
 from longtail.training.learner import Learner
 from longtail.training.placement import Placement
-from longtail.training.resuming import Position
+from longtail.training.resuming import REFIT_CHECKPOINT, Position
 from longtail.training.setup import Setup
 from longtail.training.trainer import Trainer
 
@@ -17,7 +16,7 @@ class Refitter(Trainer):
     The run keeps the first fit's figures, which are from rows that it had not fitted.
     """
 
-    CHECKPOINT, FITS_VALIDATION = f"{CHECKPOINT}/refit", True
+    CHECKPOINT, FITS_VALIDATION = REFIT_CHECKPOINT, True
 
     def __init__(
         self,
@@ -45,6 +44,7 @@ class Refitter(Trainer):
             raise InputError(
                 "The last fit diverged. Start again with a lower --lr or --no-refit."
             ) from error
+        at.best = at.best | self._evictor.figures(at.removed)
         self._progress.start("Saving")
         self._saver.commit(with_weights=True, refit=True)
 

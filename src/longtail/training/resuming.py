@@ -4,7 +4,9 @@ There is no generator to save: the split, each epoch's order, first values and r
 functions of the seed and of counts that are saved.
 """
 
+import json
 import shutil
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -16,13 +18,13 @@ from longtail.checkpoint import load
 from longtail.checkpoint.manifest import NAME
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
-from longtail.core.settings import flag_of
 from longtail.core.team import Team
 from longtail.runs.run import CHECKPOINT
 from longtail.tasks import BINARY
-from longtail.training.config import Config
+from longtail.training.config import BOUNDS, Config, shown_flag
 
 POSITION = "run"  # its name in the checkpoint
+BEST_CHECKPOINT, REFIT_CHECKPOINT = f"{CHECKPOINT}/best", f"{CHECKPOINT}/refit"
 
 _VERSION = 3
 _START_OVER = "start again with --overwrite"
@@ -32,6 +34,7 @@ FIXED_SETTINGS = (
     *("dense_optimizer", "dense_lr", "batch_size", "seed", "cuda_graph", "bottom", "bins"),
     *("weight", "negative_rate", "prior", "min_count", "no_refit", "sequences", "no_average"),
     *("keep_seen", "history_length", "layers", "dropout", "temperature", "negatives"),
+    *BOUNDS,
 )
 
 
@@ -41,6 +44,8 @@ class Position:
     data: dict[str, Any] = field(default_factory=dict)
     recipe: int = 2
     """A run keeps the one that it began with. The first named its tables by position."""
+    origin: str | None = None
+    """The identity of the run that --init named."""
     epoch: int = 1
     # So far in this epoch:
     steps: int = 0
@@ -51,6 +56,17 @@ class Position:
     best: dict[str, Any] = field(default_factory=dict)
     calibration: np.ndarray | None = None
     tempering: list[tuple[float, float]] = field(default_factory=list)
+    removed: int = 0  # rows
+    forgotten: dict[str, np.ndarray] = field(default_factory=dict)
+    """The ids of those, by table, in a run that has an origin."""
+
+    @property
+    def stamp(self) -> str:
+        """The same for all of one fit's checkpoints from the end of its first epoch on."""
+        names = (name for name in FIXED_SETTINGS if name != "task")
+        settings = {name: self.settings.get(name, getattr(Config, name)) for name in names}
+        given = {name: own for name, own in settings.items() if own}
+        return f"{zlib.crc32(json.dumps([given, self.data, self.origin]).encode()):08x}"
 
     def begin_next_epoch(self) -> None:
         self.epoch, self.steps, self.loss, self.seconds = self.epoch + 1, 0, 0.0, 0.0
@@ -61,7 +77,7 @@ class Position:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _VERSION:
             raise InputError("The run's checkpoint is from a newer longtail. Upgrade longtail.")
-        state = {"recipe": 1, "tempering": []} | state
+        state = vars(Position(recipe=1)) | state
         vars(self).update({each.name: state[each.name] for each in fields(self)})
 
     def check_settings(self, config: Config, folder: Path) -> None:
@@ -70,11 +86,23 @@ class Position:
             # The rows show whether a task that is left to them is the one that was given.
             if before != now and (name, before, now) != ("task", BINARY, None):
                 raise InputError(
-                    f"{folder} was trained with {_flag(name, before)}, and this has "
-                    f"{_flag(name, now)}. Resume it as it was, or {_START_OVER}."
+                    f"{folder} was trained with {shown_flag(name, before)}, and this has "
+                    f"{shown_flag(name, now)}. Resume it as it was, or {_START_OVER}."
                 )
         if config.epochs is not None and config.epochs < self.epoch:
             raise InputError(f"{folder} has reached epoch {self.epoch}. Give more --epochs.")
+
+    def check_origin(self, identity: str | None, config: Config, folder: Path) -> None:
+        if identity == self.origin:
+            return
+        before = shown_flag("init", self.settings.get("init"))
+        cause = f"this has {shown_flag('init', config.init)}"
+        if identity and self.origin:
+            cause = f"{config.init} does not hold the model and checkpoint that that did"
+        raise InputError(
+            f"{folder} was trained with {before}, and {cause}. Resume it as it was, or "
+            f"{_START_OVER}."
+        )
 
     @property
     def reading_version(self) -> int:
@@ -123,10 +151,3 @@ def saved_config(run: str, **overrides: Any) -> Config:
             f"{run} has no checkpoint to take its settings from. Give the whole command again."
         )
     return Config.restored(position.settings, overrides, run)
-
-
-def _flag(name: str, value: object) -> str:
-    flag = flag_of(name)
-    if value is None or isinstance(value, bool):
-        return flag if value else f"no {flag}"
-    return f"{flag} {','.join(map(str, value)) if isinstance(value, tuple) else value}"

@@ -11,6 +11,7 @@ from longtail.runs.run import Run
 from longtail.runs.writer import RunWriter
 from longtail.training.best_epoch import KeptEpoch
 from longtail.training.config import Config
+from longtail.training.origin import Origin
 from longtail.training.recipe import Recipe
 from longtail.training.stopping import Stop
 from longtail.training.training_set import TrainingSet
@@ -31,6 +32,7 @@ class Setup:
     team: Team
     progress: Progress
     stop: Stop
+    origin: Origin | None
 
     @property
     def refits(self) -> bool:

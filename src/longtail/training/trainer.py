@@ -7,12 +7,14 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from longtail.checkpoint import load, save
 from longtail.core.errors import InputError, NonFiniteGradientError
 from longtail.data.feed.batches import Batch
 from longtail.runs.run import CHECKPOINT
+from longtail.training.bounds import Evictor
 from longtail.training.graph import GraphedStep
 from longtail.training.learner import Learner
 from longtail.training.placement import Placement
@@ -22,6 +24,7 @@ from longtail.training.setup import Setup
 from longtail.training.stopping import Interrupted
 from longtail.training.traffic import SsdTraffic
 from longtail.training.training_set import Validation, finite
+from longtail.training.warm_start import take_over, warm_up
 
 _STEPS_BETWEEN_WEIGHINGS = 8
 _SECONDS_AT_RISK = 10
@@ -49,15 +52,27 @@ class Trainer:
             **learner.objects,
             **learner.averaging.objects,
         }
-        self._saver = Saver(setup, learner, self.position)
+        self._generator = (
+            torch.cuda.default_generators[learner.device.index]
+            if learner.device.type == "cuda"
+            else torch.default_generator
+        )
         self._traffic = SsdTraffic(learner.embeddings, setup.team)
         self._fit = setup.data.fit(setup.run, setup.network, setup.recipe, self.FITS_VALIDATION)
+        self._saver = Saver(setup, learner, self._fit, self.position)
         self._step: Callable[[Batch, Batch | None], torch.Tensor] = learner.step
         if setup.config.cuda_graph:
             graphed = GraphedStep(learner.step, learner.device, setup.recipe.batch_size)
             self._step = lambda batch, _: graphed(batch)
         if saved is not None:
             self._restore(saved)
+        elif setup.origin:
+            take_over(setup.origin, setup, learner)
+            self.position.origin = setup.origin.identity
+        self._evictor = Evictor(setup, learner.embeddings)
+        if saved is None and setup.origin and not setup.origin.checkpoint:
+            self._generator.manual_seed(hash((setup.config.seed, self._team.rank)))
+            warm_up(learner, self._fit.epoch(1, 0, lambda: None, learner.device))
         self.position.settings = setup.config.portable()
 
     def _restore(self, saved: Position) -> None:
@@ -120,11 +135,6 @@ class Trainer:
     def _train_epoch(self) -> tuple[float, bool]:
         """Returns the mean loss, and whether a checkpoint holds the epoch."""
         at, device, steps = self.position, self._learner.device, self.position.steps
-        generator = (
-            torch.cuda.default_generators[device.index]
-            if device.type == "cuda"
-            else torch.default_generator
-        )
         earlier = at.loss if self._team.rank == 0 else 0
         total = torch.tensor(earlier, dtype=torch.float64, device=device)
         if self._config.cuda_graph:  # it moves its own batches
@@ -133,7 +143,7 @@ class Trainer:
         with closing(self._fit.epoch(at.epoch, at.steps, attend, device)) as pairs:
             for batch, upcoming in pairs:
                 # A network may draw, as dropout does, and a resumed run must draw the same.
-                generator.manual_seed(
+                self._generator.manual_seed(
                     hash((self._config.seed, at.epoch, at.steps, self._team.rank))
                 )
                 total += self._step(batch, upcoming)
@@ -141,14 +151,24 @@ class Trainer:
                     self._learner.average.update()
                 at.steps += 1
                 attend()
-        saves = at.steps > steps and self._is_worth_saving()
+        has_changed = self._evict() or at.steps > steps
+        saves = has_changed and self._is_worth_saving()
         if saves:
             self._progress.start("Saving a checkpoint")
             attend(is_last=True)
-        elif at.steps > steps:
+        elif has_changed:
             self._note_loss(total)
         loss = self._setup.run.objective.reported(at.loss / self._fit.loss_count())
-        return loss, saves or at.steps == steps
+        return loss, saves or not has_changed
+
+    def _evict(self) -> bool:
+        """Before the epoch's checkpoint and validation, so that both are of the bounded model."""
+        at, before = self.position, self.position.removed
+        for table, ids in self._evictor.evict().items():
+            at.removed += len(ids)
+            if self._setup.origin:
+                at.forgotten[table] = np.union1d(at.forgotten.get(table, ids), ids)
+        return at.removed > before
 
     def _note_loss(self, total: torch.Tensor) -> None:
         self._learner.embeddings.check()
@@ -191,12 +211,19 @@ class Trainer:
         at, setup, seconds = self.position, self._setup, time.perf_counter() - self._started
         now, best = (setup.data.badness(setup.run, own) for own in (measured.figures, at.best))
         least_gain = 0 if setup.recipe.is_legacy else _LEAST_GAIN
+        sizes = self._evictor.figures(at.removed)
         if improved := math.isinf(now) or now < best * (1 - least_gain):
-            at.best = {"best_epoch": at.epoch, **measured.figures}
+            at.best = {"best_epoch": at.epoch, **measured.figures, **sizes}
             at.calibration, at.tempering = measured.curve, measured.tempering
 
         traffic = self._traffic.latest()
-        entry = {"epoch": at.epoch, "train_loss": train_loss, **measured.figures, **traffic}
+        entry = {
+            "epoch": at.epoch,
+            "train_loss": train_loss,
+            **measured.figures,
+            **sizes,
+            **traffic,
+        }
         at.log.append(entry | {"best_epoch": at.best["best_epoch"], "seconds": seconds})
         figures = ", ".join([f"training loss {train_loss:.4f}", *measured.summary])
         self._progress.note(f"Epoch {at.epoch}: {figures}{SsdTraffic.describe(traffic)}")

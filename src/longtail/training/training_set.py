@@ -13,7 +13,7 @@ from longtail.data.feed.id_counts import IdCount
 from longtail.data.schema.columns import Label
 from longtail.models.network import Lookups, Network
 from longtail.runs.run import Run
-from longtail.runs.weights import WeightFile
+from longtail.runs.weights import LinkedFile, WeightFile
 from longtail.training.recipe import Recipe
 
 
@@ -39,6 +39,11 @@ class Fit(Protocol):
     def loss_count(self) -> int:
         """How many terms an epoch's loss has."""
 
+    def distinct_ids(
+        self, features: Mapping[str, Sequence[str]], most: Mapping[str, float]
+    ) -> dict[str, np.ndarray]:
+        """Those that an epoch gives each table's features, if it can tell and they are few."""
+
     def validate(
         self, lookups: Lookups, outputs: Callable[[Any, Any], torch.Tensor], device: torch.device
     ) -> Validation:
@@ -47,7 +52,7 @@ class Fit(Protocol):
 
 class TrainingSet(Protocol):
     @property
-    def constants(self) -> Sequence[WeightFile]:
+    def constants(self) -> Sequence[WeightFile | LinkedFile]:
         """What the run keeps of it, on rank 0."""
 
     @property
@@ -71,6 +76,9 @@ class TrainingSet(Protocol):
 
     def id_counts(self, recipe: Recipe, is_exact: bool) -> Mapping[str, IdCount]:
         """By feature. Unless `is_exact`, they follow from what was read before the first step."""
+
+    def kept_ids(self) -> Mapping[str, np.ndarray]:
+        """By column, ascending, where it decides which ids a bounded table keeps."""
 
     def identity(self, rounds: int | None = None) -> dict[str, Any]:
         """What a resumed run must find again: of the first `rounds`, or of all that are read."""

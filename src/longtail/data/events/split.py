@@ -3,27 +3,33 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
 from longtail.data.events import bags, holding_out
-from longtail.data.events.log import EventLog, Files
+from longtail.data.events.bounding import LogBounds
+from longtail.data.events.log import USERS, EventLog, Files
+from longtail.data.events.merging import merged
 from longtail.data.events.reading import listed_keys, read_events
 from longtail.data.events.towers import TowerEncoder
 from longtail.data.formats.files import find_files
+from longtail.data.formats.location import File
 from longtail.data.formats.raw import BadRows
 from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import Role, Schema
 from longtail.data.schema.infer import survey
 from longtail.data.schema.joined import JoinedRows
+from longtail.data.schema.newer_files import CheckedFiles, check_newer_files
+from longtail.data.schema.order import Order
 from longtail.data.schema.rows import Bags, Int64s
 from longtail.data.schema.scaling import with_scaling
 from longtail.data.schema.side_files import SideFiles
 from longtail.data.schema.side_tables import SideTable
 
-_SCALING_SAMPLE = 1 << 16
+_SCALING_SAMPLE, _ITEMS_TO_JUDGE = 1 << 16, 20
 _UNORDERED_SHARE = 0.1  # One event of a user's would be too few to tell epochs apart.
 
 
@@ -44,6 +50,19 @@ class EventInput:
     valid_last: bool
     valid_after: str | None
     seed: int
+    admit_after: int | None = None
+    forget_after: int | None = None
+    max_rows: int | None = None
+
+
+@dataclass(frozen=True)
+class EarlierLog:
+    """What a run kept of its input, and how far it got."""
+
+    log: EventLog
+    joined: JoinedRows
+    steps: int
+    batch_size: int
 
 
 @dataclass(frozen=True)
@@ -54,6 +73,7 @@ class SplitLog:
     kept: Int64s  # and those from this on are held out
     judged: Int64s  # the ids of the users who validate
     wanted: Bags  # and of their items
+    stored: EventLog  # what the run keeps: `log`, less any users and events that bounds cut
 
     @classmethod
     def restored(cls, files: Files, schema: Schema) -> "SplitLog":
@@ -61,15 +81,22 @@ class SplitLog:
         tables = [[SideTable(files[f"j{at}"])] for at in range(len(schema.joins))]
         own, log = files["split"], EventLog.restored(files, schema.events)
         wanted = Bags(own["wanted"], own["wanted_offsets"])
+        marks = own["firsts"], own["kept"], own["judged"]
+        stored = {**files, USERS: files.get("stored", files[USERS])}
         return cls(
-            log, JoinedRows(schema, tables), own["firsts"], own["kept"], own["judged"], wanted
+            log,
+            JoinedRows(schema, tables),
+            *marks,
+            wanted,
+            EventLog.restored(stored, schema.events),
         )
 
     def files(self) -> Files:
         own = {name: getattr(self, name) for name in ("firsts", "kept", "judged")}
         own |= {"wanted": self.wanted.values, "wanted_offsets": self.wanted.offsets}
         joins = {f"j{at}": table.arrays for at, (table,) in enumerate(self.joined.tables)}
-        return {**self.log.files(), **joins, "split": own}
+        stored = {} if self.stored is self.log else {"stored": self.stored.files()[USERS]}
+        return {**self.log.files(), **joins, "split": own, **stored}
 
     @property
     def schema(self) -> Schema:
@@ -83,37 +110,30 @@ class SplitLog:
         return 1 - len(bags.distinct(some).values) / len(some.values)
 
 
-def read_split(given: EventInput, folder: Path, progress: Progress) -> tuple[SplitLog, BadRows]:
+def read_split(
+    given: EventInput, folder: Path, progress: Progress, earlier: EarlierLog | None = None
+) -> tuple[SplitLog, BadRows]:
+    """With an `earlier` log, the files' events follow its own, and only they are targets."""
     files, valid_files = find_files(given.files), find_files(given.valid)
-    found = survey(
-        files,
-        given.reading,
-        given.roles,
-        None,
-        bins=given.bins,
-        joins=given.join,
-        order_by=given.order_by,
-        parties=(given.user, given.item),
-        folder=folder,
-        progress=progress,
-    )
-    found.announce(progress)
+    found = _surveyed(files, given, earlier, folder, progress)
     schema, order = found.schema, found.order
     assert schema.events is not None
     log, bad_rows = read_events(files, schema, given.reading, order, folder, progress)
-    for side, join in zip(given.join, schema.joins, strict=True):
-        if join.key == schema.events.item:
-            log = log.with_items(*listed_keys(SideFiles.named(side, given.reading), join))
+    sides = [(side, join) for side, join in found.sides if join.key == schema.events.item]
+    log = log.with_items(*(listed := [own for pair in sides for own in listed_keys(*pair)]))
+    _count_matches(log, found.joined, bad_rows)
 
-    if order and given.valid_after is not None:
-        kept = holding_out.kept_until(log, order, given.valid_after)
-    elif order and given.valid_last:
-        share = _UNORDERED_SHARE if given.valid_fraction is None else given.valid_fraction
-        kept = holding_out.kept_but_latest(log, order, share, folder)
-    else:
-        fraction = 0 if valid_files else given.valid_fraction
-        fraction = _UNORDERED_SHARE if fraction is None and not order else fraction
-        kept = holding_out.kept_by_user(log, fraction, given.seed)
+    kept = _kept(log, order, given, folder)
+    firsts, step = np.zeros_like(kept), 0
+    if earlier:
+        step = earlier.steps + -(-len(log) // earlier.batch_size)
+        log, firsts, kept = _after(earlier, log, kept, folder, progress)
+    limits = {name: getattr(given, name) for name in ("admit_after", "forget_after", "max_rows")}
+    bounds = LogBounds(**limits, step=step, seed=given.seed)
+    if any(limits.values()):
+        before = earlier.log if earlier else None
+        log, (firsts, kept) = bounds.cut_items(log, [firsts, kept], before, listed, folder)
+
     if valid_files:
         later, others = read_events(valid_files, schema, given.reading, None, folder, progress)
         bad_rows.count, bad_rows.examples = (
@@ -123,14 +143,63 @@ def read_split(given: EventInput, folder: Path, progress: Progress) -> tuple[Spl
         judged, wanted = _judged_on(later, log, given.seed)
     else:
         judged, wanted = _held_out(log, kept, given.seed)
-    _count_matches(log, found.joined, bad_rows)
     for note in bad_rows.notes():
         progress.note(note)
 
-    events = replace(schema.events, user_type=log.users.type, item_type=log.items.type)
-    schema = _scaled(replace(schema, events=events), log, found.joined, given.seed)
-    joined = JoinedRows(schema, found.joined.tables)
-    return SplitLog(log, joined, np.zeros_like(kept), kept, judged, wanted), bad_rows
+    if not earlier:
+        events = replace(schema.events, user_type=log.users.type, item_type=log.items.type)
+        schema = _scaled(replace(schema, events=events), log, found.joined, given.seed)
+    joined, stored = JoinedRows(schema, found.joined.tables), bounds.cut_users(log, folder)
+    return SplitLog(log, joined, firsts, kept, judged, wanted, stored), bad_rows
+
+
+def _surveyed(
+    files: Sequence[File],
+    given: EventInput,
+    earlier: EarlierLog | None,
+    folder: Path,
+    progress: Progress,
+) -> CheckedFiles:
+    inputs = files, given.reading, given.roles, None
+    both: Any = {"joins": given.join, "order_by": given.order_by, "folder": folder}
+    if earlier:
+        return check_newer_files(*inputs, earlier.joined, **both, progress=progress)
+    parties = given.user, given.item
+    found = survey(*inputs, bins=given.bins, parties=parties, **both, progress=progress)
+    found.announce(progress)
+    sides = [SideFiles.named(side, given.reading) for side in given.join]
+    pairs = list(zip(sides, found.schema.joins, strict=True))
+    return CheckedFiles(None, found.joined, found.order, pairs)
+
+
+def _kept(log: EventLog, order: Order | None, given: EventInput, folder: Path) -> Int64s:
+    if order and given.valid_after is not None:
+        return holding_out.kept_until(log, order, given.valid_after)
+    if order and given.valid_last:
+        share = _UNORDERED_SHARE if given.valid_fraction is None else given.valid_fraction
+        return holding_out.kept_but_latest(log, order, share, folder)
+    fraction = 0 if given.valid else given.valid_fraction
+    fraction = _UNORDERED_SHARE if fraction is None and not order else fraction
+    return holding_out.kept_by_user(log, fraction, given.seed)
+
+
+def _after(
+    earlier: EarlierLog, newer: EventLog, kept: Int64s, folder: Path, progress: Progress
+) -> tuple[EventLog, Int64s, Int64s]:
+    """Both logs as one, with its `firsts` and `kept`. Each user loses as many events as before."""
+    if len(newer.items) >= _ITEMS_TO_JUDGE and (earlier.log.items.find(newer.items.ids) < 0).all():
+        progress.note(
+            "Warning: the run knows none of these items. Unless they are all new, spell them as "
+            "its files did."
+        )
+    both = merged(earlier.log, earlier.steps, newer, folder)
+    if both.repeats == len(newer):
+        progress.note("Warning: the run has all of these events already. It goes over them again.")
+    elif both.repeats:
+        progress.note(f"Left out {both.repeats:,} events that the run has already.")
+    ends = np.diff(both.log.histories.offsets)
+    ends[both.log.users.find(newer.users.ids)] -= np.diff(newer.histories.offsets) - kept
+    return both.log, both.firsts, np.maximum(ends, both.firsts)
 
 
 def _held_out(log: EventLog, kept: Int64s, seed: int) -> tuple[Int64s, Bags]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from longtail.data.formats.arrays import plain, to_text
-from longtail.data.formats.raw import RawRows
+from longtail.data.formats.raw import Mask, RawRows
 from longtail.data.formats.records import TextColumns
 from longtail.data.schema.columns import IdType
 from longtail.data.schema.rows import Int64s
@@ -62,6 +62,9 @@ class Vocabulary:
         """Each id's place, or -1."""
         places = self.ids.searchsorted(ids)
         return np.where(self.ids.take(places, mode="clip") == ids, places, -1)
+
+    def chosen(self, mask: Mask) -> "Vocabulary":
+        return Vocabulary(self.ids[mask], self.spellings.take(np.flatnonzero(mask)), self.type)
 
     def spelt(self, places: Int64s) -> pa.Array:
         ids = self.ids[places]

@@ -80,6 +80,12 @@ class Batcher:
         return torch.from_numpy((weights.astype(np.float64) / self._mean_weight).astype(np.float32))
 
 
+def span_of(ids: Ids, feature: str) -> slice:
+    """Where a feature lies among the values."""
+    first, offsets = ids.features.index(feature) * ids.batch_size, ids.offsets.numpy()
+    return slice(offsets[first], offsets[first + ids.batch_size])
+
+
 def _regrouped(windows: Iterable[EncodedRows], size: int) -> Iterator[EncodedRows]:
     left: EncodedRows | None = None
     for window in windows:

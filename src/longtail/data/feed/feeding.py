@@ -1,6 +1,6 @@
 """Batches from the spools, made in a thread ahead of the steps that take them."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, count, pairwise
 
@@ -40,9 +40,12 @@ class Feeder:
 
     def hide_rare_ids(self, features: Sequence[str], least: int, with_validation: bool) -> None:
         """From the training batches. All the rows must have been parsed."""
+        self._rare = RareIds(self.as_stored(with_validation), features, least)
+
+    def as_stored(self, with_validation: bool) -> Iterator[Batch]:
+        """All the ranks' rows that have been parsed, for counting."""
         chunks = self._all if with_validation else _in(self._data.train, self._data.train_chunks)
-        batches = self._batcher.batches(mixed_windows(chunks, None), _ROWS_COUNTED_AT_ONCE)
-        self._rare = RareIds(batches, features, least)
+        return self._batcher.batches(mixed_windows(chunks, None), _ROWS_COUNTED_AT_ONCE)
 
     @property
     def _all(self) -> list[tuple[Spool, Chunk]]:

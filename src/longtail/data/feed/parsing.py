@@ -22,9 +22,11 @@ from longtail.data.formats.reading import Reading
 from longtail.data.schema.columns import READING_VERSION, Label, Role, Schema
 from longtail.data.schema.encode import Encoded, Encoder
 from longtail.data.schema.infer import Survey, survey
+from longtail.data.schema.joined import JoinedRows
+from longtail.data.schema.newer_files import CheckedFiles, check_newer_files
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.scaling import with_scaling
-from longtail.data.schema.targets import TargetChooser, label_moments
+from longtail.data.schema.targets import TargetChooser, Targets, label_moments
 
 _READ_FIRST = "The rows are sorted by label, or a class is very rare, so all are read first."
 _ONE_SIDED = "Few rows lie on one side of --valid-after, so all are read first."
@@ -48,6 +50,9 @@ class Input:
     valid_after: str | None = None
     in_rounds: bool = True  # whether a large input is cut into them
     reading_version: int = READING_VERSION
+    earlier: JoinedRows | None = None
+    """A run's joined rows and schema, by which the files are read. Nothing is then measured."""
+    earlier_targets: Targets | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ class Parser:
         legacy = given.reading_version == 1
         self._files = find_files(given.files, legacy)
         self._valid_files = find_files(given.valid, legacy)
-        found = _surveyed(self._files, given, folder, progress)
+        found = (_checked if given.earlier else _surveyed)(self._files, given, folder, progress)
         assert found.targets is not None
         self._schema, self._targets = found.schema, found.targets
         self.joined, self._order = found.joined, found.order
@@ -122,9 +127,13 @@ class Parser:
         if not self._rows:
             cause = next(iter(self._bad_rows.examples), "Lower --valid-fraction.")
             raise InputError(f"No row is left to train on. {cause}")
-        self._targets.check_training(moments := np.sum(self._moments, axis=0))
+        moments = np.sum(self._moments, axis=0)
+        if not self._given.earlier:  # A quiet day may have only one class.
+            self._targets.check_training(moments)
         first = self._finish_round()
         self._progress = Progress()  # from here on, training reports its own
+        if self._given.earlier:
+            return first, Estimates(self._schema, round(self._rows / share), (), ())
 
         sample = next(train.windows(first.train, self._shuffle_rng))
         schema = with_scaling(replace(self._schema, labels=first.labels), sample.numbers())
@@ -230,6 +239,21 @@ def _is_sorted_by_label(moments: np.ndarray) -> bool:
     within = squares / rows - (sums / rows) ** 2
     overall = squares.sum() / rows.sum() - (sums.sum() / rows.sum()) ** 2
     return bool(rows[within <= overall / 2].sum() > rows.sum() / 2)
+
+
+def _checked(files: Sequence[File], given: Input, folder: Path, progress: Progress) -> CheckedFiles:
+    assert given.earlier is not None
+    return check_newer_files(
+        files,
+        given.reading,
+        given.roles,
+        given.earlier_targets,
+        given.earlier,
+        joins=given.joins,
+        order_by=given.order_by,
+        folder=folder,
+        progress=progress,
+    )
 
 
 def _surveyed(files: Sequence[File], given: Input, folder: Path, progress: Progress) -> Survey:

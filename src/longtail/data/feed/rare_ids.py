@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from longtail.core.ids import Ids
-from longtail.data.feed.batches import Batch
+from longtail.data.feed.batches import Batch, span_of
 
 _LEAST_SHARE = 0.002  # of a feature's ids; fewer teach the network nothing, and cost time to hide
 
@@ -23,7 +23,7 @@ class RareIds:
         found: dict[str, list[np.ndarray]] = {name: [] for name in features}
         for ids in (batch.ids for batch in batches):
             for name, own in found.items():
-                own.append(ids.values.numpy()[_span(ids, name)].copy())
+                own.append(ids.values.numpy()[span_of(ids, name)].copy())
         self._rare = {}
         for name in features:
             distinct, counts = np.unique(np.concatenate(found.pop(name)), return_counts=True)
@@ -37,13 +37,8 @@ class RareIds:
         ids, values = batch.ids, batch.ids.values.numpy()
         weights = np.ones(len(values), "f4") if ids.weights is None else ids.weights.numpy().copy()
         for name, rare in self._rare.items():
-            own = values[span := _span(ids, name)]
+            own = values[span := span_of(ids, name)]
             weights[span] *= rare[np.searchsorted(rare, own).clip(max=len(rare) - 1)] != own
         return replace(
             batch, ids=Ids(ids.features, ids.values, ids.offsets, torch.from_numpy(weights))
         )
-
-
-def _span(ids: Ids, feature: str) -> slice:
-    first, offsets = ids.features.index(feature) * ids.batch_size, ids.offsets.numpy()
-    return slice(offsets[first], offsets[first + ids.batch_size])

@@ -182,16 +182,16 @@ def _repeated(side: SideFiles, join: Join, repeated: RepeatedKey) -> InputError:
 
 
 def with_newer_rows(
-    joined: JoinedRows, sides: Sequence[SideFiles], progress: Progress
+    joined: JoinedRows, sides: Sequence[SideFiles], progress: Progress, folder: Path | None = None
 ) -> JoinedRows:
-    """Each serves every join whose columns it has. They lie in the system's temporary folder."""
+    """Each serves every join whose columns it has. They lie in temporary files in `folder`."""
     schema, tables = joined.schema, [list(own) for own in joined.tables]
     if sides and not schema.joins:
         raise InputError("The run was trained with no --join, so it has no rows to replace.")
     for side in sides:
         bad_rows = BadRows(side.reading.skip_bad_rows)
         for at, join in joins_served(side, joined).items():
-            tables[at].append(_encoded(side, join, schema, bad_rows, None, progress))
+            tables[at].append(_encoded(side, join, schema, bad_rows, folder, progress))
         for note in bad_rows.notes():
             progress.note(note)
     return JoinedRows(schema, tables) if sides else joined

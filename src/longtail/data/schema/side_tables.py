@@ -11,7 +11,7 @@ Row 0 is that of a key with no match, and has only missing values. Runs store th
 """
 
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ import numpy as np
 from longtail.data.schema.rows import Bags, Int64s
 from longtail.data.schema.values import Subset, Values
 
-_KEYS_AT_ONCE = 1 << 20
+_KEYS_AT_ONCE, _BYTES_AT_ONCE = 1 << 20, 16 << 20
 
 
 class RepeatedKey(Exception):
@@ -68,6 +68,27 @@ class SideTable:
             arrays = {name: _mapped(file, lasts[name], count) for name, file in files.items()}
         _sort_keys(arrays.pop("unsorted"), arrays["keys"], arrays["rows"])
         return cls(arrays)
+
+    @classmethod
+    def merged(cls, tables: Sequence["SideTable"], folder: Path | None) -> "SideTable":
+        """Each key's row from the last table that has one."""
+        if len(tables) == 1:
+            return tables[0]
+
+        def parts() -> Iterator[tuple[Int64s, Values, Int64s]]:
+            yield (none := np.zeros(1, np.int64)), *tables[0].take(none)
+            for at, table in enumerate(tables):
+                step = min(_KEYS_AT_ONCE, _BYTES_AT_ONCE // (table.row_bytes + 1) + 1)
+                for start in range(0, len(table), step):
+                    keys, rows = (
+                        table.arrays[own][start : start + step] for own in ("keys", "rows")
+                    )
+                    for newer in tables[at + 1 :]:
+                        stays = newer.find(keys) == 0
+                        keys, rows = keys[stays], rows[stays]
+                    yield keys, *table.take(rows)
+
+        return cls.written(parts(), folder)
 
     def __len__(self) -> int:
         return len(self.arrays["keys"])
