@@ -27,8 +27,9 @@ PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, sys, longtail
+need_more = "longtail.kernels.cuda.", "longtail.serving.server."  # Triton, and an extra
 for module in pkgutil.walk_packages(longtail.__path__, "longtail."):
-    if not module.name.startswith(("longtail.__main__", "longtail.kernels.cuda.")):
+    if not module.name.startswith(("longtail.__main__", *need_more)):
         file = importlib.import_module(module.name).__file__
         assert file.startswith(sys.prefix), f"{module.name} came from {file}"
 """
@@ -81,8 +82,11 @@ def build(folder):
 def check_imports_are_declared(wheel, distribution):
     """Reads the source, so that it also sees the imports inside functions that no demo calls."""
     allowed = {"longtail", *sys.stdlib_module_names, *COMES_WITH_CUDA_TORCH}
-    extras = "plot", "tensorboard", "delta", "serve"
-    allowed |= {own.name.replace("-", "_") for own in requirements(distribution, extras)}
+    extras = set(distribution.metadata.get_all("Provides-Extra")) - {"dev", "peers"}
+    declared = {canonicalize_name(own.name) for own in requirements(distribution, extras)}
+    for module, names in metadata.packages_distributions().items():
+        if declared.intersection(map(canonicalize_name, names)):
+            allowed.add(module)
     with zipfile.ZipFile(wheel) as archive:
         for file in (name for name in archive.namelist() if name.endswith(".py")):
             for node in ast.walk(ast.parse(archive.read(file))):
