@@ -55,5 +55,5 @@ def bag_start(bags: FeatureBags, bag: int) -> Any:
 
 @helper
 def origin_of(entry: Any) -> Any:
-    """What the generator needs of a table, as `vectors.Origin` lists it."""
+    """What the generator needs of a table, as `vectors.RowOrigin` lists it."""
     return entry.key, entry.id_factor, entry.first_column, entry.init_low, entry.init_spacing

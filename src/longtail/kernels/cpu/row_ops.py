@@ -17,7 +17,7 @@ from longtail.kernels.cpu.pointers import F32, intrinsic
 from longtail.kernels.cpu.vectors import (
     CACHE_LINE,
     FUSABLE,
-    Origin,
+    RowOrigin,
     RowSum,
     prefetch_bytes,
     tiles,
@@ -103,7 +103,7 @@ def add_first_row(_: Any, shape: Any, total: Any, origin: Any, id_: Any, factor:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         dim, dtype = spec_for(shape)
-        origin = Origin(*cgutils.unpack_tuple(builder, args[2]))
+        origin = RowOrigin(*cgutils.unpack_tuple(builder, args[2]))
         row_key = origin.row_key(builder, args[3])
         for tile in tiles(builder, dim):
             stored = rounding.narrow(builder, tile.first_values(row_key, origin), dtype)

@@ -14,7 +14,7 @@ from longtail.kernels.cpu.pointers import F32, F64, I32, I64, intrinsic
 from longtail.kernels.cpu.row_ops import ORIGIN, TOTAL
 from longtail.kernels.cpu.vectors import (
     FUSABLE,
-    Origin,
+    RowOrigin,
     RowSum,
     Tile,
     last_tiles,
@@ -112,7 +112,7 @@ class _RowUpdate:
         _, shared, self.grad, self.grad_scale, planes, slot, origin, id_, self.step = args[:-2]
         self.sums, self.sums_stride = args[-2:]
         self.one = Tile(builder, 1)
-        self.origin = Origin(*cgutils.unpack_tuple(builder, origin))
+        self.origin = RowOrigin(*cgutils.unpack_tuple(builder, origin))
         self.row_key = self.origin.row_key(builder, id_)
         self.addresses = _field_addresses(builder, signature, planes, slot)
         self.scalars = {

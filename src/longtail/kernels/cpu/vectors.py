@@ -24,7 +24,7 @@ CACHE_LINE = 64
 _MOST_LINES_PREFETCHED = 17
 
 
-class Origin(NamedTuple):
+class RowOrigin(NamedTuple):
     key: Any
     id_factor: Any
     first_column: Any
@@ -114,7 +114,7 @@ class Tile:
             return self.builder.and_(bits, self._ints(0xFFFF))
         return self.builder.lshr(bits, self._ints(16))
 
-    def first_values(self, row_key: Any, origin: Origin) -> Any:
+    def first_values(self, row_key: Any, origin: RowOrigin) -> Any:
         builder = self.builder
         draw = builder.lshr(self.random_bits(row_key, origin.first_column), self._ints(8))
         offset = builder.fmul(builder.sitofp(draw, self.vector(F64)), self.splat(origin.spacing))
