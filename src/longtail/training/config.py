@@ -56,7 +56,7 @@ RULES = {
 }
 DENSE_OPTIMIZERS = {"adam": 1e-3, "asgd": 0.1}
 DEFAULT_CACHE, VALID_FRACTION = "1GB", 0.1
-HISTORY_LENGTH, NEGATIVES = 50, 1024
+HISTORY_LENGTH = 50
 
 ROLE_SETTINGS: dict[str, Role] = {
     "sparse": "id",
@@ -69,7 +69,7 @@ ROLE_SETTINGS: dict[str, Role] = {
 }
 _PATHS = ("files", "join", "valid", "out", "init", "ssd", "tensorboard")
 BOUNDS = "admit_after", "forget_after", "max_rows"
-_RECOMMENDING = {"dim": 128, "patience": 5}
+_RECOMMENDING = {"dim": None, "patience": 5}
 _FOR_LABELS = (
     *("threshold", "positive", "weight", "negative_rate", "sequences", "min_count", "prior"),
     *("cuda_graph", "hidden"),
@@ -162,7 +162,8 @@ class Config(Reading):
     ] = None
     temperature: Annotated[_Rate | None, _history("X", "Divides the cosines.", "by model")] = None
     negatives: Annotated[
-        _Count | None, _history("N", "Items drawn evenly for each step, beside its own.", NEGATIVES)
+        _Count | None,
+        _history("N", "Items drawn evenly, beside a step's own.", "by model"),
     ] = None
 
     join: Annotated[
@@ -203,7 +204,7 @@ class Config(Reading):
         ),
     ] = _NETWORK
     dim: Annotated[
-        _Width, _model("N", "The width of each embedding.", "16, or 128 to recommend")
+        _Width | None, _model("N", "The width of each embedding.", "16, or 128 to 256 to recommend")
     ] = _DIM
     hidden: Annotated[_Widths, _model("WIDTHS", "The top network's layers.")] = (64, 32)
     bottom: Annotated[_Widths | None, _model("WIDTHS", "Layers from the numbers to --dim.")] = None
@@ -313,8 +314,9 @@ class Config(Reading):
             vars(self)[name] = str(getattr(self, name))
         usual = _RECOMMENDING | {"model": ORDERED if self.order_by else UNORDERED}
         for name, other in usual.items():
-            if (value := getattr(self, name)) is getattr(Config, name):
-                vars(self)[name] = other if self.recommends else type(other)(value)
+            default = getattr(Config, name)
+            if getattr(self, name) is default or getattr(self, name) is None:
+                vars(self)[name] = other if self.recommends else type(default).__base__(default)
 
     @property
     def recommends(self) -> bool:

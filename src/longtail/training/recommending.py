@@ -5,7 +5,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
@@ -36,7 +36,12 @@ from longtail.training.config import Config
 from longtail.training.origin import Origin
 from longtail.training.recipe import Recipe, make_run
 from longtail.training.resuming import Position
-from longtail.training.retrieval_recipe import RetrievalRecipe, history_design, retrieval_objective
+from longtail.training.retrieval_recipe import (
+    RetrievalRecipe,
+    dim_for,
+    history_design,
+    retrieval_objective,
+)
 from longtail.training.stopping import Interrupted, Stop
 from longtail.training.training_set import Validation
 
@@ -128,11 +133,10 @@ class EventSet:
     def new_run(self) -> tuple[Run, Network]:
         if self.origin:
             return self.origin.new_run(self.config)
-        objective, history = (
-            retrieval_objective(self.config),
-            history_design(self.config, len(self.split.log)),
-        )
-        return make_run(self.config, self.split.schema, objective, history)
+        config, events = self.config, len(self.split.log)
+        objective, history = retrieval_objective(config), history_design(config, events)
+        config = replace(config, dim=dim_for(config, events))
+        return make_run(config, self.split.schema, objective, history)
 
     def recipe(self, network: Network) -> Recipe:
         recipe = RetrievalRecipe.of_events(self.config, self.split, network, self.distinct_ids)

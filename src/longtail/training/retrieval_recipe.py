@@ -15,30 +15,39 @@ from longtail.models.network import Network, network_named
 from longtail.models.retrieval import RetrievalNetwork
 from longtail.tasks.retrieval import Retrieval
 from longtail.tasks.task import Objective
-from longtail.training.config import HISTORY_LENGTH, NEGATIVES, RULES, Config
-from longtail.training.recipe import SMALL_TABLES, Recipe, batch_size_for, plain_rule
+from longtail.training.config import HISTORY_LENGTH, RULES, Config
+from longtail.training.recipe import Recipe, plain_rule
 
 _SMALL_EVENTS = 1 << 21  # for a last fit that doubles the time
-_EVENTS_IN_ALL, _FEWEST_EPOCHS = 20_000_000, 5
-_MOST_EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 100, 20
-_DENSE_RATES = {"adam": 2e-3}
+_EVENTS_IN_ALL, _FEWEST_EPOCHS = 12_000_000, 5
+_MOST_EPOCHS, _EPOCHS_WITHOUT_VALIDATION = 30, 20
+_ADAGRAD_LR, _MOST_WEIGHTS_AVERAGED = 0.03, 1 << 26
+_DIM, _SMALL_LOGS_DIM, _SMALL_LOGS_DECAY = 128, 256, 0.02
+_FEW_EVENTS, _MANY_EVENTS = 200_000, 3_000_000
 
 
 class _Usual(NamedTuple):
     temperature: float
-    adagrad_lr: float
-    batch_size: int
+    batch_size: int  # at most, since an epoch needs some dozens of steps
+    negatives: int
     dropouts: tuple[float, float]  # up to `_FEW_EVENTS`, and from `_MANY_EVENTS` on
+    adam_lr: float
+    small_log: int
+    """Up to so many events, rows are met many times over. They gain by width, if they decay."""
 
 
-_FEW_EVENTS, _MANY_EVENTS = 200_000, 3_000_000
-_ORDERED, _UNORDERED = _Usual(0.07, 0.03, 1024, (0.5, 0.2)), _Usual(0.1, 0.02, 2048, (0.1, 0.1))
+_ORDERED = _Usual(0.07, 1024, 1024, (0.5, 0.2), 2e-3, 400_000)
+_UNORDERED = _Usual(0.085, 8192, 4096, (0, 0), 1e-2, 1_000_000)
 
 
 def _usual(config: Config) -> _Usual:
     kind = network_named(config.model)
     assert issubclass(kind, RetrievalNetwork)
     return _ORDERED if kind.is_ordered else _UNORDERED
+
+
+def dim_for(config: Config, events: int) -> int:
+    return config.dim or (_SMALL_LOGS_DIM if events <= _usual(config).small_log else _DIM)
 
 
 def history_design(config: Config, events: int) -> HistoryDesign:
@@ -62,18 +71,17 @@ class RetrievalRecipe(Recipe):
     ) -> "RetrievalRecipe":
         weights = sum((own.rows or distinct[own.name]) * own.dim for own in network.tables())
         rows = int((split.kept - split.firsts).sum())
-        averages = weights <= SMALL_TABLES and not config.no_average
+        averages = weights <= _MOST_WEIGHTS_AVERAGED and not config.no_average
         return cls(config, rows, 1, False, rows <= _SMALL_EVENTS, averages)
 
     @property
     def batch_size(self) -> int:
-        return self.config.batch_size or min(
-            2 * batch_size_for(self.rows), _usual(self.config).batch_size
-        )
+        size = max(32, 1 << (self.rows // 64).bit_length())
+        return self.config.batch_size or min(size, _usual(self.config).batch_size)
 
     @property
     def negatives(self) -> int:
-        return self.config.negatives or NEGATIVES
+        return self.config.negatives or _usual(self.config).negatives
 
     def most_epochs(self, validates: bool) -> int:
         """A large log has taught most of what it can within a few passes."""
@@ -82,11 +90,9 @@ class RetrievalRecipe(Recipe):
 
     @property
     def dense_lr(self) -> float:
-        return (
-            self.config.dense_lr
-            or _DENSE_RATES.get(self.config.dense_optimizer)
-            or super().dense_lr
-        )
+        if self.config.dense_optimizer == "adam":
+            return self.config.dense_lr or _usual(self.config).adam_lr
+        return super().dense_lr
 
     def sampling(self, network: RetrievalNetwork) -> Sampling:
         return Sampling(
@@ -98,11 +104,14 @@ class RetrievalRecipe(Recipe):
 
     def rule(self, network: Network, objective: Objective) -> rules.Rule:
         config, rule = self.config, plain_rule(self.config)
-        lr = _usual(config).adagrad_lr if isinstance(rule, rules.Adagrad) else RULES[config.rule][0]
+        lr, decay = RULES[config.rule][0], 0.0
+        if isinstance(rule, rules.Adagrad):
+            is_small = self.earlier_rows + self.rows <= _usual(config).small_log
+            lr, decay = _ADAGRAD_LR, _SMALL_LOGS_DECAY * is_small
         return replace(
             rule,
             lr=config.lr or lr,
-            weight_decay=config.weight_decay or 0,
+            weight_decay=decay if config.weight_decay is None else config.weight_decay,
             average_power=self.average if self.averages_rows else None,
         )
 

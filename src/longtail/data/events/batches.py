@@ -63,7 +63,7 @@ class EventBatch:
         return self.items.ids
 
     def to(self, device: torch.device) -> "EventBatch":
-        return EventBatch(*_moved(self, device))
+        return self if device == self.asked.device else EventBatch(*_moved(self, device))
 
 
 @dataclass(frozen=True, kw_only=True)
