@@ -69,7 +69,6 @@ ROLE_SETTINGS: dict[str, Role] = {
 }
 _PATHS = ("files", "join", "valid", "out", "init", "ssd", "tensorboard")
 BOUNDS = "admit_after", "forget_after", "max_rows"
-_RECOMMENDING = {"dim": None, "patience": 5}
 _FOR_LABELS = (
     *("threshold", "positive", "weight", "negative_rate", "sequences", "min_count", "prior"),
     *("cuda_graph", "hidden"),
@@ -312,11 +311,12 @@ class Config(Reading):
             vars(self)["task"] = BINARY
         for name in ("rule", "state_dtype", "dense_optimizer"):
             vars(self)[name] = str(getattr(self, name))
-        usual = _RECOMMENDING | {"model": ORDERED if self.order_by else UNORDERED}
-        for name, other in usual.items():
-            default = getattr(Config, name)
-            if getattr(self, name) is default or getattr(self, name) is None:
-                vars(self)[name] = other if self.recommends else type(default).__base__(default)
+        usual = {"dim": int(_DIM), "patience": int(_PATIENCE), "model": RANKING}
+        if self.recommends:  # The log's size then decides the dim.
+            usual = {"dim": None, "patience": 5, "model": ORDERED if self.order_by else UNORDERED}
+        for name, value in usual.items():
+            if getattr(self, name) is getattr(Config, name) or getattr(self, name) is None:
+                vars(self)[name] = value
 
     @property
     def recommends(self) -> bool:
