@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -13,6 +14,7 @@ from longtail.serving.server.bodies import Refusal
 from longtail.serving.server.settings import ServerSettings
 
 SECONDS_FOR_A_BODY = 10.0
+_MOST_SECONDS_OF_QUICK_WORK, _MOST_BYTES_OF_A_QUICK_BODY = 0.005, 256 << 10
 
 Result = TypeVar("Result")
 
@@ -26,6 +28,7 @@ class Admission:
         # Off the loop, which must stay free to refuse. More threads would only share the GIL.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="longtail-scoring")
         self.waiting = self._arriving_bytes = 0
+        self._was_quick = False
 
     def check_token(self, request: Request) -> None:
         if self._token is None:
@@ -57,13 +60,22 @@ class Admission:
             self._arriving_bytes -= size
         raise Refusal(400, "The connection closed before the body ended.")
 
-    async def in_turn(self, work: Callable[[], Result]) -> Result:
+    async def in_turn(self, work: Callable[[], Result], body_bytes: int) -> Result:
+        """A lone request that should be quick is answered here, as waking a thread takes longer."""
         self._check_room()
         self.waiting += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            await asyncio.sleep(0)  # so that those which came with it are counted
+            if self.waiting == 1 and self._was_quick and body_bytes <= _MOST_BYTES_OF_A_QUICK_BODY:
+                return self._timed(work)
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._timed, work)
         finally:
             self.waiting -= 1
+
+    def _timed(self, work: Callable[[], Result]) -> Result:
+        started, result = time.perf_counter(), work()
+        self._was_quick = time.perf_counter() - started <= _MOST_SECONDS_OF_QUICK_WORK
+        return result
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

@@ -77,7 +77,7 @@ def make_app(live: LiveModel, settings: ServerSettings) -> FastAPI:
                 admission.check_token(request)
                 content = await admission.body(request)
                 response, scores = await admission.in_turn(
-                    lambda: _answer(live.served, kind, content, settings)
+                    lambda: _answer(live.served, kind, content, settings), len(content)
                 )
             except Refusal as refusal:
                 response = _refusal(refusal, live.served)
