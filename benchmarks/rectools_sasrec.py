@@ -1,6 +1,9 @@
-"""RecTools' SASRec, for recommending.py. It needs an older numpy, so it has its own environment.
+"""RecTools' SASRec, for recommending.py. It needs an older numpy, so it has its own environment:
 
-Only its fitting is timed. The settings are those that gave it most for its time on a CPU.
+    pip install "rectools[torch]==0.19.0" "pyarrow<21"
+
+Only its fitting is timed. It pays for padding and for each negative, so it gets few of either:
+with 256 negatives, or its full softmax, an epoch took some three times as long or more.
 """
 
 import json
@@ -17,16 +20,16 @@ from pytorch_lightning import Trainer
 from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 
-EPOCHS_AT_ONCE, PATIENCE = 2, 3
+EPOCHS_AT_ONCE, PATIENCE = 4, 3
 SETTINGS = {
     "n_blocks": 1,
     "n_heads": 2,
     "n_factors": 64,
     "dropout_rate": 0.5,
-    "session_max_len": 20,
+    "session_max_len": 12,
     "loss": "sampled_softmax",
-    "n_negatives": 256,
-    "lr": 3e-3,
+    "n_negatives": 64,
+    "lr": 5e-3,
 }
 
 
@@ -41,14 +44,14 @@ def quiet_trainer():
     return Trainer(accelerator="cpu", **dict.fromkeys(off, False))
 
 
-def main(folder, minutes, **settings):
+def main(folder, minutes):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     torch.manual_seed(0)
     events = pd.read_parquet(folder / "train.parquet").sort_values(["user", "order"])
     is_last = ~events.duplicated("user", keep="last")
     whole, fitted, held = dataset(events), dataset(events[~is_last]), events[is_last]
-    model = SASRecModel(**SETTINGS | settings, get_trainer_func=quiet_trainer)
+    model = SASRecModel(**SETTINGS, get_trainer_func=quiet_trainer)
 
     def lists(histories, k):
         found = model.recommend(held["user"], histories, k, True, on_unsupported_targets="ignore")
@@ -70,4 +73,4 @@ def main(folder, minutes, **settings):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), float(sys.argv[2]), **json.loads(sys.argv[3] if sys.argv[3:] else "{}"))
+    main(Path(sys.argv[1]), float(sys.argv[2]))
