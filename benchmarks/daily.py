@@ -5,7 +5,7 @@
 kuairand  Test AUC after a chain of daily runs, beside one run from nothing on the same days. With
           --tuning the last two training days stand in for the test days.
 globo     The last day's lists from the first week's model, from daily updates, and from those under
-          --max-rows. Every model is given the same histories.
+          --max-rows. That also drops histories, so each model is judged with all of them too.
 time      The seconds of one update of fixed size, as the tables that it goes on from grow.
 """
 
@@ -109,10 +109,14 @@ def globo(arguments, folder: Path):
         size = sum(path.stat().st_size for path in run.glob("weights-*/*"))
         return {"model": name, "day": day, **{key: report[key] for key in shown}, "bytes": size}
 
-    yield row("first week", WEEK, week, report) | judged(week, test, paths[WEEK:])
+    def figures(run):
+        given = {f"{key} with histories": own for key, own in judged(run, test, paths).items()}
+        return judged(run, test, []) | given
+
+    yield row("first week", WEEK, week, report) | figures(week)
     for name, bounds in (("daily", {}), (f"daily, --max-rows {most}", {"max_rows": most})):
         for day, (run, report) in enumerate(chain(week, paths[WEEK:], folder, **bounds), WEEK + 1):
-            yield row(name, day, run, report) | (judged(run, test, []) if day == len(paths) else {})
+            yield row(name, day, run, report) | (figures(run) if day == len(paths) else {})
 
 
 def write_clicks(path: Path, users: np.ndarray) -> Path:
