@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from longtail import InputError
@@ -218,3 +219,16 @@ def test_a_mistake_in_using_a_run_is_named(longtail, shop, clicks, tmp_path):
             Predictor(shop.next).recommend("u1", **arguments)
     shown = json.loads(longtail("inspect", shop.towers, "--json").out)
     assert [own["role"] for own in shown["columns"][:2]] == ["user", "item"]
+
+
+def test_ids_may_come_in_a_tensor_or_an_iterator(tmp_path):
+    rows = [(user, (user + step) % 9) for user in range(9) for step in range(3)]
+    pd.DataFrame(rows, columns=["who", "what"]).to_csv(log := tmp_path / "log.csv", index=False)
+    train(Config(files=[log], user="who", item="what", dim=16, epochs=1, out=tmp_path / "run"))
+    recommend, ids = Predictor(tmp_path / "run").recommend, torch.tensor([1, 2])
+    wanted = recommend([1, 2])
+    assert not wanted.popular
+    for history in (ids, list(ids), reversed([2, 1]), map(int, "12")):
+        assert recommend(history) == wanted
+    assert recommend(ids[0]) == recommend(1)
+    assert sorted(recommend(5, items=ids).items) == [1, 2]

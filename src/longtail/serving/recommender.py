@@ -1,7 +1,7 @@
 """A saved run's users, items and histories, and lists for them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -68,6 +68,9 @@ class Recommender:
     def recommend(
         self, user: Any, k: int, history: Any, items: Any, keep_seen: bool | None, approximate: bool
     ) -> Recommendations:
+        user, history, items = (
+            list(own) if isinstance(own, Iterator) else own for own in (user, history, items)
+        )
         if history is None and _is_list(user):
             user, history = None, user
         if not is_count(k):

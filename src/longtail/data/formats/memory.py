@@ -115,8 +115,17 @@ def as_array(column: Any, name: str) -> pa.Array:
 def _converted(column: Any) -> pa.Array:
     with suppress(pa.ArrowException, OverflowError):
         return pa.array(column, from_pandas=True)
+    if _is_tensor(column):
+        return _converted(column.tolist())
+    if any(map(_is_tensor, column)):
+        return _converted([cell.tolist() if _is_tensor(cell) else cell for cell in column])
     # Mixed types, or integers past int64. Lists of such stay lists, as they do in JSON lines.
     if all(isinstance(cell, list | None) for cell in column):
         with suppress(TypeError):
             return array_of(list(column))
     return pa.array(map(str, column), pa.large_string())
+
+
+def _is_tensor(value: object) -> bool:
+    """Told without importing PyTorch."""
+    return hasattr(type(value), "detach")
