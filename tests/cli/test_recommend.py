@@ -232,3 +232,10 @@ def test_ids_may_come_in_a_tensor_or_an_iterator(tmp_path):
         assert recommend(history) == wanted
     assert recommend(ids[0]) == recommend(1)
     assert sorted(recommend(5, items=ids).items) == [1, 2]
+
+
+def test_a_list_of_items_in_each_row_is_refused(longtail, tmp_path):
+    log = tmp_path / "baskets.parquet"
+    pd.DataFrame({"who": [1, 2, 3], "what": [[1, 2], [2], [3, 1]]}).to_parquet(log)
+    refused = longtail("train", log, *COLUMNS, "--out", tmp_path / "run", code=1)
+    assert "Column 'what' holds lists" in refused.err

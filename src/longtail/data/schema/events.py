@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from longtail.core.errors import InputError
 from longtail.data.formats import names
+from longtail.data.formats.arrays import is_list
 from longtail.data.schema.columns import Events, Join, Role, Schema
 from longtail.data.schema.sample import Sample
 
@@ -23,6 +24,11 @@ def find_events(
         if name not in sample.source.names:
             raise InputError(
                 f"{name!r} comes from a join. Give --user and --item columns of the log itself."
+            )
+        if is_list(sample.block.columns[name].type):
+            raise InputError(
+                f"Column {name!r} holds lists, and an event has one user and one item. Give each "
+                "event a row of its own."
             )
     served = joins_of(schema, user) + joins_of(schema, item)
     for join in schema.joins:
