@@ -3,10 +3,13 @@
 import json
 import os
 import signal
+import uuid
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -239,3 +242,23 @@ def test_a_list_of_items_in_each_row_is_refused(longtail, tmp_path):
     pd.DataFrame({"who": [1, 2, 3], "what": [[1, 2], [2], [3, 1]]}).to_parquet(log)
     refused = longtail("train", log, *COLUMNS, "--out", tmp_path / "run", code=1)
     assert "Column 'what' holds lists" in refused.err
+
+
+def test_vectors_in_text_are_those_in_parquet(longtail, shop, tmp_path):
+    for name in ("items.csv", "items.parquet"):
+        assert "Warning" not in longtail("vectors", shop.next, "item", "--out", tmp_path / name).err
+    wanted = np.stack(pd.read_parquet(tmp_path / "items.parquet").vector)
+    found = read(tmp_path / "items.csv").vector.str.split("|", expand=True).astype(np.float32)
+    assert (wanted[:, 0] < 0).any()
+    assert np.array_equal(found, wanted)
+
+
+def test_text_spells_uuids_and_warns_of_the_ids_that_it_alters(longtail, tmp_path):
+    users, run = [uuid.UUID(int=n << 100 | 255) for n in range(2)], tmp_path / "run"
+    columns = {"who": pa.array([own.bytes for own in users], pa.uuid()), "what": ["@a", "b"]}
+    pq.write_table(pa.table(columns), log := tmp_path / "log.parquet")
+    train(Config(files=[log], user="who", item="what", dim=16, epochs=1, out=run))
+    assert "apostrophe" in longtail("recommend", run, "--out", tmp_path / "top.csv").err
+    top = read(tmp_path / "top.csv").set_index("who").what
+    assert top.to_dict() == {str(users[0]): "b", str(users[1]): "'@a"}
+    assert "apostrophe" not in longtail("recommend", run, "--out", tmp_path / "top.parquet").err

@@ -20,6 +20,7 @@ from longtail.data.formats import names
 from longtail.data.formats.files import find_files
 from longtail.data.formats.raw import BadRows, are_nearly_all
 from longtail.data.formats.reading import Reading
+from longtail.data.formats.writing import alters
 from longtail.data.schema.rows import Bags, Float32s, Int64s
 from longtail.data.schema.side_files import SideFiles
 from longtail.serving.approximate import index_of, sampled_rows
@@ -236,5 +237,17 @@ class Lister:
     def _writing(self, out: Path, headings: Sequence[str]) -> Iterator[Callable[[list[Any]], None]]:
         given, headings = self._given, names.distinct(headings)
         read = find_files([*given.history, *given.users, *given.items])
+        is_altered = False
+
+        def write_columns(columns: list[Any]) -> None:
+            nonlocal is_altered
+            write(table := pa.table(columns, headings[: len(columns)]))
+            is_altered = is_altered or alters(table, out.name)
+
         with writing(out, self._run, read, self._sides) as write:
-            yield lambda columns: write(pa.table(columns, headings[: len(columns)]))
+            yield write_columns
+        if is_altered:
+            self._progress.note(
+                "Warning: ids that a spreadsheet would run as formulas, such as @name, have an "
+                "apostrophe before them. To keep them as they are, write Parquet."
+            )

@@ -14,6 +14,9 @@ from longtail.data.formats.arrays import is_list, to_text
 
 _TEXT = pa.large_string()
 _COMPRESSIONS = {"gz": "gzip", "zst": "zstd"}
+_PARQUET = (".parquet", ".pq")
+_NUMBER = r"-?\d+(\.\d+)?(e[-+]?\d+)?"
+_NUMBER_OR_VECTOR = rf"^([-+]?\d*\.?\d*([eE][-+]?\d+)?|{_NUMBER}(\|{_NUMBER})+)$"
 
 
 @contextmanager
@@ -44,13 +47,30 @@ def table_writer(file: IO[bytes], name: str) -> Iterator[Callable[[pa.Table], No
         file.write(pa.Codec(codec).compress(text) if codec else text)
 
     with ExitStack() as stack:
-        yield write_parquet if name.endswith((".parquet", ".pq")) else write_text
+        yield write_parquet if name.endswith(_PARQUET) else write_text
+
+
+def alters(table: pa.Table, name: str) -> bool:
+    """Whether a file of this name would put an apostrophe before some text of the table."""
+    texts = (own for own in table.columns if own.type in (pa.string(), _TEXT))
+    is_text = not name.lower().endswith(_PARQUET)
+    return is_text and any(pc.any(_are_formulas(own)).as_py() for own in texts)
+
+
+def _are_formulas(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """A spreadsheet would run these; an apostrophe keeps them text."""
+    return pc.and_not(
+        pc.match_substring_regex(cells, r"^(\s*[=+@-]|[\t\r])"),
+        pc.match_substring_regex(cells, _NUMBER_OR_VECTOR),
+    )
 
 
 def _as_text(table: pa.Table) -> pa.Table:
     columns = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         cells = column.combine_chunks()
+        if cells.type == pa.uuid():
+            cells = pa.array([own and str(own) for own in cells.to_pylist()], _TEXT)
         if is_list(cells.type) and to_text(cells.flatten()) is not None:
             cells = pc.binary_join(cells.cast(pa.large_list(_TEXT)), pa.scalar("|", _TEXT))
         if (text := to_text(cells)) is None:
@@ -64,12 +84,7 @@ def _lines(table: pa.Table, separator: str, terminal: bool) -> pa.Buffer:
     columns = []
     for column in table.columns:
         cells = column.combine_chunks()
-        # A spreadsheet would run these as formulas; an apostrophe keeps them text.
-        formula = pc.and_not(
-            pc.match_substring_regex(cells, r"^(\s*[=+@-]|[\t\r])"),
-            pc.match_substring_regex(cells, r"^[-+]?\d*\.?\d*([eE][-+]?\d+)?$"),
-        )
-        cells = pc.if_else(formula, _joined("'", cells), cells)
+        cells = pc.if_else(_are_formulas(cells), _joined("'", cells), cells)
         if terminal:
             cells = pc.replace_substring_regex(cells, r"\p{Cc}", " ")
         special = '["\r\n,;\t]' + ("|^$" if table.num_columns == 1 else "")
