@@ -76,6 +76,9 @@ def test_lists_are_the_vectors_best_products_and_are_measured_so(longtail, shop,
     assert found["hit_rate@1"] > 0.9 > 0.1 > found["popularity"]["hit_rate@1"]
     assert "most popular" in longtail("evaluate", shop.next, shop.test).out
     assert "count as misses" in longtail("evaluate", shop.next, shop.train).err
+    leaked = "evaluate", shop.next, shop.test, "--keep-seen"
+    assert "flatter" not in longtail(*leaked).err
+    assert "flatter" in longtail(*leaked, "--history", shop.test).err
 
     one = Predictor(shop.next).recommend("u7", 3)
     assert (one.items, one.popular) == (top.query("who == 'u7'").what.tolist(), False)
@@ -262,3 +265,24 @@ def test_text_spells_uuids_and_warns_of_the_ids_that_it_alters(longtail, tmp_pat
     top = read(tmp_path / "top.csv").set_index("who").what
     assert top.to_dict() == {str(users[0]): "b", str(users[1]): "'@a"}
     assert "apostrophe" not in longtail("recommend", run, "--out", tmp_path / "top.parquet").err
+
+
+def test_copies_of_an_event_are_not_held_out_together(longtail, tmp_path):
+    """Each user meets two items ten times, so a held-out event has copies to be learnt from."""
+    pairs = np.random.default_rng(0).integers(200, size=(100, 2))
+    log = pd.DataFrame({"who": np.arange(100).repeat(20), "what": pairs.repeat(10)})
+    histories = []
+    for seed in (0, 1):
+        log.sample(frac=1, random_state=seed).to_csv(path := tmp_path / "log.csv", index=False)
+        flags = "--keep-seen", "--dim", 8, "--epochs", 1, "--no-refit", "--overwrite"
+        longtail("train", path, *COLUMNS, *flags, "--out", tmp_path / "run")
+        histories.append(load_file(next(tmp_path.glob("run/weights-*/users.safetensors"))))
+    one, other = (own["history"].reshape(100, 20) for own in histories)
+    assert (one == other).all()
+    assert 9 < (np.diff(one) != 0).sum(1).mean() < 11  # A shuffle of 10 and 10 has 10 changes.
+
+
+@pytest.mark.parametrize(("side", "flag"), [("item", "--users"), ("user", "--items")])
+def test_vectors_refuse_the_other_sides_list(longtail, shop, tmp_path, side, flag):
+    words = "vectors", shop.next, side, flag, shop.test, "--out", tmp_path / "vectors.csv"
+    assert f"{flag} has no bearing" in longtail(*words, code=1).err

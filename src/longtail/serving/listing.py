@@ -111,6 +111,9 @@ class Lister:
         sides |= {names.key(column): column for column in (events.user, events.item)}
         if (column := sides.get(names.key(side))) is None:
             raise InputError(f"There are vectors for `user` and for `item`, not for {side!r}.")
+        for flag in ("items",) if column == events.user else ("users", "history"):
+            if getattr(self._given, flag):
+                raise InputError(f"--{flag} has no bearing on the vectors of {side}. Leave it out.")
         with self._writing(out, (column, "vector")) as write:
             for ids, vectors in (
                 self._user_vectors() if column == events.user else self._item_vectors()
@@ -141,6 +144,11 @@ class Lister:
                 f"Warning: {seen / len(held):.0%} of these events have an item that their user had "
                 "met, and count as misses. Give events that were not trained on or, if people come "
                 "back to items, --keep-seen."
+            )
+        if choice.keeps_seen and seen == len(held):
+            self._progress.note(
+                "Warning: each of these events has an item that its user had met. If they were "
+                "trained on, or are in --history, the figures flatter the model. Give later ones."
             )
         return {
             "rows": len(held),

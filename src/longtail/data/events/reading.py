@@ -191,6 +191,19 @@ def _sorted(
 def _order_of(events: np.ndarray) -> np.ndarray:
     """Ties fall by a hash: neither the order of the rows nor that of the ids may teach anything."""
     ties = scrambled(scrambled(events["user"]).view(np.int64) ^ events["item"])
+    order = _order_by(events, ties)
+    is_copy = np.zeros(len(events), bool)
+    is_copy[1:] = np.diff(ties[order]) == 0
+    if not is_copy.any():
+        return order
+    # Copies of an event would lie together, and be held out together. Each gets a hash of its own.
+    places = np.arange(len(events))
+    copies = places - np.maximum.accumulate(np.where(is_copy, 0, places))
+    ties[order[is_copy]] = scrambled(ties[order[is_copy]].view(np.int64) ^ copies[is_copy])
+    return _order_by(events, ties)
+
+
+def _order_by(events: np.ndarray, ties: np.ndarray) -> np.ndarray:
     keys = [own for own in (events["moment"].imag, events["moment"].real) if own.any()]
     order = ties.argsort()
     for key in (*keys, events["user"]):
