@@ -95,6 +95,7 @@ class _UsualName(str):
 _DIM, _PATIENCE, _NETWORK = _UsualCount(16), _UsualCount(2), _UsualName(RANKING)
 _RULE, _OPTIMIZER = _UsualName("rowwise-adagrad"), _UsualName("adam")
 _STATE: Any = _UsualName("float32")
+_SEED = _UsualCount(0)
 
 
 def _is_size(text: str) -> bool:
@@ -232,7 +233,7 @@ class Config(Reading):
 
     epochs: Annotated[_Count | None, _step("N", "The most passes over the rows.", 30)] = None
     batch_size: Annotated[_Count | None, _step("N", "Rows in a step.", "by their number")] = None
-    seed: Annotated[Whole, _FROM_0, _step("N", "Of the split, order and first values.")] = 0
+    seed: Annotated[Whole, _FROM_0, _step("N", "Of the split, order and first values.")] = _SEED
     device: Annotated[Text, _DEVICE, _step("NAME", "cpu, cuda or cuda:N.")] = "cpu"
     cuda_graph: Annotated[Switch, _step("", "Replay steps from a graph; needs --buckets.")] = False
     checkpoint_every: Annotated[Number, _FROM_0, _step("SECONDS", "Within an epoch.")] = 600.0
@@ -311,6 +312,7 @@ class Config(Reading):
             vars(self)["task"] = BINARY
         for name in ("rule", "state_dtype", "dense_optimizer"):
             vars(self)[name] = str(getattr(self, name))
+        vars(self)["seed"] = int(self.seed)
         usual = {"dim": int(_DIM), "patience": int(_PATIENCE), "model": RANKING}
         if self.recommends:  # The log's size then decides the dim.
             usual = {"dim": None, "patience": 5, "model": ORDERED if self.order_by else UNORDERED}
