@@ -1,5 +1,6 @@
 """`train --init`, for runs with a label."""
 
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -124,6 +125,17 @@ def test_a_run_of_the_first_release_goes_on(longtail, tmp_path, run):
     loss = "rmse" if run == "dlrm" else "log_loss"
     assert new[loss] < old[loss]
     assert open_run(tmp_path / "new")[0].schema == open_run(source)[0].schema
+
+
+def test_an_update_keeps_the_first_releases_batch_size(longtail, week, tmp_path):
+    source = Path(shutil.copytree(week.run, tmp_path / "old"))
+    (source / "config.toml").unlink()  # whose batch size would win
+    stored = manifest(source)
+    del stored["lineage"]  # as that release wrote none
+    stored["training"]["train_rows"] = 100_000
+    (source / "run.json").write_text(json.dumps(stored))
+    longtail("train", week.tuesday, "--init", source, "--out", tmp_path / "new", *ONCE)
+    assert manifest(tmp_path / "new")["lineage"]["batch_size"] == 1024
 
 
 def test_no_placement_or_stop_changes_a_chain(longtail, week, tmp_path, monkeypatch):

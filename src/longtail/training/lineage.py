@@ -9,6 +9,7 @@ from longtail.core.settings import Whole, Within, is_count, read_toml, stored_as
 from longtail.runs.run import CONFIG, MANIFEST, Run
 from longtail.runs.weights import damaged
 from longtail.training.config import DEFAULT_CACHE, ROLE_SETTINGS, Config
+from longtail.training.recipe import batch_size_for
 
 # Each command says these for itself. No other setting names a path.
 _OF_ONE_COMMAND = frozenset(
@@ -42,8 +43,9 @@ class Lineage:
         if written := written_settings(folder):
             unset = {name: None for name in _handed_on() if getattr(Config, name) is None}
             settings = handed_on(unset | written)
-        rows = run.training.get("train_rows")
-        return cls(settings=settings, rows=rows if is_count(rows) else 0)  # type: ignore[arg-type]
+        rows: Any = run.training.get("train_rows")
+        rows = rows if is_count(rows) else 0
+        return cls(settings=settings, rows=rows, batch_size=batch_size_for(rows))
 
 
 def written_settings(folder: Path) -> dict[str, Any]:

@@ -220,7 +220,8 @@ class EventFit:
         if not self._batcher.target_count:
             raise InputError(
                 "No user has two events to train on, so there is no next item to learn. Check "
-                "--user, hold out fewer events, or leave out --order-by."
+                "--user, hold out fewer events, loosen any bound such as --max-rows, or leave "
+                "out any --order-by."
             )
 
     def epoch(
