@@ -130,6 +130,7 @@ def update_time(arguments, folder: Path):
     """The day's rows are of as many users, whatever the table holds."""
     plain = {"epochs": 1, "valid_fraction": 0}
     task = {"label": "click", "model": "dlrm", "dim": 64, "no_average": True, "min_count": 1}
+    task["sparse"] = ["user_id"]  # or, as each occurs once, it is taken for the rows' own id
     places = {"memory": {}, "SSD": {"ssd": folder / "ssd", "memory": "1GB", "ssd_engine": "log"}}
     for size in arguments.table_rows:
         rng = np.random.default_rng(1)
@@ -143,7 +144,7 @@ def update_time(arguments, folder: Path):
             files = (own.stat() for own in (folder / "next").rglob("*") if own.is_file())
             yield {
                 "tables": name,
-                "table_rows": size,
+                "table_rows": whole["table_rows"],
                 "first_seconds": whole["seconds"],
                 "update_seconds": statistics.median(own["seconds"] for own in reports),
                 "update_cpu": statistics.median(own["cpu"] for own in reports),
