@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests import processes
+from tests.stand_in_gpu import StandInGpu
 
 # Workers take whole files, in this order. They begin with different kernels, so neither compiles
 # what the other does, and ranks find them compiled. They end together, on short files.
@@ -78,6 +79,16 @@ def device(request, monkeypatch):
     backend = pytest.importorskip("longtail.kernels.cuda.backend")
     monkeypatch.setattr("longtail.embeddings.operator.kernels_for", backend.CudaKernels)
     return "cpu"
+
+
+@pytest.fixture
+def gpu():
+    """While the test runs, "cuda" is a stand-in that counts waits: see `tests.stand_in_gpu`."""
+    if HAS_GPU:
+        pytest.skip("the stand-in needs Triton's interpreter, which is off beside a GPU")
+    pytest.importorskip("triton")
+    with StandInGpu() as stand_in:
+        yield stand_in
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
