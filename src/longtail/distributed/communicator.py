@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from longtail.core.connections import connecting
 from longtail.core.errors import InputError, PeerError, account_of, relayed
 from longtail.core.team import keeping_in_touch
 from longtail.kernels.memory import Buffer
@@ -211,6 +212,6 @@ def _own_group(device: torch.device) -> Any:
     world: Any = dist.group.WORLD
     if world not in _own_groups:
         options = getattr(world._get_backend(device), "options", None)
-        with keeping_in_touch():
+        with keeping_in_touch(), connecting():
             _own_groups[world] = dist.new_group(timeout=getattr(options, "_timeout", None))
     return _own_groups[world]

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore
 
+from longtail.core.connections import connecting
 from longtail.core.errors import PeerError
 from longtail.core.team import Team
 
-# The others wait while the leader reads the input or writes the model. A rank that dies is
-# noticed at once all the same, by its closed connections.
+# Some ranks wait while others read the input or write the model. One that dies is noticed all
+# the same, by its connections.
 _PATIENCE = timedelta(days=7)
 
 
@@ -37,7 +38,8 @@ def start_process_group(device: torch.device, store: Path | None = None) -> None
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     meeting = None if store is None else FileStore(str(store), size)
-    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
+    with connecting():
+        dist.init_process_group(backend, store=meeting, rank=rank, world_size=size)
 
 
 @contextmanager
@@ -52,7 +54,9 @@ def joined(device: torch.device) -> Iterator[Team]:
     if is_ours:
         start_process_group(device)
     try:
-        yield Team(dist.new_group(backend="gloo", timeout=_PATIENCE))
+        with connecting():
+            group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        yield Team(group)
     except RuntimeError as error:
         # gloo reports a closed connection as a bare RuntimeError.
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
