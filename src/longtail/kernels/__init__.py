@@ -9,8 +9,15 @@ from longtail.kernels.interface import Kernels
 def kernels_for(catalog: Catalog) -> Kernels:
     if catalog.device.type == "cpu":
         return CpuKernels(catalog)
+    require_triton()
+    from longtail.kernels.cuda.backend import CudaKernels
+
+    return CudaKernels(catalog)
+
+
+def require_triton() -> None:
     try:
-        from longtail.kernels.cuda.backend import CudaKernels
+        from longtail.kernels.cuda.toolchain import require_toolchain
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
@@ -18,4 +25,4 @@ def kernels_for(catalog: Catalog) -> Kernels:
             "Tables on a GPU need Triton, which comes with the CUDA builds of torch for Linux. "
             "Install it with `pip install triton`, or use device='cpu'."
         ) from error
-    return CudaKernels(catalog)
+    require_toolchain()

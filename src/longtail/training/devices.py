@@ -4,7 +4,9 @@ import os
 
 import torch
 
+from longtail.core.devices import usable_device
 from longtail.core.errors import InputError
+from longtail.kernels import require_triton
 from longtail.kernels.cpu.cores import quota
 from longtail.training.config import Config
 from longtail.training.ranks.joining import launched_ranks, local_rank
@@ -34,9 +36,6 @@ def find_device(config: Config, ranks: int = 1) -> torch.device:
             "--cuda-graph needs tables of a fixed size, as growing ones look ids up on the host. "
             "Add --buckets N."
         )
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        cause = f"PyTorch finds {torch.cuda.device_count()} GPUs"
-        if torch.version.cuda is None:
-            cause = "this build of PyTorch has no CUDA"
-        raise InputError(f"--device {config.device} cannot be used: {cause}. Use --device cpu.")
+    if usable_device(config.device).type == "cuda":
+        require_triton()
     return device
