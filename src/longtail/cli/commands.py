@@ -125,6 +125,7 @@ def predict(
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
+    device: flags.Device = "cpu",
     **given: Any,
 ) -> None:
     """Write a score for each input row, in order."""
@@ -133,7 +134,15 @@ def predict(
         from longtail.serving.scoring import predict
 
         result = predict(
-            run, files, scores, separated(keep or ()), reading, progress, model, join=join or ()
+            run,
+            files,
+            scores,
+            separated(keep or ()),
+            reading,
+            progress,
+            model,
+            join=join or (),
+            device=device,
         )
     report(result, json)
 
@@ -166,6 +175,7 @@ def evaluate(
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
+    device: flags.Device = "cpu",
     **given: Any,
 ) -> None:
     """Measure a model on labelled files, or its lists on later events."""
@@ -183,7 +193,7 @@ def evaluate(
     if recommends:
         cutoffs = lists.cutoffs(k or "10")
         with lists.opened(
-            run, given, model, join, approximate, history=history, items=items
+            run, given, model, join, approximate, device, history=history, items=items
         ) as lister:
             result = lister.evaluate(files, cutoffs, keep_seen)
         report(result, json)
@@ -195,7 +205,9 @@ def evaluate(
         asked = Questions(
             by=by, importance=importance, plot=plot, negative_rate=negative_rate, seed=seed
         )
-        result = evaluate(run, files, reading, progress, model, asked, join=join or ())
+        result = evaluate(
+            run, files, reading, progress, model, asked, join=join or (), device=device
+        )
     report(result, json)
 
 

@@ -52,6 +52,7 @@ Newer = Annotated[
     list[str] | None,
     Option(metavar="FILE[:KEY]", help="Newer rows for a join of the run's. May be repeated."),
 ]
+Device = Annotated[str, Option(metavar="NAME", help="For the network: cpu, cuda or cuda:N.")]
 Model = Annotated[
     str | None, Option(metavar="MODULE:CLASS", help="The run's network, if it is your own.")
 ]

@@ -46,11 +46,12 @@ def recommend(
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
+    device: flags.Device = "cpu",
     **given: Any,
 ) -> None:
     """Write each user's best items."""
     with opened(
-        run, given, model, join, approximate, users=users, items=items, history=history
+        run, given, model, join, approximate, device, users=users, items=items, history=history
     ) as lister:
         result = lister.recommend(out, k, keep_seen)
     report(result, json)
@@ -68,10 +69,11 @@ def similar(
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
+    device: flags.Device = "cpu",
     **given: Any,
 ) -> None:
     """Write each item's nearest others."""
-    with opened(run, given, model, join, approximate, items=items) as lister:
+    with opened(run, given, model, join, approximate, device, items=items) as lister:
         result = lister.similar(out, k)
     report(result, json)
 
@@ -87,10 +89,13 @@ def vectors(
     join: flags.Newer = None,
     json: flags.Json = False,
     model: flags.Model = None,
+    device: flags.Device = "cpu",
     **given: Any,
 ) -> None:
     """Write the users' or the items' vectors, whose dot products are the scores."""
-    with opened(run, given, model, join, users=users, items=items, history=history) as lister:
+    with opened(
+        run, given, model, join, device=device, users=users, items=items, history=history
+    ) as lister:
         result = lister.vectors(out, side)
     report(result, json)
 
@@ -109,6 +114,7 @@ def opened(
     model: str | None,
     join: Sequence[str] | None,
     approximate: bool = False,
+    device: str = "cpu",
     **files: Sequence[str] | None,
 ) -> Iterator["Lister"]:
     settings = flags.config_of(**reading)
@@ -117,6 +123,11 @@ def opened(
 
         named = {name: own or () for name, own in files.items()}
         given = Inputs(
-            reading=settings, model=model, join=join or (), approximate=approximate, **named
+            reading=settings,
+            model=model,
+            device=device,
+            join=join or (),
+            approximate=approximate,
+            **named,
         )
         yield Lister(as_path(run), given, progress)

@@ -136,6 +136,13 @@ def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = No
     return _copy(torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=device), tensor)
 
 
+def on_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """As `Tensor.to`, but the host does not wait for a GPU to take it."""
+    if tensor.is_cpu and device.type == "cuda":
+        return copy_to(tensor, device, dtype)
+    return tensor.to(device, dtype or tensor.dtype)
+
+
 def device_memory(device: torch.device) -> float:
     """The bytes that tables on `device` cannot exceed."""
     if device.type == "cuda":

@@ -25,7 +25,7 @@ from longtail.kernels.cpu import gather, threads
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.records import batch_fields
 from longtail.kernels.interface import KernelBatch
-from longtail.kernels.memory import CPU
+from longtail.kernels.memory import CPU, on_device
 from longtail.kernels.routing import Outputs
 from longtail.models.design import NETWORKS
 from longtail.models.network import Network, network_named
@@ -37,7 +37,7 @@ from longtail.runs.weights import Shapes, damaged, map_weights, weight_path
 
 
 def open_network(
-    run: Run, weights: Path, name: str | None = None
+    run: Run, weights: Path, name: str | None = None, device: torch.device = CPU
 ) -> tuple[Network, "MappedTables"]:
     """`name` is the user's word for a network that is not built in."""
     if name is None and run.design.name not in NETWORKS:
@@ -52,7 +52,7 @@ def open_network(
         with torch.random.fork_rng(devices=[]):
             network = kind(run.schema, run.design).eval()
         network.load_state_dict(dense)
-        return network, MappedTables(network, run, weights)
+        tables = MappedTables(network, run, weights, device)
     except (KeyError, TypeError, RuntimeError) as error:
         if name is None:
             raise damaged(weights, "its dense weights do not fit its model") from error
@@ -60,6 +60,7 @@ def open_network(
             f"The weights in {weights} do not fit --model {name} ({error}). Give the network "
             f"that was trained: {run.design.name!r}."
         ) from error
+    return network.to(device), tables
 
 
 def file_shapes(network: Network, learnt: Callable[[str], int]) -> dict[str, Shapes]:
@@ -76,9 +77,15 @@ def file_shapes(network: Network, learnt: Callable[[str], int]) -> dict[str, Sha
 
 
 class MappedTables:
-    """Copies out the rows that a batch needs, for the kernels that pool a live table's."""
+    """Copies out the rows that a batch needs, for the kernels that pool a live table's.
 
-    def __init__(self, network: Network, run: Run, weights: Path) -> None:
+    That happens on the host, and only the pooled rows go to `device`.
+    """
+
+    def __init__(
+        self, network: Network, run: Run, weights: Path, device: torch.device = CPU
+    ) -> None:
+        self.device = device
         self._files = {name: StoredFile(run, weights, own.file) for name, own in run.tables.items()}
         check_tables(run, weights, BYTES_ON_OPENING)
         stored_rows = file_shapes(network, lambda own: len(self._files[own].arrays["ids"]))
@@ -104,7 +111,7 @@ class MappedTables:
         return self._look_up(self._select(None if only is None else tuple(only)), ids)
 
     def lookup(self, table: str, ids: Any, *, padding_id: int | None = None) -> Tensor:
-        ids, index = torch.as_tensor(ids), [own.name for own in self._tables].index(table)
+        ids, index = torch.as_tensor(ids).cpu(), [own.name for own in self._tables].index(table)
         bags = Ids([DIRECT], ids.reshape(-1), torch.arange(ids.numel() + 1))
         bags = bags if padding_id is None else with_padding_aside(bags, padding_id)
         rows = self._look_up(select_table(self._tables, index, "sum", False), bags).pooled
@@ -121,6 +128,8 @@ class MappedTables:
         return 0.0 if layers.is_fixed else np.count_nonzero(layers.lengths(ids) == 0) / len(ids)
 
     def _look_up(self, selection: Selection, ids: Ids) -> Embedded:
+        if self.device != CPU:
+            ids = ids.to(CPU)
         values = ids.values.long().contiguous()
         offsets = self._kernels.checked_offsets(ids.offsets, len(values))
         weights = None if ids.weights is None else ids.weights.float().contiguous()
@@ -143,6 +152,8 @@ class MappedTables:
             pooled = torch.empty(routing.pooled_rows, routing.pooled_width, dtype=torch.float32)
             outputs = Outputs(pooled, pooled.new_empty(routing.sequence_elements))
             self._kernels.pool(batch, outputs, training=False)
+        if self.device != CPU:
+            outputs = Outputs(*(on_device(own, self.device) for own in outputs))
         bags = BagOffsets(ids.features, offsets)
         return Embedded(selection, *outputs, routing.sequence_lengths, bags)
 

@@ -43,13 +43,15 @@ class Inputs:
     users: Sequence[str] = ()
     items: Sequence[str] = ()
     approximate: bool = False
+    device: str = "cpu"
 
 
 class Lister:
     def __init__(self, run: Path, given: Inputs, progress: Progress) -> None:
         self._run, self._given, self._progress = run, given, progress
         self._sides = [SideFiles.named(own, given.reading) for own in given.join]
-        self._model = model = opened(run, given.model, progress).recommender(self._sides, progress)
+        predictor = opened(run, given.model, progress, given.device)
+        self._model = model = predictor.recommender(self._sides, progress)
         self._log, self._retriever, self._events = model.log, model.retriever, model.events
         self._newer, self._bad_rows = None, 0
         if given.history:
@@ -100,7 +102,7 @@ class Lister:
         with self._writing(out, (self._events.item, "rank", "similar", "score")) as write:
             for part in self._pieces(len(asked), k, "Comparing"):
                 own, themselves = queries(asked[part])
-                owners, columns = self._columns(choice.search(own, vectors, themselves))
+                owners, columns = self._columns(self._retriever.search(own, themselves, choice))
                 write([items.spelt(asked[part][owners]), *columns])
                 rows += len(owners)
         return {"out": str(out), "items": len(asked), "rows": rows}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from longtail.core.devices import usable_device
 from longtail.core.disk import opened_to_write, replacing
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
@@ -18,8 +19,8 @@ from longtail.serving.predictor import Predictor
 _BYTES_CHECKED = 1 << 30  # about a second's reading
 
 
-def opened(run: Path, model: str | None, progress: Progress) -> Predictor:
-    predictor = Predictor(run, model)
+def opened(run: Path, model: str | None, progress: Progress, device: str = "cpu") -> Predictor:
+    predictor = Predictor(run, model, device=usable_device(device))
     if unchecked := predictor.check_tables(_BYTES_CHECKED):
         progress.note(
             f"Too large to check for damage here: {unchecked:,} of the tables. "

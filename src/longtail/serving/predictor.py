@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from longtail.core.devices import usable_device
 from longtail.core.disk import as_path
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
@@ -35,21 +36,32 @@ ROWS_TO_JUDGE, _MOST_ROWS_JUDGED = 20, 1024
 
 
 class Predictor:
-    """A trained model, on the CPU. It never writes to its folder, and threads may share it.
+    """A trained model. It never writes to its folder, and threads may share it.
 
     scores = Predictor("runs/clicks").predict(frame)
 
     Args:
         model: `module:Class`, if the run was trained with a network of the user's own.
         join: Newer rows for the run's joins: a `FILE[:KEY]` or a table, or a list of them.
+        device: Where the network and exact search run. The tables stay mapped on the host.
     """
 
-    def __init__(self, folder: str | Path, model: str | None = None, *, join: Any = ()) -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        model: str | None = None,
+        *,
+        join: Any = (),
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.device = usable_device(device, "Predictor")
+        if self.device == torch.device("cuda"):  # Each thread has a current GPU of its own.
+            self.device = torch.device("cuda", torch.cuda.current_device())
         using_run(as_path(folder), partial(self._open, model, join))
 
     def _open(self, model: str | None, join: Any, run: Run, weights: Path) -> None:
         self.run = run
-        self._network, self._tables = open_network(self.run, weights, model)
+        self._network, self._tables = open_network(self.run, weights, model, self.device)
         self.weights, self._model = weights.absolute(), model
         self._join = (
             list(join) if isinstance(join, list | tuple) else [] if join is None else [join]
@@ -60,14 +72,17 @@ class Predictor:
         self._batcher = Batcher(self.run.schema, self.run.design.buckets)
         self._recommender = self._with_rows(self.joined, newer) if self.run.schema.events else None
         self._matcher, self._reader = CallMatcher(self.joined), CallReader(self.joined)
-        is_fused = FusedDeepFM.suits(self._network)
+        is_fused = self.device.type == "cpu" and FusedDeepFM.suits(self._network)
         self._fused = FusedDeepFM(self._network, self._tables) if is_fused else None
         labels = len(self.run.schema.labels)
         self._no_rows = np.empty((0, labels) if labels > 1 else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, or another process, maps the folder again."""
-        return partial(type(self), join=self._join), (self.weights.parent, self._model)
+        return partial(type(self), join=self._join, device=self.device), (
+            self.weights.parent,
+            self._model,
+        )
 
     def recommend(
         self,
@@ -164,8 +179,10 @@ class Predictor:
     def _forward(self, rows: EncodedRows) -> NDArray[np.float64]:
         size = min(_MOST_ROWS, _MOST_WORDS * len(rows) // max(len(rows.words), 1) + 1)
         batches = map(self._network.prepare, self._batcher.batches([rows], size))
-        outputs = [self._network(self._tables, batch).numpy() for batch in batches]
-        return np.concatenate([self._no_rows, *outputs])
+        outputs = [self._network(self._tables, batch.to(self.device)) for batch in batches]
+        if len(outputs) > 1:  # A GPU is waited for once.
+            outputs = [torch.cat(outputs)]
+        return np.concatenate([self._no_rows, *(own.cpu().numpy() for own in outputs)])
 
     def _finite(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         if not np.isfinite(values).all():

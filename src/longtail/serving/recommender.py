@@ -21,10 +21,10 @@ from longtail.data.formats.reading import MAX_IDS_IN_CELL
 from longtail.data.schema.joined import JoinedRows
 from longtail.data.schema.rows import Bags, Float32s, Int64s
 from longtail.data.schema.side_files import SideFiles, joins_served
-from longtail.kernels.memory import CPU
-from longtail.models.network import Lookups, Network
+from longtail.models.network import Network
 from longtail.models.retrieval import RetrievalNetwork
 from longtail.runs.event_files import open_event_log
+from longtail.runs.mapped import MappedTables
 from longtail.runs.run import Run
 from longtail.serving.approximate import ApproximateIndex, index_of, sampled_rows
 from longtail.serving.retrieval import Choice, Retriever
@@ -48,7 +48,7 @@ class Recommender:
         run: Run,
         weights: Path,
         network: Network,
-        lookups: Lookups,
+        lookups: MappedTables,
         joined: JoinedRows,
         newer: Sequence[SideFiles],
     ) -> None:
@@ -61,7 +61,9 @@ class Recommender:
                 if join.key == self.events.item:
                     log = log.with_items(*listed_keys(side, join))
         self.log, towers = log, TowerBatcher.pair(joined, run.design.buckets)
-        self.retriever = Retriever(network, lookups, towers, log.items, log.popularity, CPU)
+        self.retriever = Retriever(
+            network, lookups, towers, log.items, log.popularity, lookups.device
+        )
         self._indexes: dict[bool, ApproximateIndex | None] = {}
         self._lock = threading.Lock()
 

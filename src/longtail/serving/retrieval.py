@@ -16,9 +16,11 @@ from longtail.data.events.towers import TowerBatcher
 from longtail.data.events.vocabulary import Vocabulary
 from longtail.data.formats.raw import Mask
 from longtail.data.schema.rows import Bags, Float32s, Int64s
+from longtail.kernels.memory import on_device
 from longtail.models.network import Lookups
 from longtail.models.retrieval import RetrievalNetwork
 from longtail.serving.approximate import ApproximateIndex
+from longtail.serving.device_search import DeviceSearch
 from longtail.serving.search import TopLists, search
 from longtail.tasks import LIST_TITLES
 from longtail.tasks.top_lists import ListMetrics
@@ -36,11 +38,6 @@ class Choice:
     keeps_seen: bool
     among: Int64s | None = None  # ascending places
     index: ApproximateIndex | None = None
-
-    def search(self, queries: Float32s, items: Float32s, excluded: Bags) -> TopLists:
-        if self.index and self.among is None:
-            return self.index.search(queries, self.k, excluded)
-        return search(queries, items, self.k, excluded, self.among)
 
 
 @dataclass
@@ -82,12 +79,12 @@ class Retriever:
         starts = np.maximum(starts, stops - self.network.longest_history)
         latest = bags.spans(histories.values, starts[has_history], stops[has_history])
         places, events = np.unique(latest.values, return_inverse=True)
-        inputs = (
-            self.towers[0].batch(users[has_history]),
-            torch.from_numpy(self.item_vectors[places]),
-            PackedHistories.of(events, latest.offsets),
+        vectors = self.network.user_vectors(
+            self.lookups,
+            self.towers[0].batch(users[has_history]).to(self.device),
+            on_device(torch.from_numpy(self.item_vectors[places]), self.device),
+            PackedHistories.of(events, latest.offsets).to(self.device),
         )
-        vectors = self.network.user_vectors(self.lookups, *(own.to(self.device) for own in inputs))  # type: ignore[arg-type]
         return _finite(vectors), has_history
 
     def queries(
@@ -98,10 +95,21 @@ class Retriever:
         values, offsets, _ = _excluded(histories, keeps_seen)
         return vectors, Bags(values, np.append(offsets[:-1][has_history], len(values))), has_history
 
+    def search(self, queries: Float32s, excluded: Bags, choice: Choice) -> TopLists:
+        if choice.index and choice.among is None:
+            return choice.index.search(queries, choice.k, excluded)
+        if self.device.type == "cpu":
+            return search(queries, self.item_vectors, choice.k, excluded, choice.among)
+        return self._on_device.search(queries, choice.k, excluded, choice.among)
+
+    @cached_property
+    def _on_device(self) -> DeviceSearch:
+        return DeviceSearch(self.item_vectors, self.device)
+
     def top(self, users: Int64s, histories: Bags, choice: Choice) -> tuple[TopLists, Mask]:
         """The mask marks users with no history, who get popular items."""
         vectors, seen, has_history = self.queries(users, histories, choice.keeps_seen)
-        found = choice.search(vectors, self.item_vectors, seen)
+        found = self.search(vectors, seen, choice)
         if has_history.all():
             return found, ~has_history
         popular = self.popular(Bags(np.empty(0, np.int64), np.zeros(2, np.int64)), choice)

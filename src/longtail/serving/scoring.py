@@ -32,6 +32,7 @@ def evaluate(
     asked: Questions | None = None,
     *,
     join: Sequence[str] = (),
+    device: str = "cpu",
 ) -> dict[str, Any]:
     asked = asked or Questions()
     if asked.plot:
@@ -39,7 +40,7 @@ def evaluate(
         if asked.plot.is_dir():
             raise InputError(f"{asked.plot} is a folder. Give --plot a file.")
         asked.plot.parent.mkdir(parents=True, exist_ok=True)
-    predictor = opened(run, model, progress)
+    predictor = opened(run, model, progress, device)
     evaluation = Evaluation(predictor, asked, progress)
     joined = with_newer_rows(predictor.joined, _sides(join, reading), progress)
     encoder = Encoder(joined.schema, reading, evaluation.targets, evaluation.kept, joined=joined)
@@ -59,9 +60,10 @@ def predict(
     model: str | None = None,
     *,
     join: Sequence[str] = (),
+    device: str = "cpu",
 ) -> dict[str, Any]:
     """Writes a row for each row of the input, in order. A skipped row has an empty score."""
-    predictor, files = opened(run, model, progress), find_files(patterns)
+    predictor, files = opened(run, model, progress, device), find_files(patterns)
     sides = _sides(join, reading)
     labels = predictor.run.require_labels()
     names = [f"{SCORE}_{label.name}" for label in labels] if labels[1:] else [SCORE]

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from longtail.core.devices import usable_device
 from longtail.core.errors import InputError, LongtailError
 from longtail.core.progress import Progress
 from longtail.runs.checksums import bytes_in
@@ -39,6 +40,7 @@ class LiveModel:
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings, self._checked = settings, set[Hashable]()
+        self._device = usable_device(settings.device)
         self._failure: tuple[Hashable, str] | None = None  # the files' state, and the cause
         self._has_retired = self._has_warned = False
         self.is_stale = False
@@ -85,7 +87,9 @@ class LiveModel:
 
     def _opened(self) -> Served:
         folder = self._settings.folder.resolve()  # once, since a link may be swapped meanwhile
-        predictor = Predictor(folder, self._settings.model, join=self._settings.join)
+        predictor = Predictor(
+            folder, self._settings.model, join=self._settings.join, device=self._device
+        )
         self._check(predictor)
         _warm_up(predictor)
         return Served(predictor, predictor.run.model_version, folder, time.time())

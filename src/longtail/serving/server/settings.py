@@ -11,6 +11,7 @@ class ServerSettings:
     folder: Path
     model: str | None = None
     join: tuple[str, ...] = ()
+    device: str = "cpu"
     host: str = "127.0.0.1"
     port: int = 8000
     workers: int = 1
