@@ -17,7 +17,7 @@ from longtail.embeddings import adoption
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.selection import DIRECT
 from longtail.embeddings.shards import ROWS_AT_ONCE, LocalShard
-from longtail.kernels.memory import device_memory
+from longtail.kernels.memory import device_memory, on_device
 
 MANY_ROWS = 100_000
 
@@ -45,8 +45,8 @@ class ConvertedTable:
             return per_value(lambda values: self.embedding(values, padding_idx), ids)
         # torch gives the padding row as it is, which need not be zeros.
         with torch.no_grad():
-            padding = self._rows(ids.new_full((1,), padding_idx), None)[0]
-        is_padding = (ids == padding_idx).to(padding.device)
+            padding = self._rows(self._ids_in(range(padding_idx, padding_idx + 1)), None)[0]
+        is_padding = on_device(ids == padding_idx, padding.device)
         return torch.where(is_padding[..., None], padding, self._rows(ids, padding_idx))
 
     def embedding_bag(
@@ -87,7 +87,7 @@ class ConvertedTable:
 
     def rows_in(self, span: range) -> Tensor:
         self._require_room(len(span))
-        ids = torch.arange(len(span), device=self.switch.device) * span.step + span.start
+        ids = self._ids_in(span)
         pieces = [self._rows(piece, None) for piece in torch.split(ids, self._rows_at_once)]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
@@ -109,6 +109,12 @@ class ConvertedTable:
                 shard.write(ids[owned], {**shard.read(ids[owned]), WEIGHT: columns[owned]})
 
         adoption.in_pieces(weights, write)
+
+    def _ids_in(self, span: range) -> Tensor:
+        """Where they are resolved, so that a GPU is not waited for."""
+        is_on_host = self._is_sharded or self.embeddings.tables[self.index].storage is not None
+        device = "cpu" if is_on_host else self.switch.device
+        return torch.arange(len(span), device=device) * span.step + span.start
 
     def _require_room(self, rows: int) -> None:
         size = rows * self.shape[1] * self.switch.element_size()

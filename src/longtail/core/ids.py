@@ -90,7 +90,7 @@ class Ids:
             parts = [
                 _feature_weights(feature, weights[feature], lengths[feature])
                 if feature in weights
-                else torch.ones(values[feature].numel())
+                else torch.ones(values[feature].numel(), device=all_values.device)
                 for feature in ids
             ]
             all_weights = torch.cat([part.to(all_values.device) for part in parts])
@@ -171,12 +171,17 @@ def with_padding_aside(ids: Ids, padding_id: int) -> Ids:
     starts = ids.offsets.to(values.device, torch.int64)
     inside = starts.clamp(0, count)
     offsets = torch.cat([before[inside] + (starts - inside), starts[-1:].expand(ids.batch_size)])
-    weights = ids.weights
+    if (weights := ids.weights) is not None:
+        is_sent = places.is_cpu and weights.is_cuda
+        beside = (places.pin_memory() if is_sent else places).to(
+            weights.device, non_blocking=is_sent
+        )
+        weights = torch.empty_like(weights).scatter(0, beside, weights)
     return Ids(
         (*ids.features, "padding"),
         torch.empty_like(values).scatter_(0, places, values),
         offsets,
-        None if weights is None else torch.empty_like(weights).scatter(0, places, weights),
+        weights,
     )
 
 

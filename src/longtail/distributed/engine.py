@@ -268,7 +268,7 @@ class ShardedEngine:
     def load_rule_state(self, saved: Mapping[str, Tensor]) -> None:
         raise InputError("Sharded tables cannot load a state dict; use longtail.save and load.")
 
-    def check(self) -> None:
+    def check(self, wait: bool = True) -> None:
         if self._is_closed:
             raise InputError("These embeddings were closed; build them again to use them.")
         if self.comm.step_failed:

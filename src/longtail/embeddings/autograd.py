@@ -37,7 +37,10 @@ def look_up(
         else:
             pooled, flat = operator.pool(lookup, dtype, training)
             sequences = shape.split(flat, routing.sequence_lengths)
-    bags = BagOffsets(ids.features, lookup.batch.offsets)
+    on_host = None if lookup.host is lookup.batch else lookup.host.offsets
+    if shape.sequences and on_host is None and ids.offsets.is_cpu and not pooled.is_cpu:
+        on_host = ids.offsets.clone()
+    bags = BagOffsets(ids.features, lookup.batch.offsets, on_host)
     return Embedded(shape, pooled, sequences, routing.sequence_lengths, bags)
 
 

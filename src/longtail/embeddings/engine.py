@@ -46,7 +46,8 @@ class Engine(Protocol):
 
     def load_rule_state(self, saved: Mapping[str, Tensor]) -> None: ...
 
-    def check(self) -> None: ...
+    def check(self, wait: bool = True) -> None:
+        """Without `wait`, it raises only for faults of which the host has heard."""
 
     def move(self, device: torch.device) -> None: ...
 
@@ -121,8 +122,8 @@ class LocalEngine:
     def load_rule_state(self, saved: Mapping[str, Tensor]) -> None:
         state.restore(self.operator, {**state.export(self.operator, prefix=""), **saved}, prefix="")
 
-    def check(self) -> None:
-        self.operator.kernels.check(wait=True)
+    def check(self, wait: bool = True) -> None:
+        self.operator.kernels.check(wait)
 
     def move(self, device: torch.device) -> None:
         if self.pending.waiting():

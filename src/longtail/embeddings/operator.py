@@ -22,7 +22,7 @@ from longtail.kernels import kernels_for
 from longtail.kernels.catalog import MAX_SLOTS, Catalog, signature_of
 from longtail.kernels.cpu.backend import checked_offsets
 from longtail.kernels.interface import ABSENT, Gradient, KernelBatch, capturing
-from longtail.kernels.memory import CPU, Recycler, copy_to, with_memory
+from longtail.kernels.memory import CPU, Recycler, copy_to, on_device, with_memory
 from longtail.kernels.routing import Outputs, Routing
 from longtail.rules.rule import Rule
 from longtail.stores.cached import CachedStore
@@ -104,6 +104,8 @@ class Operator:
         if (count := ids.numel()) > MAX_SLOTS:
             raise InputError(f"A batch can hold at most {MAX_SLOTS:,} ids; use smaller batches.")
         ids, offsets = with_memory(ids), with_memory(offsets)
+        if capturing(self.device):
+            self._refuse_what_cannot_replay(ids, offsets, weights)
         if weights is not None:
             if weights.shape != ids.shape:
                 raise InputError(
@@ -141,6 +143,8 @@ class Operator:
 
     def prefetch(self, selection: Selection, ids: Ids) -> None:
         if self.has_cache:
+            if capturing(self.device):
+                self._refuse_what_cannot_replay()
             with self.lock:
                 self.prefetch_routed(self.router.route(selection, ids), ids.values, ids.offsets)
 
@@ -164,13 +168,16 @@ class Operator:
     ) -> None:
         """`waiting` pairs each lookup with its packed gradient, which `scale` multiplies.
 
-        Where blocks of columns share sums, `add_sums` is called after each of `stages`.
+        Where blocks of columns share sums, `add_sums` is called after each of `stages`. Where ids
+        are resolved on the host, the caller has read `scale` there, and so every fault is known.
         """
-        self.kernels.check(wait=not self.never_waits)
+        self.kernels.check(wait=False)
         self.catalog.start_admission()
         # Making room for new rows can fail, so it comes before the step is counted.
         passes, sums = self._passes(waiting, keep=True), None
-        self.kernels.count_step([lookup.batch.routing for lookup, _ in waiting], scale, raises)
+        routings = [lookup.batch.routing for lookup, _ in waiting]
+        self.kernels.count_step(routings, scale, raises)
+        self.catalog.count_on_host(routing.trains for routing in routings)
         for stage in range(1, stages + 1):
             assert add_sums is not None
             sums = self._new_sums(waiting) if sums is None else sums
@@ -214,7 +221,7 @@ class Operator:
 
         def with_slots(all_slots: list[Tensor]) -> list[Gradient]:
             batches = {
-                id(lookup): dataclasses.replace(lookup.batch, slots=slots.to(self.device))
+                id(lookup): dataclasses.replace(lookup.batch, slots=on_device(slots, self.device))
                 for lookup, slots in zip(lookups, all_slots, strict=True)
             }
             return [Gradient(batches[id(lookup)], packed) for lookup, packed in waiting]
@@ -222,12 +229,23 @@ class Operator:
         first = [Gradient(lookup.batch, packed) for lookup, packed in waiting]
         return itertools.chain([first], map(with_slots, itertools.chain(*further)))
 
-    def _host_twin(self, routing: Routing, ids: Tensor, offsets: Tensor) -> KernelBatch:
-        if capturing(self.device):
+    def _refuse_what_cannot_replay(self, *parts: Tensor | None) -> None:
+        if self._host_stores:
             raise InputError(
                 "A CUDA graph can hold only fixed tables in the GPU's memory, because other "
                 "tables look their ids up on the host. Give every table `rows`."
             )
+        if any(own is not None and own.device != self.device for own in parts):
+            raise InputError(
+                f"These ids are not all on {self.device}, so every replay of a CUDA graph would "
+                "use the ones that it captured. Move them there first, and copy each batch into "
+                "them."
+            )
+
+    def _host_twin(self, routing: Routing, ids: Tensor, offsets: Tensor) -> KernelBatch:
+        if not (ids.is_cpu or offsets.is_cpu):  # One copy, so one wait.
+            both = torch.cat([ids, offsets]).to(CPU)
+            ids, offsets = both[: len(ids)], both[len(ids) :]
         host_ids = copy_to(with_memory(ids), CPU, torch.int64)
         slots = torch.full((len(ids),), _FOUND_ON_DEVICE, dtype=torch.int32, device=CPU)
         return KernelBatch(routing, checked_offsets(offsets, len(ids)), None, slots, host_ids)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from longtail.core.errors import InputError
-from longtail.embeddings.engine import Engine
+from longtail.embeddings.engine import Engine, LocalEngine
 from longtail.embeddings.pending import Waiting
 from longtail.kernels import faults
 from longtail.kernels.interface import capturing
@@ -132,8 +132,21 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         pending.note_step()
         if capturing(pending.probe.device) or not pending.waiting(warn=True):
             return True
-        self._engine.check()
-        return self._accepts(pending.scale(), self._on_nonfinite == "raise")
+        is_finite = pending.is_finite()
+        self._engine.check(wait=False)  # The GPU has just been waited for.
+        return self._accepts(is_finite, self._on_nonfinite == "raise")
+
+    def _veto(self) -> Tensor | None:
+        """For `combine`: 1 if `step()` will change nothing and else 0, where only a GPU knows."""
+        engine = self._engine
+        if not (engine.never_waits and isinstance(engine, LocalEngine)):
+            return None
+        engine.pending.note_step()
+        if not engine.pending.waiting(warn=True):
+            return None
+        engine.check(wait=False)
+        is_finite = engine.pending.scale().isfinite().view(())
+        return (engine.operator.kernels.has_fault() | ~is_finite).float()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -224,15 +237,16 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         if overflow is not None:
             scale = scale.masked_fill(overflow.to(scale.device) != 0, math.nan)
         raises = overflow is None and self._on_nonfinite == "raise"
-        if engine.never_waits or self._accepts(scale, raises):
+        is_known = overflow is None and loss_scale is None and engine.pending.was_found_finite
+        if engine.never_waits or is_known or self._accepts(math.isfinite(scale.item()), raises):
             for index, group in enumerate(self.param_groups):
                 # Asking whether a float is a Tensor goes through Python, for each table.
                 if type(group["lr"]) is not float and isinstance(group["lr"], Tensor):
                     engine.set_setting(index, 0, group["lr"])
             engine.step(gradients, scale, raises)
 
-    def _accepts(self, scale: Tensor, raises: bool) -> bool:
-        if math.isfinite(scale.item()):
+    def _accepts(self, is_finite: bool, raises: bool) -> bool:
+        if is_finite:
             return True
         if raises:
             self._engine.pending.drop()

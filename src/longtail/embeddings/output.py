@@ -10,6 +10,7 @@ from torch.nn import functional
 from longtail.core.errors import InputError
 from longtail.core.settings import is_count
 from longtail.embeddings.selection import Selection
+from longtail.kernels.memory import on_device
 
 
 class OutputShape:
@@ -21,6 +22,8 @@ class BagOffsets(NamedTuple):
 
     features: Sequence[str]
     offsets: Tensor
+    on_host: Tensor | None = None
+    """The same, if `offsets` is on a GPU and the host has them too."""
 
 
 class Embedded(Mapping[str, Tensor]):
@@ -70,7 +73,8 @@ class Embedded(Mapping[str, Tensor]):
         rows, offsets = self._parts[feature], self._offsets(feature)
         lengths = offsets.diff()
         if length is None:
-            length = functional.pad(lengths, (0, 1)).max().item()  # type: ignore[assignment]
+            known = lengths if rows.is_cpu else self._offsets(feature, prefers_host=True).diff()
+            length = functional.pad(known, (0, 1)).max().item()  # type: ignore[assignment]
             assert length is not None
             torch._check(length >= 0)
         lengths, places = lengths.clamp(max=length), torch.arange(length, device=rows.device)
@@ -88,12 +92,16 @@ class Embedded(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"Embedded({ {name: tuple(part.shape) for name, part in self.items()} })"
 
-    def _offsets(self, feature: str) -> Tensor:
+    def _offsets(self, feature: str, prefers_host: bool = False) -> Tensor:
         """Where each bag starts among the feature's rows, and where the last one stops."""
         assert self._bags is not None
         size, rows = self.pooled.shape[0], self._parts[feature]
         first = self._bags.features.index(feature) * size
-        own = self._bags.offsets[first : first + size + 1].to(rows.device, torch.int64)
+        _, offsets, on_host = self._bags
+        own = (on_host if prefers_host and on_host is not None else offsets)[
+            first : first + size + 1
+        ]
+        own = on_device(own, own.device if prefers_host else rows.device, torch.int64)
         # A GPU reports bad offsets later, and until then they must lead nowhere outside the rows.
         return (own - own[0]).clamp(0, rows.shape[0]).cummax(0).values
 

@@ -8,6 +8,7 @@ overflow. Whatever scales it, as `GradScaler.unscale_` and clipping do, scales t
 """
 
 import functools
+import math
 import warnings
 import weakref
 from collections.abc import Callable
@@ -75,6 +76,7 @@ class PendingGradients:
         self._arriving: list[tuple[int, tuple[Any, Tensor], Tensor]] = []
         self._marker_as_left: tuple[Tensor | None, int] = None, 0
         self._probe_version = 0
+        self._found_finite: tuple[Tensor, int] | None = None
         self._captured = self._passed_over = False
         self._unstepped, self._warned_of_pile_up = 0, False
         self._awaits_first_step, self._has_new_gradient, self._steps_missed = True, False, 0
@@ -157,6 +159,18 @@ class PendingGradients:
         """The factor for all waiting gradients. It is not finite if one of them is not."""
         assert self.probe.grad is not None
         return self.probe.grad * _PER_UNIT
+
+    def is_finite(self) -> bool:
+        """Of `scale`. It waits for a GPU."""
+        grad, is_finite = self.probe.grad, math.isfinite(self.scale().item())
+        self._found_finite = (grad, grad._version) if is_finite and grad is not None else None
+        return is_finite
+
+    @property
+    def was_found_finite(self) -> bool:
+        """By `is_finite`, and nothing has changed since."""
+        found = self._found_finite
+        return found is not None and found[0] is self.probe.grad and found[0]._version == found[1]
 
     def drop(self) -> None:
         self._gradients, self._arriving, self._unstepped = [], [], 0

@@ -141,7 +141,7 @@ class LocalShard:
         """Forgets every row, and takes first values from `seed` and `init` from now on."""
         self._catalog.set_origin(self._index, seed, init)
         self._catalog.publish()
-        self._catalog.steps[self._index] = step
+        self._catalog.set_step(self._index, step)
         if not keeps_rows:
             with self.lock:
                 self._store.reset(self._index)

@@ -1,6 +1,7 @@
 """What kernels know about a module's tables, as arrays that one call can walk."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from longtail.core.block import Block
+from longtail.core.errors import InputError
 from longtail.core.layout import LAST_STEP, USES, WEIGHT, Field, RowLayout
 from longtail.core.table import Table, Uniform
 from longtail.kernels import generator
+from longtail.kernels.interface import capturing
 from longtail.rules.program import MAX_STATE_FIELDS, Program, trace
 from longtail.rules.rule import Rule, flat_settings
 
@@ -105,6 +108,10 @@ class Catalog:
         self._settings = np.array([row + [0.0] * (width - len(row)) for row in settings])
         self.settings = torch.from_numpy(self._settings).to(device)
         self.steps = torch.zeros(len(tables), dtype=torch.int64, device=device)
+        self._steps_on_host = (
+            self.steps.numpy() if self.steps.is_cpu else np.zeros(len(tables), int)
+        )
+        """Only admission reads these. Where it is used, the host decides on each step."""
         self.capacities = np.ones(len(tables), np.int64)
         self.origins: dict[int, tuple[int, Uniform]] = {}
 
@@ -119,7 +126,17 @@ class Catalog:
             self.settings = torch.from_numpy(self._settings).to(self.device)
         for position, number in enumerate(numbers):
             self.set_setting(table, position, number)
-        self.signatures[table], self.steps[table] = signature, 0
+        self.signatures[table] = signature
+        self.set_step(table, 0)
+
+    def set_step(self, table: int, step: int) -> None:
+        self.steps[table].fill_(step)
+        self._steps_on_host[table] = step
+
+    def count_on_host(self, trains: Iterable[np.ndarray]) -> None:
+        """Follows `Kernels.count_step`, given each routing's `trains`."""
+        if self.has_admission and self.device.type != "cpu":
+            self._steps_on_host += functools.reduce(np.maximum, trains)
 
     def set_origin(self, table: int, seed: int, init: Uniform) -> None:
         """Sets the seed and the range from which the table's first values come."""
@@ -142,7 +159,7 @@ class Catalog:
     def start_admission(self) -> None:
         """Keys the draws by the present step counts, which change before a step's last pass."""
         if self.has_admission:
-            self.entries["admission_step"] = self.steps.cpu().numpy()
+            self.entries["admission_step"] = self._steps_on_host
 
     def publish(self) -> None:
         """Makes changes to `entries` visible on the device."""
@@ -151,6 +168,13 @@ class Catalog:
 
     def set_setting(self, table: int, position: int, value: float | Tensor) -> None:
         """Position 0 is the learning rate. A tensor is read where it lies, with no wait."""
+        if isinstance(value, Tensor) and value.is_cpu and self.device.type != "cpu":
+            if capturing(self.device):
+                raise InputError(
+                    "The tables' lr is a CPU tensor, so a CUDA graph would not see it change. "
+                    f"Put it on {self.device}, or give a number."
+                )
+            value = value.item()
         if isinstance(value, Tensor):
             self.settings[table, position].copy_(value.detach().reshape(()))
         elif self.device.type == "cpu":

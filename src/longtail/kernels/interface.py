@@ -103,6 +103,9 @@ class Kernels(Protocol):
     def check(self, wait: bool) -> None:
         """Raises for a fault that an earlier asynchronous call met."""
 
+    def has_fault(self) -> Tensor:
+        """Whether `check` will raise, as a 0-dim tensor that stays on the device."""
+
 
 def capturing(device: torch.device) -> bool:
     return device != CPU and torch.cuda.is_current_stream_capturing()

@@ -13,6 +13,7 @@ from longtail.core.table import Table, Uniform
 from longtail.data.feed.batches import Batch
 from longtail.data.schema.columns import Schema
 from longtail.kernels.cpu import factorization
+from longtail.kernels.memory import on_device
 from longtail.models.base import Model
 from longtail.models.design import Design
 from longtail.models.dispatch import is_unobserved, may_use_kernels, needs_operators
@@ -102,6 +103,7 @@ class DeepFMNetwork(PooledNetwork):
         for name in self._paired:
             first = batch.ids.features.index(name) * len(batch)
             lengths = batch.ids.offsets[first : first + len(batch) + 1].diff()
+            lengths = on_device(lengths, rows[name].device)
             terms = torch.cat([rows[name], rows[name].square()], dim=1)
             sums[name], squares = torch.segment_reduce(
                 terms, "sum", lengths=lengths, unsafe=True

@@ -53,6 +53,8 @@ class ASGD(Optimizer):
     """
 
     _averaging = False
+    found_inf: Tensor | None = None
+    """Set by `combine` around a capturable step, which changes nothing if it is not 0."""
 
     def __init__(
         self,
@@ -116,7 +118,7 @@ class ASGD(Optimizer):
             work.append((group, entries, not (on_device or group["differentiable"])))
         for group, entries, read_scalars in work:
             with torch.set_grad_enabled(group["differentiable"]):
-                update(entries, group, read_scalars=read_scalars)
+                update(entries, group, read_scalars=read_scalars, veto=self.found_inf)
         return loss
 
     # A scheduler wraps `step`, only to set `_opt_called`, in code that torch.compile will not

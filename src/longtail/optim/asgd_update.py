@@ -28,7 +28,9 @@ class Entry(NamedTuple):
     mu: Tensor
 
 
-def update(entries: Sequence[Entry], group: Mapping[str, Any], *, read_scalars: bool) -> None:
+def update(
+    entries: Sequence[Entry], group: Mapping[str, Any], *, read_scalars: bool, veto: Tensor | None
+) -> None:
     """Step the entries of one param group in place. `read_scalars` allows `Tensor.item()`."""
     lr = group["lr"]
     if isinstance(lr, Tensor):
@@ -40,7 +42,25 @@ def update(entries: Sequence[Entry], group: Mapping[str, Any], *, read_scalars: 
         scalars = (entry.step.item(), entry.eta.item(), entry.mu.item()) if read_scalars else None
         batches.setdefault((entry.param.device, entry.param.dtype, scalars), []).append(entry)
     for batch in batches.values():
-        _update_batch(batch, group, lr, read_scalars)
+        if veto is None:
+            _update_batch(batch, group, lr, read_scalars)
+        else:
+            _update_unless(veto != 0, batch, group, lr)
+
+
+def _update_unless(
+    skips: Tensor, batch: list[Entry], group: Mapping[str, Any], lr: Scalars
+) -> None:
+    """With no gradient and an `eta` and a `mu` of 0, only the scalars change, and they go back."""
+    scalars = [own for entry in batch for own in (entry.eta, entry.mu, entry.step)]
+    before = torch.stack(scalars).view(-1, 3)
+    used = torch.cat([before[:, :2].masked_fill(skips, 0), before[:, 2:]], dim=1)
+    copies = [
+        entry._replace(grad=entry.grad.masked_fill(skips, 0), eta=eta, mu=mu, step=step)
+        for entry, (eta, mu, step) in zip(batch, used, strict=True)
+    ]
+    _update_batch(copies, group, lr, read_scalars=False)
+    _store(scalars, torch.where(skips, before, used).view(-1))
 
 
 def _update_batch(

@@ -6,11 +6,13 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 
 from longtail.core.errors import InputError
+from longtail.optim.asgd import ASGD
 
 _Loss = TypeVar("_Loss")
+_SKIPS_WITH = {SGD: "fused", Adam: "fused", AdamW: "fused", ASGD: "capturable"}
 
 
 def combine(*optimizers: Optimizer) -> "CombinedOptimizer":
@@ -96,10 +98,29 @@ class CombinedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self.accepts_step():
+        if not self._step_under_veto() and self.accepts_step():
             for optimizer in self.optimizers:
                 optimizer.step()
         return loss
+
+    def _step_under_veto(self) -> bool:
+        """Leaves the decision on the GPU, if it is made there and all can follow it from there."""
+        asked = [own for own in self.optimizers if hasattr(own, "accepts_step")]
+        veto = asked[0]._veto() if len(asked) == 1 and hasattr(asked[0], "_veto") else None
+        if veto is None:
+            return False
+        others: list[Any] = [own for own in self.optimizers if own is not asked[0]]
+        if not all(_skips_on(own, veto.device) for own in others):
+            return False
+        try:
+            for other in others:
+                other.found_inf = veto  # as GradScaler gives it
+            for optimizer in self.optimizers:
+                optimizer.step()
+        finally:
+            for other in others:
+                vars(other).pop("found_inf", None)
+        return True
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every member's gradients."""
@@ -185,6 +206,16 @@ class _JointState(MutableMapping[Tensor, Any]):
 
     def __len__(self) -> int:
         return sum(len(optimizer.state) for optimizer in self._optimizers)
+
+
+def _skips_on(optimizer: Optimizer, device: torch.device) -> bool:
+    """Whether its step changes nothing under a `found_inf` of 1, and never reads that."""
+    flag, groups = _SKIPS_WITH.get(type(optimizer)), optimizer.param_groups
+    if flag is None or not all(own[flag] and not own["differentiable"] for own in groups):
+        return False
+    # SGD would leave the buffers of a first step that it skipped unwritten.
+    is_ready = optimizer.state or not any(own.get("momentum") for own in groups)
+    return bool(is_ready) and all(param.device == device for param in _params(optimizer))
 
 
 def _params(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -10,7 +10,7 @@ from longtail.core.layout import WEIGHT, RowLayout
 from longtail.kernels.catalog import MAX_SLOTS, Catalog
 from longtail.kernels.cpu.creation import first_values
 from longtail.kernels.interface import Kernels
-from longtail.kernels.memory import CPU
+from longtail.kernels.memory import CPU, on_device
 from longtail.stores.footprint import growing_bytes
 from longtail.stores.id_index import Claim, IdIndexes
 from longtail.stores.segments import chosen_among, draw_admission, segment_of, segments_of
@@ -63,10 +63,13 @@ class GrowingStore(Store):
         slots = self._indexes.slots_of(table, ids)
         rows = self._slabs[table].read(slots.clamp(min=0))
         absent = (slots < 0).nonzero()[:, 0]
+        first, absent = (
+            on_device(own, self.catalog.device)
+            for own in (first_values(self.catalog, table, ids[absent]), absent)
+        )
         for values in rows.values():
-            values[absent] = 0
-        first = first_values(self.catalog, table, ids[absent])
-        rows[WEIGHT][absent] = first.to(self.catalog.device)
+            values.index_fill_(0, absent, 0)
+        rows[WEIGHT].index_copy_(0, absent, first)
         return rows
 
     def write(self, table: int, ids: Tensor, rows: Rows) -> None:

@@ -137,6 +137,7 @@ class IoThreads:
         """Starts a copy, from a background thread. The result makes the current stream wait."""
         if self._stream is None:
             return lambda: records
+        torch.cuda.set_device(self._device)  # or this thread would open a context on GPU 0
         with torch.cuda.stream(self._stream):
             on_device = records.pin_memory().to(self._device, non_blocking=True)
         copied: Any = self._stream.record_event()

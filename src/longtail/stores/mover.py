@@ -14,6 +14,7 @@ from longtail.core.disk import blocks_read
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.cpu.cores import quota
 from longtail.kernels.cpu.creation import first_values
+from longtail.kernels.memory import on_device
 from longtail.stores.backing import Backing, Pieces
 from longtail.stores.io_threads import IoThreads, Request
 from longtail.stores.outbox import Departure, take_back
@@ -39,7 +40,7 @@ class Share(NamedTuple):
 class _Fetched(NamedTuple):
     moves: np.ndarray
     found: np.ndarray
-    on_device: Callable[[], Tensor] | None
+    arrived: Callable[[], Tensor] | None
     """The records, where they could not be read straight into the slots."""
     is_warm: bool = True
 
@@ -94,11 +95,12 @@ class Mover:
         load = self.loads.popleft()
         pieces = [load.ready, *(read.result for read in load.reads)]
         self._is_warm = all(piece.is_warm for piece in pieces)
-        for moves, _, on_device, _ in pieces:
-            if on_device is not None:
-                slots, ids = (torch.from_numpy(moves[name].copy()) for name in ("slot", "id"))
-                self._slab.write(slots, from_records(self._slab.layout, on_device()))
-                self._slab.ids[slots] = ids.to(self._slab.ids)
+        for moves, _, arrived, _ in pieces:
+            if arrived is not None:
+                both = torch.from_numpy(np.stack([moves["slot"], moves["id"]], dtype=np.int64))
+                slots, ids = on_device(both, self._catalog.device)
+                self._slab.write(slots, from_records(self._slab.layout, arrived()))
+                self._slab.ids.index_copy_(0, slots, ids)
         return [(piece.moves, piece.found) for piece in pieces if len(piece.moves)]
 
     def scan(self, table: int, rows_at_once: int, ascending: bool) -> Pieces:
@@ -153,8 +155,8 @@ class Mover:
         is_warm = blocks_read() - blocks <= _MOST_BLOCKS_A_WARM_ROW * len(moves)
         if len(new := np.flatnonzero(~found)):
             into.fill(new, self._first_records(tables[new], ids[new]))
-        on_device = None if staged is None else self._threads.to_device(torch.from_numpy(staged))
-        return _Fetched(moves, found, on_device, is_warm)
+        arrived = None if staged is None else self._threads.to_device(torch.from_numpy(staged))
+        return _Fetched(moves, found, arrived, is_warm)
 
     @staticmethod
     def _get(

@@ -9,7 +9,7 @@ from longtail.core.errors import CapacityError
 from longtail.core.layout import Field, RowLayout
 from longtail.core.sizes import format_bytes
 from longtail.kernels.catalog import Catalog
-from longtail.kernels.memory import CPU, Buffer
+from longtail.kernels.memory import CPU, Buffer, on_device
 
 Rows = Mapping[str, Tensor]
 """Some rows, as a tensor for each field."""
@@ -40,12 +40,12 @@ class Slab:
         return self._buffers[_IDS].tensor
 
     def read(self, slots: Tensor) -> dict[str, Tensor]:
-        slots = slots.to(self._catalog.device)
+        slots = on_device(slots, self._catalog.device)
         return {name: plane.index_select(0, slots) for name, plane in self.planes.items()}
 
     def write(self, slots: Tensor, rows: Rows) -> None:
         """`slots` are distinct. A field that `rows` lacks becomes zero."""
-        slots = slots.to(self._catalog.device, torch.int64)
+        slots = on_device(slots, self._catalog.device, torch.int64)
         for name, plane in self.planes.items():
             if name in rows:
                 plane.index_copy_(0, slots, rows[name].detach().to(plane))

@@ -124,7 +124,8 @@ class SsdStore(CachedStore):
         self._folder.check_sequence(self._disk.sequence)
         for table, progress in zip(self.prefixes, self._folder.progress or [], strict=True):
             self.catalog.set_origin(table, progress.seed, progress.init)
-            self.catalog.steps[table], self.tallies.learnt[table] = progress.step, progress.learnt
+            self.catalog.set_step(table, progress.step)
+            self.tallies.learnt[table] = progress.learnt
         if self._state is not None:
             for prefix in self.prefixes.values():
                 for ids, records in self._disk.scan(STATE_PREFIX + prefix, _ROWS_AT_ONCE):

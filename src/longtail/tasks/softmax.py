@@ -35,7 +35,8 @@ def sampled_softmax(queries: Tensor, items: Tensor, batch: EventBatch, keeps_see
 
 def by_operators(queries: Tensor, items: Tensor, batch: EventBatch, keeps_seen: bool) -> Tensor:
     shifts = batch.corrections.repeat(len(batch.users), 1)
-    shifts[batch.met.owners, batch.met.events] = 0 if keeps_seen else -1e30
+    # A Python number would be copied to a GPU, which the host would wait for.
+    shifts[batch.met.owners, batch.met.events] = shifts.new_full((), 0 if keeps_seen else -1e30)
     totals = shifts[batch.histories.owners[batch.asked]].addmm(queries, items.T).logsumexp(1)
     gaps = totals[batch.targets.owners] - _wanted_logits(queries, items, batch)
     return (gaps if keeps_seen else functional.softplus(gaps)).sum()

@@ -14,6 +14,7 @@ from longtail.data.events.log import EventLog
 from longtail.data.events.towers import TowerBatcher
 from longtail.data.feed.batches import Batch
 from longtail.data.schema.rows import Int64s
+from longtail.kernels.memory import on_device
 
 FOLDS = 4
 """Of a history with no order. One query, from the other folds, asks for all of a fold's events."""
@@ -171,4 +172,7 @@ def _folds(owners: Any, noise: Any) -> Any:
 
 def _moved(record: PackedHistories | EventBatch, device: torch.device) -> list[Any]:
     parts = (getattr(record, field.name) for field in fields(record))
-    return [None if own is None else own.to(device) for own in parts]
+    return [
+        None if own is None else on_device(own, device) if torch.is_tensor(own) else own.to(device)
+        for own in parts
+    ]

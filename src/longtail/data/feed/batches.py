@@ -11,11 +11,12 @@ from longtail.data.feed.hashing import bucket
 from longtail.data.schema.columns import Schema
 from longtail.data.schema.rows import EncodedRows
 from longtail.data.schema.scaling import Scaler
+from longtail.kernels.memory import on_device
 
 
 @dataclass(frozen=True)
 class Batch:
-    ids: Ids
+    ids: Ids  # on the host, except under a CUDA graph
     numbers: torch.Tensor  # [batch, schema.numbers_width]
     labels: torch.Tensor  # [batch], or [batch, labels] for several; NaN where there is none
     weights: torch.Tensor | None = None  # [batch]; about 1 on average
@@ -24,10 +25,12 @@ class Batch:
         return len(self.numbers)
 
     def to(self, device: torch.device) -> "Batch":
+        """`ids` stay where they are: tables resolve them on the host, or send them themselves."""
         if device == self.numbers.device:
             return self
-        weights = None if self.weights is None else self.weights.to(device)
-        return Batch(self.ids.to(device), self.numbers.to(device), self.labels.to(device), weights)
+        numbers, labels = on_device(self.numbers, device), on_device(self.labels, device)
+        weights = None if self.weights is None else on_device(self.weights, device)
+        return Batch(self.ids, numbers, labels, weights)
 
 
 class Batcher:

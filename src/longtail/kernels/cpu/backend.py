@@ -174,6 +174,9 @@ class CpuKernels:
         # The next step's gradients will come in the same order, and so find their own sizes.
         self._spare_gradients = [gradient.packed for gradient in reversed(gradients)]
 
+    def has_fault(self) -> Tensor:
+        return torch.zeros((), dtype=torch.bool, device=CPU)
+
     def check(self, wait: bool) -> None:
         """Every fault was raised by the call that met it."""
 

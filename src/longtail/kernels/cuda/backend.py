@@ -15,6 +15,7 @@ from longtail.kernels.cuda import checks, launches, lookup, programs, records, u
 from longtail.kernels.cuda.launches import BLOCK, RouteGroup, TableGroup, Tiling, looping_grid
 from longtail.kernels.cuda.rows import KINDS
 from longtail.kernels.cuda.runs import Runs
+from longtail.kernels.cuda.toolchain import explain_failed_build
 from longtail.kernels.interface import Gradient, KernelBatch, capturing
 from longtail.kernels.memory import CPU, copy_to
 from longtail.kernels.routing import Outputs, Routing
@@ -32,10 +33,14 @@ def _on_own_device(
     def guarded(
         self: "CudaKernels", /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        if self.device.type != "cuda" or self.device.index == torch.cuda.current_device():
-            return method(self, *args, **kwargs)
-        with torch.cuda.device(self.device):
-            return method(self, *args, **kwargs)
+        try:
+            if self.device.type != "cuda" or self.device.index == torch.cuda.current_device():
+                return method(self, *args, **kwargs)
+            with torch.cuda.device(self.device):
+                return method(self, *args, **kwargs)
+        except Exception as error:
+            explain_failed_build(error)
+            raise
 
     return guarded
 
@@ -192,6 +197,9 @@ class CudaKernels:
             if code == records.NON_FINITE.value
             else faults.bad_offsets()
         )
+
+    def has_fault(self) -> Tensor:
+        return self._fault[0] != 0
 
     def _here(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous() if tensor.device == self.device else copy_to(tensor, self.device)

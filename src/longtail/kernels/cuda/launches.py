@@ -10,6 +10,7 @@ from torch import Tensor
 
 from longtail.kernels.catalog import Catalog, Signature
 from longtail.kernels.cuda.programs import encode
+from longtail.kernels.memory import CPU, on_device
 from longtail.kernels.routing import SEQUENCE, TableRead
 
 BLOCK = 1024
@@ -66,6 +67,10 @@ class TableGroup(NamedTuple):
     """Room for each member's table-wide values."""
 
 
+def _members(numbers: list[int], catalog: Catalog) -> Tensor:
+    return on_device(torch.tensor(numbers, device=CPU), catalog.device)
+
+
 def route_groups(catalog: Catalog, readings: tuple[TableRead, ...]) -> list[RouteGroup]:
     routes = defaultdict(list)
     align = {False: 8, True: 8}
@@ -74,7 +79,7 @@ def route_groups(catalog: Catalog, readings: tuple[TableRead, ...]) -> list[Rout
         routes[table.dim, table.dtype, is_sequence, reading.trains].append(route)
         align[is_sequence] = math.gcd(align[is_sequence], table.dim)
     return [
-        RouteGroup(*key, np.array(own), torch.tensor(own, device=catalog.device), align[key[2]])
+        RouteGroup(*key, np.array(own), _members(own, catalog), align[key[2]])
         for key, own in routes.items()
     ]
 
@@ -88,7 +93,7 @@ def table_groups(catalog: Catalog) -> list[TableGroup]:
     for signature, own in tables.items():
         assert signature.program is not None
         size = len(own), len(signature.program.instructions)
-        members = torch.tensor(own, device=catalog.device)
+        members = _members(own, catalog)
         stages = signature.program.stages if signature.shares_sums else 0
         shared = torch.zeros(size, dtype=torch.float32, device=catalog.device)
         groups.append(
