@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests import processes
+from tests import interpreter, processes
 from tests.stand_in_gpu import StandInGpu
 
 # Workers take whole files, in this order. They begin with different kernels, so neither compiles
@@ -23,12 +23,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add the slow and the exhaustive variants")
+    parser.addoption("--stand-in", action="store_true", help="run the GPU's tests on the stand-in")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
-            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if (mark := item.get_closest_marker("gpu")) and not HAS_GPU:
+            if config.getoption("--stand-in") and not mark.kwargs.get("real"):
+                item.fixturenames = ["gpu", *item.fixturenames]
+            else:
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("full") and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="runs with --full"))
     items.sort(key=_place)
@@ -78,7 +82,14 @@ def device(request, monkeypatch):
         pytest.skip("the Triton kernels run on the GPU here")
     backend = pytest.importorskip("longtail.kernels.cuda.backend")
     monkeypatch.setattr("longtail.embeddings.operator.kernels_for", backend.CudaKernels)
+    request.getfixturevalue("_hastened_interpreter")
     return "cpu"
+
+
+@pytest.fixture
+def _hastened_interpreter():
+    with interpreter.hastened():
+        yield
 
 
 @pytest.fixture

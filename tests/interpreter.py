@@ -7,6 +7,10 @@ from unittest import mock
 import numpy as np
 
 
+def _nothing(*_):
+    pass
+
+
 @contextlib.contextmanager
 def hastened():
     from triton.language.semantic import TritonSemantic
@@ -31,6 +35,6 @@ def hastened():
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.GridExecutor, "__call__", fresh_launch),
         # Its assertions are dropped unless Triton is debugging.
-        mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
+        mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", _nothing),
     ):
         yield

@@ -47,7 +47,7 @@ class Event:
         (stream or self._state.stream()).wait_event(self)
 
     def synchronize(self):
-        self._state.wait("synchronize", self.seen)
+        self._state.wait("event", self.seen)
 
     def query(self):
         """The GPU is as far behind as it can be."""
@@ -134,6 +134,7 @@ def replacements(state):
         "mem_get_info": lambda device=None: (state.free(state.named(device)), state.memory),
         "memory_allocated": allocated,
         "memory_reserved": allocated,
+        "set_sync_debug_mode": functools.partial(setattr, state, "sync_debug_mode"),
         "empty_cache": lambda: None,
         "Stream": new_stream,
         "Event": functools.partial(Event, state),

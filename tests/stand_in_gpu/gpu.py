@@ -38,12 +38,17 @@ class StandInGpu(State):
             (threading.Thread, "_bootstrap_inner", self._in_thread),
             (torch.autograd, "_engine_run_backward", self._in_backward),
             (torch.Tensor, "record_stream", self._record_stream),
+            (torch._C, "_from_dlpack", self._from_dlpack),
+            (torch._C, "_group_tensors_by_device_and_dtype", self._group_tensors),
+            (torch.Tensor, "_reduce_ex_internal", self._pickled),
+            (torch.futures.Future, "__init__", lambda run, future, devices=None: run(future)),
             (GridExecutor, "__call__", self._launch),
             (dist, "init_process_group", self._init_process_group),
             (dist, "new_group", self._new_group),
             (dist, "get_backend", self._get_backend),
         ):
             stack.enter_context(mock.patch.object(owner, name, _around(wrapper, owner, name)))
+        stack.enter_context(torch.serialization.safe_globals([_unpickled]))
         self.is_open, self.owner = True, threading.current_thread()
         stack.enter_context(Functions(self))
         stack.enter_context(Operators(self))
@@ -78,6 +83,25 @@ class StandInGpu(State):
     def _record_stream(self, _, tensor, stream):
         assert device_of(tensor) == stream.device
 
+    def _from_dlpack(self, run, capsule):
+        alias = run(capsule)
+        with cuda.unobserved(), self.lock:
+            start = alias.data_ptr()
+            owners = [own for own in self.storages if 0 <= start - own.data_ptr() < own.nbytes()]
+            if owners:
+                alias.untyped_storage().stand_in = owners[0].stand_in
+        return alias
+
+    def _group_tensors(self, run, *args):
+        """For torch's optimizers, whose parameters must here be on one device."""
+        groups = run(*args).items()
+        return {(device_of(own[0][0][0]), dtype): own for (_, dtype), own in groups}
+
+    def _pickled(self, run, tensor, protocol):
+        if (device := device_of(tensor)) == HOST:
+            return run(tensor, protocol)
+        return _unpickled, (tensor.detach().cpu(), device, tensor.requires_grad)
+
     def _launch(self, run, executor, *args, **kwargs):
         tensors, device = list(tensors_in(args, kwargs)), self.named()
         for tensor in tensors:
@@ -109,6 +133,10 @@ class StandInGpu(State):
 
     def _get_backend(self, run, group=None):
         return self.backends.get((group or dist.group.WORLD).group_name) or run(group)
+
+
+def _unpickled(tensor, device, requires_grad):
+    return tensor.to(device).requires_grad_(requires_grad)
 
 
 def _around(wrapper, owner, name):

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 HOST = torch.device("cpu")
+_SYNCHRONIZING = "called a synchronizing CUDA operation"
 _NOT_A_PLACE = (
     str(Path(torch.__file__).parent),
     str(Path(__file__).parent),
@@ -85,6 +87,7 @@ class State:
         self.seen = Counter()
         """For each stream, the time up to which the host knows that it has run."""
         self.default_streams, self.backends = {}, {}
+        self.sync_debug_mode = "default"
         self.replays, self.capture = 0, None
         """The calls of the graph that is being captured."""
         self.lock = threading.RLock()
@@ -125,6 +128,10 @@ class State:
     def wait(self, kind, seen):
         """The host waits until the streams have reached the times in `seen`."""
         self.refuse_in_capture(kind)
+        if self.sync_debug_mode == "error":
+            raise RuntimeError(_SYNCHRONIZING)
+        if self.sync_debug_mode == "warn" and kind != "event":
+            warnings.warn(_SYNCHRONIZING, stacklevel=1)
         is_own = threading.current_thread() is self.owner
         (self.waits if is_own else self.background_waits).append(Wait(kind, caller()))
         with self.lock:
