@@ -21,7 +21,7 @@ from longtail.data.formats.cells import BAD, MISSING, VALUE, parse_ids, parse_nu
 from longtail.data.formats.names import quoted
 from longtail.data.formats.raw import Fault, Mask, RawRows
 from longtail.data.schema.convert import text_of, to_numbers
-from longtail.data.schema.times import EARLIEST_EPOCH, TICKS, epoch_unit, to_seconds
+from longtail.data.schema.times import EARLIEST_EPOCH, TICKS, epoch_unit, parsed_times, to_seconds
 
 Moments = NDArray[np.complex128]
 
@@ -145,7 +145,7 @@ def _shown_time(seconds: float) -> str:
 def _are_in(text: pa.Array, date_format: str | None) -> Mask:
     if not date_format:
         return np.zeros(len(text), np.bool_)
-    return flags(pc.strptime(text, date_format, "s", error_is_null=True).is_valid())
+    return flags(parsed_times(text, date_format).is_valid())
 
 
 def _exact(number: complex) -> Fraction:

@@ -1,6 +1,7 @@
 """Dates and times to seconds since 1970, in UTC where a zone is given."""
 
 import itertools
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +65,14 @@ def hours_and_weekdays(seconds: NDArray[np.float64]) -> NDArray[np.int64]:
     return np.stack([np.where(missing, 24, hours % 24), np.where(missing, 7, weekdays)])
 
 
+def parsed_times(text: pa.Array, date_format: str) -> pa.Array:
+    """Null where it does not fit. Arrow asks the C library, and macOS's knows only `+0200`."""
+    if "%z" in date_format and sys.platform != "linux":
+        text = pc.replace_substring_regex(text, r"(:\d\d ?[+-]\d\d)$", r"\1:00")
+        text = pc.replace_substring_regex(text, r"([+-]\d\d):(\d\d)$", r"\1\2")
+    return pc.strptime(text, date_format, "s", error_is_null=True)
+
+
 def _fill(
     times: NDArray[np.float64], wanted: NDArray[np.bool_], text: pa.Array, dates: tuple[str, ...]
 ) -> None:
@@ -75,7 +84,7 @@ def _fill(
         text = pc.replace_substring_regex(text, r"(\d)T(\d)", r"\1 \2")
     text = pc.replace_substring_regex(text, r"(:\d\d)(\.\d+( UTC|Z)?| UTC|Z)", r"\1")
     for date, clock in itertools.product(dates, _CLOCKS):
-        parsed = pc.strptime(text, date + clock, "s", error_is_null=True)
+        parsed = parsed_times(text, date + clock)
         seconds = parsed.cast(pa.int64()).fill_null(_YEAR_1000).to_numpy()
         read = seconds > _YEAR_1000  # %Y also takes the 24 of 31/01/24, as the year 24
         times[rows[read]] = seconds[read]
