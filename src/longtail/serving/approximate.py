@@ -2,9 +2,12 @@
 and the best of those are scored exactly."""
 
 import math
+import os
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
@@ -36,10 +39,10 @@ class ApproximateIndex:
     serves those, and where none is cheaper than exact search, that is used."""
 
     def __init__(self, items: Float32s, sample: Sample) -> None:
-        self._faiss, self._items, self._sample = import_module("faiss"), items, sample
+        faiss, self._items, self._sample = _faiss(), items, sample
         self._cells, width = round(math.sqrt(len(items))), _even(items[:1]).shape[1]
         layout = f"IVF{self._cells},PQ{width // 2}x4fsr"
-        self._index = self._faiss.index_factory(width, layout, self._faiss.METRIC_INNER_PRODUCT)
+        self._index = faiss.index_factory(width, layout, faiss.METRIC_INNER_PRODUCT)
         rows = np.random.default_rng(0).choice(len(items), _ROWS_A_CELL * self._cells)
         self._index.train(_even(items[np.sort(rows)]))
         for start in range(0, len(items), _ROWS_AT_ONCE):
@@ -75,7 +78,7 @@ class ApproximateIndex:
     def _searched(
         self, queries: Float32s, k: int, excluded: Bags, cells: int, candidates: int
     ) -> TopLists:
-        settings, parts = self._faiss.SearchParametersIVF(nprobe=cells), []
+        settings, parts = _faiss().SearchParametersIVF(nprobe=cells), []
         for start in range(0, max(len(queries), 1), size := _MOST_CANDIDATES // candidates + 1):
             own = queries[start : start + size]
             places = self._index.search(_even(own), candidates, params=settings)[1]
@@ -85,6 +88,15 @@ class ApproximateIndex:
                 )
             )
         return TopLists(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _faiss() -> Any:
+    """On macOS faiss brings a second copy of torch's OpenMP runtime, which aborts on finding the
+    first, and whose worker threads crash. So it gets none, which each calling thread must say."""
+    if sys.platform == "darwin":
+        os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")
+        import_module("faiss").omp_set_num_threads(1)
+    return import_module("faiss")
 
 
 def _even(rows: Float32s) -> Float32s:
