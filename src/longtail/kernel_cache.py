@@ -84,7 +84,8 @@ class KernelCache:
     def _save(self, signature: Any, result: Any) -> None:
         from numba.core.serialize import dumps
 
-        assert not result.library.has_dynamic_globals, "it holds addresses of this process"
+        if result.library.has_dynamic_globals:  # Unoptimized, it holds this process's addresses.
+            return
         name, payload = self._file_name(signature, result.codegen), dumps(result._reduce())
         for folder in _folders(to_write=True):
             with contextlib.suppress(OSError):
