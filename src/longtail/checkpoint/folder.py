@@ -15,7 +15,7 @@ from pathlib import Path
 
 from longtail.checkpoint import files, manifest
 from longtail.checkpoint.manifest import GENERATION, NAME, Manifest
-from longtail.core.disk import LITTER, link_or_copy, locked, sync
+from longtail.core.disk import contents, is_litter, link_or_copy, locked, sync
 from longtail.core.errors import InputError, StorageError
 
 # What saves put in a generation. A killed save of the first release may have left a `.tmp`.
@@ -127,11 +127,7 @@ def _refuse_if_foreign(folder: Path) -> None:
             if manifest.is_manifest(content):
                 manifest.refuse_newer(content, folder)
                 return
-    if others := sorted(
-        path.name
-        for path in folder.iterdir()
-        if path not in generations and path.name not in LITTER
-    ):
+    if others := sorted(path.name for path in contents(folder) if path not in generations):
         raise InputError(
             f"{folder} holds files that are not a checkpoint's, such as {others[0]!r}. "
             "Give a new or empty folder."
@@ -168,9 +164,9 @@ def _sweep(folder: Path) -> None:
 
 def _remove(generation: Path) -> None:
     for path in generation.iterdir():
-        if _OWN_FILE.fullmatch(path.name) or path.name in LITTER:
+        if _OWN_FILE.fullmatch(path.name) or is_litter(path):
             if path.is_dir():
                 shutil.rmtree(path)
             else:
-                path.unlink()
+                path.unlink(missing_ok=True)  # macOS removes `._name` with `name`.
     generation.rmdir()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from longtail.checkpoint import files, manifest
 from longtail.checkpoint.files import File
-from longtail.core.disk import link_or_copy, sync
+from longtail.core.disk import contents, link_or_copy, sync
 from longtail.core.errors import StorageError
 from longtail.stores.backing import engine_named
 from longtail.stores.ssd import SsdStore
@@ -77,7 +77,7 @@ def write(disk: SsdStore, folder: Path, link: bool) -> list[File]:
     files.write(folder / ROW_COUNTS, [json.dumps(disk.stored_rows).encode()])
     listed = [
         files.adopt(path, has_own_checksums=path.suffix == engine.DATA_SUFFIX)
-        for path in sorted(folder.iterdir())
+        for path in sorted(contents(folder))
     ]
     sync(folder)
     if link:  # A later save must not link to an independent copy.

@@ -16,14 +16,20 @@ from typing import IO, Any, Literal
 
 from longtail.core.errors import InputError
 
-if sys.platform == "linux":
+if sys.platform != "win32":
+    import fcntl
     import resource
-
+if sys.platform == "linux":
     _sync_file_range, _SYNC_FILE_RANGE_WRITE = ctypes.CDLL(None).sync_file_range, 2
     _sync_file_range.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
 
 # What a file system or a file manager puts in a folder that its owner sees as empty.
-LITTER = ("lost+found", ".DS_Store")
+_LITTER = re.compile(
+    r"lost\+found|\._.*|\.(DS_Store|fseventsd|Spotlight-V100|TemporaryItems|Trashes)", re.DOTALL
+)
+# The most that every release of macOS grants, even where it says that there is no limit.
+_OPEN_FILES = 10_240
+_UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY
 
 
 def as_path(given: str | Path) -> Path:
@@ -31,6 +37,24 @@ def as_path(given: str | Path) -> Path:
     if given == "":  # an unset variable, most likely, which `Path` would take for "."
         raise InputError("A path is empty. Name the file or folder.")
     return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises on an unknown user
+
+
+def is_litter(path: Path) -> bool:
+    return bool(_LITTER.fullmatch(path.name))
+
+
+def contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if not is_litter(path)]
+
+
+def allow_many_open_files() -> None:
+    """Raises the soft limit, which on macOS is 256. Each mapped table or segment takes one."""
+    if sys.platform != "win32":
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def blocks_read() -> float:
@@ -49,6 +73,12 @@ def start_writing(descriptor: int, offset: int, size: int) -> None:
 def sync_and_close(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # There, the drive may still lose the data, or reorder it.
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
     finally:
         os.close(descriptor)
 
@@ -61,7 +91,7 @@ def sync(path: Path) -> None:
         sync_and_close(os.open(path, os.O_RDWR if windows else os.O_RDONLY))
     except OSError as error:
         # Some network file systems cannot sync a folder.
-        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+        if not (path.is_dir() and error.errno in _UNSUPPORTED):
             raise
 
 
@@ -130,8 +160,6 @@ def locked(folder: Path, purpose: Literal["read", "write"]) -> Iterator[bool]:
     if sys.platform == "win32":
         yield True
         return
-    import fcntl
-
     descriptor, held = None, True
     try:
         try:

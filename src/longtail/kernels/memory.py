@@ -28,10 +28,22 @@ def _map_pages(size: int, populate: bool = False) -> tuple[mmap.mmap, int]:
         flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * populate
         return mmap.mmap(-1, size, flags=flags), 0
     mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    # Random rows miss the TLB on small pages. Not every system has large ones.
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(mapping)
     return mapping, -torch.frombuffer(mapping, dtype=torch.uint8, count=1).data_ptr() % HUGE_PAGE
+
+
+def prefer_huge_pages(mapping: mmap.mmap) -> None:
+    """Random rows miss the TLB on small pages. Not every system has large ones."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def give_back(mapping: mmap.mmap, start: int, size: int) -> None:
+    """Frees pages that will not be read again. Only Linux takes `MADV_DONTNEED` to mean that."""
+    if sys.platform != "win32":
+        advice = mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE
+        mapping.madvise(advice, start, size)
 
 
 def _copy(target: Tensor, source: Tensor) -> Tensor:
@@ -78,7 +90,7 @@ class Buffer:
         for start in range(0, source.numel(), _MOVE_BYTES):
             piece = source[start : start + _MOVE_BYTES]
             _copy(destination[start : start + _MOVE_BYTES], piece)
-            self._mapping.madvise(mmap.MADV_DONTNEED, self._offset + start, piece.numel())
+            give_back(self._mapping, self._offset + start, piece.numel())
 
 
 class Recycler:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from longtail.core.disk import link_or_copy
+from longtail.core.disk import allow_many_open_files, link_or_copy
 from longtail.core.errors import InputError
 from longtail.core.tensor_files import CODES, laid_out
 from longtail.runs.checksums import PIECE_BYTES, Section, SectionSummer
@@ -124,6 +124,7 @@ def damaged(path: Path, cause: str) -> InputError:
 def map_weights(weights: Path, name: str) -> dict[str, np.ndarray]:
     """One file's arrays, mapped read-only: a table may be larger than RAM."""
     path = weight_path(weights, name)
+    allow_many_open_files()
     try:
         # The library checks the header against the file, but would copy each array.
         with safetensors.safe_open(path, "numpy") as file:

@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from longtail.core.disk import locked, replacing, sync
+from longtail.core.disk import contents, locked, replacing, sync
 from longtail.core.errors import InputError
 from longtail.core.settings import is_count
 from longtail.runs.checksums import Section
@@ -35,7 +35,7 @@ from longtail.runs.verifying import check_weights
 from longtail.runs.weights import PATCH, LinkedFile, WeightFile, damaged, weight_path
 
 _WEIGHT_FILE = re.compile(rf"({FILE_NAME})\.safetensors|\.tmp\w+")
-_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|refit|generation-\d+-[0-9a-f]+|\.DS_Store")
+_CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|refit|generation-\d+-[0-9a-f]+")
 
 
 class RunWriter:
@@ -149,7 +149,7 @@ def _is_weights(path: Path) -> bool:
     """Whether a folder holds our weights and nothing else."""
     if not (WEIGHTS.fullmatch(path.name) and path.is_dir()):
         return False
-    return all(_WEIGHT_FILE.fullmatch(file.name) for file in path.iterdir())
+    return all(_WEIGHT_FILE.fullmatch(file.name) for file in contents(path))
 
 
 @contextmanager
@@ -189,7 +189,7 @@ def _check_contents(folder: Path, overwrite: bool, resume: bool) -> None:
     checkpoint, holds_run = folder / CHECKPOINT, _holds_run(folder)
     clash = [name for name in (MANIFEST, *EXTRAS) if not holds_run and (folder / name).exists()]
     if checkpoint.exists() and not has_checkpoint(folder):
-        names = [path.name for path in checkpoint.iterdir()] if checkpoint.is_dir() else [""]
+        names = [path.name for path in contents(checkpoint)] if checkpoint.is_dir() else [""]
         clash += [] if all(map(_CHECKPOINT_FILE.fullmatch, names)) else [CHECKPOINT]
     if clash:
         raise InputError(f"{folder} has a {clash[0]} that is not a run's. Give another --out.")

@@ -12,6 +12,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
+from longtail.core.disk import allow_many_open_files
 from longtail.core.errors import StorageError
 from longtail.stores.records import RowBuffer
 
@@ -81,7 +82,8 @@ class DiskEngine(Backing, Protocol):
 
 
 def engine_named(name: str) -> type[DiskEngine]:
-    """Each engine is loaded only when it is used."""
+    """Each engine is loaded only when it is used, and keeps all its files open."""
+    allow_many_open_files()
     if name == "log":
         if sys.platform == "win32":
             raise StorageError("The log engine's rows need Linux or macOS. On Windows, use WSL.")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from longtail.core.disk import LITTER, replacing, sync
+from longtail.core.disk import contents, replacing, sync
 from longtail.core.errors import StorageError
 from longtail.core.storage import SSD, SSD_ENGINES, SsdEngine
 from longtail.core.table import Uniform
@@ -128,7 +128,7 @@ class Folder:
         self._lock.close()
 
     def _refuse_foreign_files(self) -> None:
-        names = {entry.name for entry in self.path.iterdir()} - {LOCK, _DRAFT, *LITTER}
+        names = {entry.name for entry in contents(self.path)} - {LOCK, _DRAFT}
         if names and MANIFEST not in names:
             raise StorageError(
                 f"{self.path} holds files that are not longtail's rows, such as {min(names)!r}; "

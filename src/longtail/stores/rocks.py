@@ -19,6 +19,7 @@ from typing import Any, ClassVar
 import numpy as np
 import rocksdict
 
+from longtail.core.disk import contents
 from longtail.core.errors import StorageError
 from longtail.stores.backing import DiskEngine, Pieces, Widths
 from longtail.stores.footprint import ROCKSDB_BUFFER_BYTES, ROCKSDB_BUFFERS
@@ -218,7 +219,7 @@ class Database(DiskEngine):
                         f"The MANIFEST file in {self._folder} is damaged. Go on from a checkpoint, "
                         "with SSD(..., fresh=True)."
                     )
-            yield list(staging.iterdir())
+            yield contents(staging)
         finally:
             del checkpoint  # It would hold the database's lock after `close`.
             shutil.rmtree(staging, ignore_errors=True)

@@ -1,6 +1,5 @@
 """Where each key's row lies, and so which rows of each segment are live."""
 
-import contextlib
 import mmap
 import secrets
 
@@ -9,6 +8,7 @@ import numpy as np
 from longtail.kernels.cpu import log_index as kernels
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.log_index import CELL_BYTES, HANDLE_BITS
+from longtail.kernels.memory import give_back, prefer_huge_pages
 
 # A hash table stays between these shares full, which is 15 to 20 bytes a row.
 _EMPTIEST, _FULLEST = 0.66, 0.85
@@ -74,8 +74,7 @@ class Index:
         table, rehash = self._tables[prefix], compiled(kernels.rehash)
         capacity = _capacity_for(rows)
         cells = mmap.mmap(-1, CELL_BYTES * capacity, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # Not every system has large pages.
-            cells.madvise(mmap.MADV_HUGEPAGE)
+        prefer_huge_pages(cells)
         old, self._cells[prefix] = self._cells.get(prefix), cells
         source, count = int(table["cells"]), int(table["capacity"])
         table["cells"], table["capacity"] = np.frombuffer(cells, np.uint8).ctypes.data, capacity
@@ -85,4 +84,4 @@ class Index:
         for start in range(0, count, _CELLS_MOVED):
             moved = min(_CELLS_MOVED, count - start)
             rehash.ctypes(self._addresses[0], prefix, source + CELL_BYTES * start, moved)
-            old.madvise(mmap.MADV_DONTNEED, CELL_BYTES * start, CELL_BYTES * moved)
+            give_back(old, CELL_BYTES * start, CELL_BYTES * moved)
