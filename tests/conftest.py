@@ -1,3 +1,4 @@
+import fcntl
 import gc
 import os
 import signal
@@ -13,10 +14,12 @@ from tests.stand_in_gpu import StandInGpu
 # Workers take whole files, in this order. They begin with different kernels, so neither compiles
 # what the other does, and ranks find them compiled. They end together, on short files.
 FIRST = "data/test_reading", "kernels/test_against", "data/", "embeddings/", "kernels/", "stores/"
-LAST = "models/", "planner/", "optim/", "rules/", "core/"
+LAST = "systems/", "models/", "planner/", "optim/", "rules/", "core/"
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set first.
+# Or macOS may end a forked child that calls one of its frameworks.
+os.environ["OBJC_DISABLE_INITIALIZE_FORK_SAFETY"] = "YES"
 # A shell starts a background job with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -52,6 +55,7 @@ def _without_needless_waits(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.config.getoption("--full"):
             patch.setattr(os, "fsync", os.fstat)  # which refuses a closed descriptor too
+            patch.setattr(fcntl, "F_FULLFSYNC", fcntl.F_GETFD, raising=False)
         yield
     gc.unfreeze()
 

@@ -97,7 +97,8 @@ def collate(samples):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_ids_pass_through_data_loader_workers():
-    loader = DataLoader([[1, 2], [], [3]], batch_size=2, collate_fn=collate, num_workers=1)
+    workers = {"num_workers": 1, "multiprocessing_context": "fork"}  # not macOS's default
+    loader = DataLoader([[1, 2], [], [3]], batch_size=2, collate_fn=collate, **workers)
     assert list(map(plain, loader)) == [([1, 2], [0, 2, 2], [1, 2]), ([3], [0, 1], [3])]
 
 

@@ -15,8 +15,8 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5, "check_dtype": False}
 @pytest.fixture(params=["mkl", "onednn"], autouse=True)
 def library(request, monkeypatch):
     """Either library, whichever suits this processor."""
-    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
-        pytest.skip("torch has no oneDNN")
+    if request.param == "onednn" and not torch.backends.mkl.is_available():
+        pytest.skip("oneDNN is used only in MKL's place")
     monkeypatch.setattr(
         "longtail.core.products.onednn_is_faster", lambda: request.param == "onednn"
     )

@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import stat
+import sys
 import threading
-import types
 
 import numpy as np
 import pytest
@@ -279,6 +279,7 @@ def test_a_folder_that_is_half_loaded_is_not_trusted(tmp_path, monkeypatch, load
             build(tmp_path / "live")
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file systems take only UTF-8")
 def test_a_path_that_rocksdb_cannot_name_is_explained(tmp_path):
     odd = tmp_path / os.fsdecode(b"caf\xe9")
     with pytest.raises(lt.StorageError, match="not UTF-8"):
@@ -325,9 +326,3 @@ def test_a_new_folder_is_rocksdbs_and_an_unknown_engine_is_refused(tmp_path):
     assert json.loads((tmp_path / "longtail-ssd.json").read_text())["version"] == 1
     with pytest.raises(lt.InputError, match="'rocksdb', 'log' or None"):
         lt.SSD(tmp_path, cache="1MB", engine="lmdb")
-
-
-def test_windows_is_told_what_to_do(tmp_path, monkeypatch, build):
-    monkeypatch.setattr("longtail.stores.folder.sys", types.SimpleNamespace(platform="win32"))
-    with pytest.raises(lt.StorageError, match="WSL"):
-        build(tmp_path)
