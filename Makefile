@@ -9,6 +9,9 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 # Those few must then be kept compiled, or each process that a test starts compiles them anew.
 unexport PYTHONDONTWRITEBYTECODE
 READY := $(VENV)/.installed
+# For a CPU build of torch, where pip's usual index would bring gigabytes of CUDA.
+TORCH_INDEX ?=
+FROM_TORCH_INDEX := $(if $(TORCH_INDEX),--extra-index-url $(TORCH_INDEX))
 LOWEST ?= $(VENV)/lowest
 LOWEST_TORCH ?= 2.11.0
 TESTS ?= tests
@@ -17,7 +20,7 @@ TESTS ?= tests
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch==2.13.0
+	$(INSTALL) $(FROM_TORCH_INDEX) torch==2.13.0
 # The other core compiles those now, or several processes would, all at once.
 	$(BIN)/python -c "import torch._dynamo" 2> /dev/null & $(INSTALL) --editable ".[dev]" && wait
 	touch $@
@@ -47,7 +50,7 @@ test-full: test
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
-	$(LOWEST)/bin/pip install --quiet --no-compile torch==$(LOWEST_TORCH)
+	$(LOWEST)/bin/pip install --quiet --no-compile $(FROM_TORCH_INDEX) torch==$(LOWEST_TORCH)
 	$(LOWEST)/bin/pip install --quiet --no-compile -c $(LOWEST)/constraints.txt --editable ".[dev]"
 	GOMP_SPINCOUNT=1000 $(LOWEST)/bin/pytest $(TESTS)
 
