@@ -10,9 +10,12 @@ speed reaches all of them.
 import argparse
 import dataclasses
 import json
+import os
+import statistics
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,10 +27,12 @@ from workloads import RULES, SHAPES, print_table, race, torchrec_fused
 from workloads import Longtail as Unsharded
 
 import longtail as lt
+from longtail.core.connections import connecting
 from longtail.planner.inputs import BY_COLUMN, SHARDINGS
 
 BATCHES = 6  # for each rank, in a turn
 RACED = ("table_wise", "row_wise")
+WAYS = ("plain", "prefetching")
 
 
 # Steps beside TorchRec's
@@ -38,7 +43,7 @@ def rank_of(table):
 
 
 class Longtail:
-    def __init__(self, shape, rule_name, sharding, batches):
+    def __init__(self, shape, rule_name, sharding, batches, group=None):
         tables = [lt.Table(name, shape.dim, rows=shape.rows) for name in shape.names]
         constraints = {
             name: lt.Constraint(sharding, ranks=[rank_of(at)] if sharding == "table_wise" else None)
@@ -46,7 +51,8 @@ class Longtail:
         }
         rule, topology = RULES[rule_name], lt.Topology(1, RANKS, "cpu", "4GB")
         plan = lt.plan(tables, rule, topology, lt.Workload(shape.batch), constraints)
-        self.module, self.batches = lt.ShardedEmbeddings(tables, rule, plan=plan), batches
+        self.module = lt.ShardedEmbeddings(tables, rule, plan=plan, process_group=group)
+        self.batches = batches
 
     def plain(self, at, grad):
         self._learn(self.module(self.batches[at]).pooled, grad)
@@ -59,6 +65,12 @@ class Longtail:
         pooled.backward(grad)
         self.module.optimizer.step()
         self.module.optimizer.zero_grad()
+
+
+def over_gloo(*problem):
+    """With no shared memory, as between hosts."""
+    with connecting(), mock.patch.dict(os.environ, LONGTAIL_SHARED_MEMORY="0"):
+        return Longtail(*problem, dist.new_group())
 
 
 class TorchRec:
@@ -121,19 +133,18 @@ def measure_steps(args):
         # As many ids as a rank's shards get, with nothing to exchange: the kernels' own time.
         alone = Unsharded(shape, RULES[args.rule])
         for sharding in args.shardings:
-            rivals = {
-                kind.__name__.lower(): kind(shape, args.rule, sharding, batches)
-                for kind in (TorchRec, Longtail)
+            kinds = {"torchrec": TorchRec, "longtail": Longtail, "over_gloo": over_gloo}
+            rivals = {key: kind(shape, args.rule, sharding, batches) for key, kind in kinds.items()}
+            calls = {(key, way): getattr(own, way) for way in WAYS for key, own in rivals.items()}
+            calls["unsharded"] = partial(train_alone, alone, batches)
+            times = race(calls, range(BATCHES), grad, args.rounds, dist.barrier, untimed=1)
+            best = {f"{key}_ms": min(times[key, way] for way in WAYS) for key in rivals}
+            yield {
+                **{"shape": name, "sharding": sharding, **best},
+                "unsharded_ms": times["unsharded"],
+                "speedup": best["torchrec_ms"] / best["longtail_ms"],
+                "speedup_over_gloo": best["torchrec_ms"] / best["over_gloo_ms"],
             }
-            calls = {
-                f"{rival}_{way}_ms": getattr(own, way)
-                for way in ("plain", "prefetching")
-                for rival, own in rivals.items()
-            }
-            calls["unsharded_ms"] = partial(train_alone, alone, batches)
-            times = race(calls, range(BATCHES), grad, args.rounds, wait=dist.barrier)
-            theirs, ours = (min(t for key, t in times.items() if r in key) for r in rivals)
-            yield {"shape": name, "sharding": sharding, **times, "speedup": theirs / ours}
             del rivals, calls
 
 
@@ -243,6 +254,8 @@ def main():
         print(json.dumps({**setup, "results": results}, indent=2))
     else:
         print_table("{hardware}; torch {torch}".format(**setup), results)
+        for key in (key for key in results[0] if key.startswith("speedup")):
+            print(f"{key}: {statistics.geometric_mean(own[key] for own in results):.2f} on average")
 
 
 if __name__ == "__main__":

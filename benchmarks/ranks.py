@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from longtail.core.connections import connecting
+
 RANKS = 2
 
 
@@ -65,7 +67,8 @@ def launch(args):
 
 def be_rank(args, measure):
     store = (args.folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=300), RANKS, args.rank)
+    with connecting():  # The peers' messages gain from this as much as longtail's.
+        dist.init_process_group("gloo", store, timedelta(seconds=300), RANKS, args.rank)
     results = list(measure(args))
     if args.rank == 0:
         (args.folder / "results.json").write_text(json.dumps(results))

@@ -1,12 +1,15 @@
 """Tables, plans and batches for the tests of sharded tables. It all runs on each rank."""
 
 import dataclasses
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 import longtail as lt
+from longtail.distributed.transport import Transport
 from longtail.planner.inputs import BY_COLUMN
 from tests.reference import all_rows, random_bags, random_weights
 
@@ -102,20 +105,23 @@ def assert_trains_like_one_process(sharded, rule, steps=4, tolerance=1e-4, batch
     torch.testing.assert_close(dict(sharded.eval()(unseen)), dict(single.eval()(unseen)), **close)
 
 
+class Message(NamedTuple):
+    dtype: torch.dtype
+    bytes_out: int
+    bytes_in: int
+
+
 def sent_in_a_step(sharded, ids):
-    """The dtype, the bytes out and the bytes in of each all-to-all of a forward and a step."""
-    calls, send = [], dist.all_to_all_single
+    """The all-to-alls of a forward pass, and those of its backward pass and step."""
+    calls, send = [], Transport.send
 
-    def counted(received, sent, *args, **kwargs):
-        calls.append((sent.dtype, sent.nbytes, received.nbytes))
-        return send(received, sent, *args, **kwargs)
+    def counted(self, tensor, sizes_out, sizes_in, *args):
+        calls.append(Message(tensor.dtype, tensor.nbytes, sum(sizes_in) * tensor.itemsize))
+        return send(self, tensor, sizes_out, sizes_in, *args)
 
-    dist.all_to_all_single = counted
-    try:
-        pooled = sharded(ids).pooled
+    with mock.patch.object(Transport, "send", counted):
+        out = sharded(ids)
         forward = len(calls)
-        pooled.sum().backward()
+        sum(part.sum() for part in out.values()).backward()
         sharded.optimizer.step()
-    finally:
-        dist.all_to_all_single = send
     return calls[:forward], calls[forward:]

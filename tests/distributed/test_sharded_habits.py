@@ -226,7 +226,7 @@ def one_rank_runs_out():
     # The empty batches are alike, and still each prefetch is used: no ids travel in forward.
     for ids in reversed(batches):
         forward, _ = sent_in_a_step(sharded, ids)
-        assert torch.int32 not in [dtype for dtype, _, _ in forward]
+        assert [message.dtype for message in forward] == [torch.int64, torch.float32]
     assert_same_bits(sharded.read_rows("t", range(4))["weight"], torch.full((4, 20), -0.005))
 
 
@@ -312,7 +312,8 @@ def failures(folder):
 
     for rule in (RULE, lt.rules.SGD(0.01)):  # with and without sums to share
         sharded, single = sharded_and_single(rule)
-        for target in (f"{operator}.resolve", "longtail.distributed.replicas.Replicas.pack"):
+        fails_everywhere(f"{operator}.resolve", lambda m=sharded: m(ids))
+        for target in (f"{operator}.resolve", "longtail.distributed.assembly.Assembly.scatter"):
             fails_everywhere(target, sharded(ids).pooled.sum().backward)
         assert not sharded.has_pending()
         assert_same_bits(all_rows(sharded, 20), all_rows(single, 20))

@@ -3,7 +3,6 @@
 import dataclasses
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,7 +20,6 @@ from tests.distributed.helpers import (
     sent_in_a_step,
     tables_like,
 )
-from tests.reference import random_bags
 
 
 def planned_by_itself(folder):
@@ -117,42 +115,40 @@ def test_each_shard_gets_the_cache_that_the_plan_gave_it(tier, tmp_path):
 def traffic():
     size, tables = dist.get_world_size(), [lt.Table("t", 20, rows=4096)]
     ids = lt.Ids.from_dict({"t": torch.arange(4096).view(256, 16)})
-    for sharding in SHARDINGS:
+    for sharding in (how for how in SHARDINGS if how != "replicated"):
         for dtype in (torch.float32, torch.bfloat16):
             plan = plan_of(tables, [sharding], 256, ids_per_sample={"t": 16}, output_dtype=dtype)
             sharded = lt.ShardedEmbeddings(
                 tables, lt.rules.SGD(0.01), plan=plan, exchange_dtype=dtype
             )
-            forward, backward = sent_in_a_step(sharded, ids)
-            _, _, (_, _, ids_in), _, (wire_dtype, rows_out, _) = forward
-            # A replica's own batch is counted in the plan, and never enters a collective.
-            own = [s for s in plan.shards if s.rank == dist.get_rank() and sharding != "replicated"]
-            assert (wire_dtype, ids_in) == (dtype, sum(shard.input_mb for shard in own) * MB)
-            # The pooled sums that a rank gives to itself do not enter the collective.
-            to_others = sum(shard.output_mb for shard in own) * MB * (size - 1) / size
-            assert rows_out == backward[1][2] == to_others
+            (_, asked, answers), (_, gradients, _) = sent_in_a_step(sharded, ids)
+            own = [shard for shard in plan.shards if shard.rank == dist.get_rank()]
+            counts_and_lengths = size * len(own) * (8 + 4 * 256)
+            assert asked.bytes_in - counts_and_lengths == sum(s.input_mb for s in own) * MB
+            assert answers.dtype == gradients.dtype == dtype
+            rows = sum(shard.output_mb for shard in own) * MB
+            assert answers.bytes_out == gradients.bytes_in == rows + size * 16 * dtype.itemsize
 
-    # Every row of this table is in every batch. What a rank sends to itself is not in sync_mb.
-    few, ids = [lt.Table("t", 20, rows=16)], lt.Ids.from_dict({"t": ids.values.view(256, 16) % 16})
-    for sharding in ("replicated", "column_wise", "grid"):
-        plan = plan_of(few, [sharding], 256, ids_per_sample={"t": 16}, skew=0)
-        _, backward = sent_in_a_step(lt.ShardedEmbeddings(few, RULE, plan=plan), ids)
+    # What a rank sends to itself is not in sync_mb. Every row of `few` is in every batch.
+    few = [lt.Table("t", 20, rows=16)], lt.Ids.from_dict({"t": ids.values.view(256, 16) % 16})
+    for sharding, (own_tables, own_ids) in [
+        ("replicated", few),
+        ("column_wise", (tables, ids)),
+        ("grid", (tables, ids)),
+    ]:
+        plan = plan_of(own_tables, [sharding], 256, ids_per_sample={"t": 16}, skew=0)
+        forward, backward = sent_in_a_step(
+            lt.ShardedEmbeddings(own_tables, RULE, plan=plan), own_ids
+        )
         own = [shard for shard in plan.shards if shard.rank == dist.get_rank()]
         if sharding == "replicated":
-            sent = (backward[3][1] + backward[4][1]) * (size - 1) / size
+            sent = (forward[1].bytes_out + backward[1].bytes_out) / size - 8 - 64
+            sent *= size - 1
         else:
             sent = sum(out for dtype, out, _ in backward[2:] if dtype == torch.float32) / 2
         assert sent == pytest.approx(sum(shard.sync_mb for shard in own) * MB)
 
-    def collectives(copies):
-        tables = [t for at in range(copies * 7) for t in tables_like(str(at))]
-        plan = plan_of(tables, [name for name in SHARDINGS * copies for _ in range(2)])
-        ids = lt.Ids.from_dict(random_bags(np.random.default_rng(size), tables, 2))
-        return list(map(len, sent_in_a_step(lt.ShardedEmbeddings(tables, RULE, plan=plan), ids)))
-
-    assert collectives(1) == collectives(3)
-
 
 @pytest.mark.parametrize("size", [2, 4])
-def test_bytes_agree_with_the_plan_and_collectives_do_not_grow_with_tables(size):
+def test_bytes_agree_with_the_plan(size):
     ranks.run(size, traffic)

@@ -6,6 +6,7 @@ Run as a script, with the interpreter off. It prints each kernel's name and its 
 import json
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -14,6 +15,7 @@ from triton.runtime import JITFunction
 import longtail as lt
 from longtail.embeddings import operator
 from longtail.kernels.cuda.backend import CudaKernels
+from longtail.kernels.interface import STRIP
 
 
 class AbsentCard:
@@ -51,6 +53,8 @@ def use_every_kernel(tables, rule, weighted, output_dtype):
         lt.clip_grad_norm_(embeddings, 1.0)
         embeddings._engine.pending.probe.grad.fill_(1)  # The norm was never computed.
     embeddings.optimizer.step()
+    kernels = embeddings._engine.operator.kernels
+    kernels.copy_strips(torch.ones(2), torch.ones(2), np.ones(1, STRIP))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ def test_every_launched_kernel_compiles(capability):
     sources = (Path(longtail.__file__).parent / "kernels" / "cuda").glob("*.py")
     text = "".join(path.read_text() for path in sources)
     launched = set(
-        re.findall(r"\b(?:checks|lookup|grouping|programs|update)\.([a-z_]+)[\[,]", text)
+        re.findall(r"\b(?:checks|lookup|grouping|programs|strips|update)\.([a-z_]+)[\[,]", text)
     )
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_for_gpu.py")

@@ -16,7 +16,7 @@ T = TypeVar("T")
 def keeping_in_touch() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise PeerError(
             "Lost touch with another rank: it died, or did not make the same call in time. Look at "
             f"that rank's own output, and start all ranks again from a checkpoint. ({error})"

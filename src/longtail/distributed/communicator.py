@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch import Tensor
 from longtail.core.connections import connecting
 from longtail.core.errors import InputError, PeerError, account_of, relayed
 from longtail.core.team import keeping_in_touch
+from longtail.distributed.transport import Transport, timeout_of
 from longtail.kernels.memory import Buffer
 
 Call = Literal[
@@ -34,23 +36,11 @@ Call = Literal[
     "stats",
 ]
 _CALLS: tuple[Call, ...] = get_args(Call)
-_MOST_NUMBERS = 4
+_MOST_NUMBERS = 5
 
 # Both by process group, so that they end with it.
 _own_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _module_counts: "weakref.WeakKeyDictionary[Any, Iterator[int]]" = weakref.WeakKeyDictionary()
-
-
-class Arrival:
-    """A tensor on its way here."""
-
-    def __init__(self, tensor: Tensor, work: Any) -> None:
-        self._tensor, self._work = tensor, work
-
-    def wait(self) -> Tensor:
-        with keeping_in_touch():
-            self._work.wait()
-        return self._tensor
 
 
 class Scratch:
@@ -63,52 +53,36 @@ class Scratch:
         if not self._tensor.is_cpu:
             return self._tensor.new_empty(size)  # A GPU's allocator already reuses memory.
         if size > len(self._tensor):
-            self._tensor = Buffer((size,), self._tensor.dtype).tensor
+            self._tensor = Buffer((size + size // 8,), self._tensor.dtype).tensor
         return self._tensor[:size]
 
 
 @dataclass(slots=True)
 class Meeting:
-    own: Sequence[int] = ()
-    """A few numbers for the other ranks."""
+    own: Sequence[int | np.ndarray] = ()
+    """A few numbers for the other ranks. An array has one for each."""
     numbers: Sequence[Sequence[int]] = ()
     """Afterwards: for each of those numbers, every rank's."""
 
 
-class Communicator:
+class Communicator(Transport):
     """Every call starts with `agree`, whose message has one size whatever the call.
 
     Ranks that are doing different things can therefore still read each other, and say so.
     """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group, self.device = group, device
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self.step_failed = False
+        super().__init__(group, device)
+        self.device, self.step_failed = device, False
         self._module = next(_module_counts.setdefault(group, itertools.count()))
         self._all_know = False
 
-    def send(
-        self,
-        tensor: Tensor,
-        sizes_out: Sequence[int],
-        sizes_in: Sequence[int],
-        into: Tensor | None = None,
-    ) -> Arrival:
-        """Starts an all-to-all of a flat tensor. Sizes count elements, for each rank in turn."""
-        tensor = tensor.to(self.device).view(-1)
-        received = tensor.new_empty(sum(sizes_in)) if into is None else into
-        with keeping_in_touch():
-            work = dist.all_to_all_single(
-                received, tensor, list(sizes_in), list(sizes_out), self.group, async_op=True
-            )
-        return Arrival(received, work)
-
-    def gather(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every rank's numbers. Each rank gives as many."""
-        sizes = [len(numbers)] * self.size
-        sent = torch.tensor([*numbers] * self.size, dtype=torch.int64, device="cpu")
-        return self.send(sent, sizes, sizes).wait().view(self.size, -1).tolist()
+    def gather(self, numbers: Sequence[int | np.ndarray]) -> list[list[int]]:
+        """Every rank's numbers. Each rank gives as many, and an array has one for each rank."""
+        sizes, sent = [len(numbers)] * self.size, np.empty((self.size, len(numbers)), np.int64)
+        for at, number in enumerate(numbers):
+            sent[:, at] = number
+        return self.send(torch.from_numpy(sent), sizes, sizes).wait().view(self.size, -1).tolist()
 
     def exchange(self, objects: Sequence[Any]) -> list[Any]:
         """Sends plain data and host tensors, an object to each rank, and returns one from each."""
@@ -120,14 +94,19 @@ class Communicator:
         ones = [1] * self.size
         sizes_in = self.send(torch.tensor(sizes_out, device="cpu"), ones, ones).wait().tolist()
         payload = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-        parts = self.send(payload, sizes_out, sizes_in).wait().cpu().split(sizes_in)  # type: ignore[no-untyped-call]
+        arrival = self.send(payload, sizes_out, sizes_in, is_rare=True)
+        parts = arrival.wait().split_with_sizes(sizes_in)
         return [torch.load(io.BytesIO(part.numpy().tobytes()), weights_only=True) for part in parts]
 
     def share(self, item: Any) -> list[Any]:
         return self.exchange([item] * self.size)
 
     def agree(
-        self, call: Call, mode: int = 0, error: Exception | None = None, numbers: Sequence[int] = ()
+        self,
+        call: Call,
+        mode: int = 0,
+        error: Exception | None = None,
+        numbers: Sequence[int | np.ndarray] = (),
     ) -> list[tuple[int, ...]]:
         """Raises on every rank if any has an error, or another call or `mode`.
 
@@ -204,14 +183,13 @@ def communicator_for(group: dist.ProcessGroup | None, device: torch.device) -> C
         )
     if device.type == "cpu" and dist.get_backend(group) == "nccl":
         raise InputError("NCCL carries only tensors on a GPU; give device='cuda', or use gloo.")
-    return Communicator(group or _own_group(device), device)
+    return Communicator(group or _own_group(), device)
 
 
-def _own_group(device: torch.device) -> Any:
+def _own_group() -> Any:
     """All ranks, apart from DDP, whose all-reduces may start at another point on each rank."""
     world: Any = dist.group.WORLD
     if world not in _own_groups:
-        options = getattr(world._get_backend(device), "options", None)
         with keeping_in_touch(), connecting():
-            _own_groups[world] = dist.new_group(timeout=getattr(options, "_timeout", None))
+            _own_groups[world] = dist.new_group(timeout=timeout_of(world))
     return _own_groups[world]

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,24 +11,26 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from longtail.core.block import Block
 from longtail.core.errors import InputError, PeerError
 from longtail.core.ids import as_ids
 from longtail.core.table import Table
-from longtail.distributed.assembly import Assembly
+from longtail.distributed.assembly import Assembly, BatchTables
 from longtail.distributed.communicator import Communicator, Scratch
 from longtail.distributed.dispatch import Dispatch, Dispatcher
 from longtail.distributed.host import ShardHost
-from longtail.distributed.links import Links, Shards
+from longtail.distributed.links import LinkChoices, Shards
+from longtail.distributed.messages import Layout
 from longtail.distributed.placement import local_tables
-from longtail.distributed.replicas import Replicas
 from longtail.distributed.row_sums import RowSums
 from longtail.embeddings.engine import refuse_state_behind_a_cache
 from longtail.embeddings.operator import Operator
 from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients, Waiting
 from longtail.embeddings.selection import Selection
 from longtail.embeddings.shards import LocalShard
+from longtail.kernels.memory import Recycler, copy_to
 from longtail.kernels.routing import Outputs
 from longtail.planner import Plan
 from longtail.rules.program import trace
@@ -47,18 +48,17 @@ class Trip:
     dispatch: Dispatch
     assembly: Assembly
     training: bool
+    weighted: bool
     weights_learn: bool
-    """On any rank: they all take part in returning that gradient."""
+    """These two on any rank: they all take part in sending weights, and their gradient."""
     hosted: Lookup | None = None
-    replicated: Lookup | None = None
 
 
 class _Source(NamedTuple):
     """Where a waiting gradient belongs. A rank with no shards still notes that one is waiting."""
 
-    operator: Operator | None
-    lookup: Lookup | None = None
-    bounds: np.ndarray | None = None
+    dispatch: Dispatch
+    lookups: dict[ShardHost, Lookup]
 
 
 class ShardedEngine:
@@ -82,7 +82,7 @@ class ShardedEngine:
         rule_of = dict(zip(named, rules, strict=True))
         tables_of = functools.partial(local_tables, named, rule_of, ssd, plan.topology.ssd_engine)
         self._host: ShardHost | None = None
-        self._replicas: Replicas | None = None
+        self._replicas: ShardHost | None = None
         self.local_shards: list[LocalShard] = []
         self._copies: dict[str, list[tuple[Operator, int]]] = defaultdict(list)
         with torch.inference_mode(False):
@@ -94,68 +94,68 @@ class ShardedEngine:
                     Block(named[s.table].dim, s.first_column, s.part, s.parts) for s in shards
                 ]
                 operator = Operator(own, [rule_of[t.name] for t in own], seed, comm.device, blocks)
-                self._host = ShardHost(operator, shards, comm, len(tables))
+                self._host = ShardHost(operator, False, len(tables))
                 self._hold(operator, named, is_primary=True)
             if shards := self._shards.replicas:
                 own = tables_of(shards, f"replica-{comm.rank}")
-                self._replicas = Replicas(own, [rule_of[table.name] for table in own], seed, comm)
-                self._hold(self._replicas.operator, named, is_primary=comm.rank == 0)
+                operator = Operator(own, [rule_of[t.name] for t in own], seed, comm.device)
+                self._replicas = ShardHost(operator, True, len(tables))
+                self._hold(operator, named, is_primary=comm.rank == 0)
+            self._batch_tables = BatchTables(tables, comm.device)
         except BaseException:
             self.close()
             raise
         self._row_sums = self._new_row_sums()
-        links_for = functools.partial(Links, self.tables, self._shards, comm.rank)
-        self._dispatcher = Dispatcher(functools.lru_cache(_SELECTIONS_REMEMBERED)(links_for), comm)
-        self._answered, self._asked = (Scratch(exchange_dtype, comm.device) for _ in range(2))
+        choices = functools.partial(LinkChoices, self.tables, self._shards, comm.rank)
+        self._dispatcher = Dispatcher(functools.lru_cache(_SELECTIONS_REMEMBERED)(choices), comm)
+        self._answered, self._asked = (Scratch(torch.float32, comm.device) for _ in range(2))
+        self._gradients = Recycler(comm.device)
+        self._everyone, self._itself = range(comm.size), range(comm.rank, comm.rank + 1)
         self._trips, self._is_closed = itertools.count(), False
 
     def prefetch(self, selection: Selection, batch: object) -> None:
         self.check()
         dispatch = self._dispatcher.prefetch(selection, batch)
-        if self._host is not None and dispatch.links.to[self.comm.rank]:
-            try:
-                self._host.prefetch(dispatch)
-            except PeerError:
-                raise
-            except Exception as error:
-                # A hint is not worth another wait for all ranks.
-                self._dispatcher.held_errors.append(error)
+        try:
+            for host, senders in self._answering(dispatch):
+                host.prefetch(dispatch, senders)
+        except PeerError:
+            raise
+        except Exception as error:
+            # A hint is not worth another wait for all ranks.
+            self._dispatcher.held_errors.append(error)
 
-    def start(
-        self, selection: Selection, batch: object, training: bool
-    ) -> tuple[Trip, Tensor | None]:
-        """Sends the ids and their weights. Returns the trip, and the weights that arrived here."""
+    def start(self, selection: Selection, batch: object, training: bool) -> Trip:
         self.check()
         dispatch, weighted, weights_learn = self._dispatcher.send(selection, batch, training)
-        arrived = None
-        if weighted:
-            if (weights := as_ids(batch).weights) is not None:
-                sent = weights.detach().float()[dispatch.origins]
-            else:
-                sent = self.pending.probe.new_ones(sum(dispatch.ids_out))
-            arrived = self.comm.send(sent, dispatch.ids_out, dispatch.ids_in).wait()
-        assembly = Assembly(dispatch, self.comm.device)
-        return Trip(next(self._trips), dispatch, assembly, training, weights_learn), arrived
+        assembly = Assembly(self._batch_tables, dispatch, as_ids(batch).weights)
+        return Trip(next(self._trips), dispatch, assembly, training, weighted, weights_learn)
 
-    def finish(self, trip: Trip, weights: Tensor | None, arrived: Tensor | None) -> Outputs:
+    def finish(self, trip: Trip) -> Outputs:
         """Answers all ranks' ids, and gathers the answers to this rank's."""
-        dispatch = trip.dispatch
-        nothing = torch.empty(0, dtype=self._dtype, device=self.comm.device)
-        answers, replicas = Outputs(nothing, nothing), Outputs(nothing.float(), nothing.float())
-        dispatch.arrival.wait()
-        with self.comm.together("forward"):
-            if self._host is not None and dispatch.links.to[self.comm.rank]:
-                trip.hosted = self._host.resolve(dispatch, arrived)
-                answers = self._host.pool(trip.hosted, self._answered, trip.training)
-            if self._replicas is not None and dispatch.links.to[-1]:
-                trip.replicated = self._replicas.resolve(dispatch, weights)
-                replicas = self._replicas.operator.pool(
-                    trip.replicated, torch.float32, trip.training
-                )
-        others, own = self._apart(trip, answers.pooled)
-        asked = self._asked.take(sum(trip.assembly.pooled_sizes))
-        answers = self._carry(trip, Outputs(others, answers.sequences), asked, to_askers=True)
-        return trip.assembly.gather(answers, own, replicas)
+        comm, dispatch, weights, failure = self.comm, trip.dispatch, None, None
+        out, back = dispatch.requests.layouts.answers, dispatch.layouts.answers
+        if trip.weighted and len(dispatch.links.pooled):
+            weights = self._send_weights(trip)
+        answers = self._answered.take(out.total)
+        try:
+            for host, senders in self._answering(dispatch):
+                if host is self._host:
+                    lookup = trip.hosted = host.resolve(dispatch, senders, weights)
+                else:
+                    lookup = host.resolve(dispatch, senders)
+                host.operator.kernels.pool(lookup.batch, Outputs(answers, answers), trip.training)
+        except Exception as error:
+            failure = error
+        # A failure goes in the notes, unless reading those would make the host wait for its GPU.
+        if answers.is_cpu:
+            answers.numpy()[out.notes] = failure is not None
+        else:
+            comm.agree("forward", error=failure)
+        asked = self._carry(answers, out, back, self._asked.take(back.total))
+        if asked.is_cpu and asked.numpy()[back.notes].any():
+            comm.agree("forward", error=failure)
+        return trip.assembly.gather(asked, trip.weights_learn)
 
     def backward(
         self, trip: Trip, grads: Outputs | None, tables_learn: bool
@@ -165,46 +165,32 @@ class ShardedEngine:
         `grads` is `None` where this rank's loss did not use the lookup.
         """
         self.check()
-        comm, host, dispatch = self.comm, self._host, trip.dispatch
-        replicas_train = trip.replicated is not None and trip.replicated.batch.routing.trains.any()
-        replicas = self._replicas if tables_learn and replicas_train else None
+        comm, dispatch, replicas = self.comm, trip.dispatch, self._replicas
+        out, back = dispatch.layouts.gradients, dispatch.requests.layouts.gradients
+        lookups = {self._host: trip.hosted} if self._host and trip.hosted else {}
         with comm.together("backward", 2 * trip.number + tables_learn) as meeting:
             meeting.own = [grads is not None]
             grads = grads or trip.assembly.with_zeros()
-            asked = self._asked.take(sum(trip.assembly.pooled_sizes))
-            answered = self._answered.take(comm.size * trip.assembly.own_size)
-            others, own = self._apart(trip, answered)
-            sent, replica_grads = trip.assembly.scatter(grads, asked, own)
-            if replicas is not None and trip.replicated is not None:
-                rows = replicas.sum_by_row(dispatch, trip.replicated.batch.weights, replica_grads)
+            if tables_learn:
+                sent, health = self._asked.take(out.total), self.pending.new_health()
+                trip.assembly.scatter(grads, sent, health)
+                sent[self._places(out.notes)] = health
+                arrived = self._gradients.empty((back.total,), torch.float32)
+                if (
+                    replicas
+                    and dispatch.links.own["trains"][replicas.links_of(dispatch.links)].any()
+                ):
+                    lookups[replicas] = replicas.resolve(dispatch, self._everyone)
         if not any(meeting.numbers[0]):
             return torch.zeros_like(self.pending.probe) if tables_learn else None, None
-        arrived = Outputs(answered, self._carry(trip, sent, others, to_askers=False).sequences)
-        summed = None if replicas is None else replicas.share(rows)
-
-        health, weight_grad = self.pending.new_health(), None
-        gradients = [(_Source(None), health.new_empty(0))]
-        with comm.together("backward") as meeting:
-            if trip.weights_learn:
-                hosted, weight_grad = self._weight_gradients(trip, arrived, replica_grads)
-            if tables_learn and host is not None and trip.hosted is not None:
-                packed = host.operator.kernels.pack(trip.hosted.batch, arrived, health)
-                gradients = [(_Source(host.operator, trip.hosted, dispatch.bounds_in), packed)]
-            if replicas is not None and summed is not None:
-                lookup, packed = replicas.pack(summed, health)
-                gradients.append((_Source(replicas.operator, lookup), packed))
-            meeting.own = [math.isnan(health.item())]
-        if weight_grad is not None:
-            returned = comm.send(hosted, dispatch.ids_in, dispatch.ids_out).wait()
-            if dispatch.origins is not None:
-                weight_grad.index_put_((dispatch.origins.to(comm.device),), returned, True)
+        if tables_learn:
+            self._carry(sent, out, back, arrived)
+        weight_grad = self._weight_gradient(trip, grads) if trip.weights_learn else None
         if not tables_learn:
             return None, weight_grad
         # An overflow anywhere has to skip the step everywhere, and lower every rank's loss scale.
-        if any(meeting.numbers[0]):
-            health.fill_(math.nan)
-        for gradient in gradients:
-            self.pending.arrive(gradient, health.clone())
+        health = arrived[self._places(back.notes)].amax(0, keepdim=True)
+        self.pending.arrive((_Source(dispatch, lookups), arrived), health)
         return torch.full_like(health, MARKER_GRADIENT), weight_grad
 
     def set_setting(self, table: int, position: int, value: float | Tensor) -> None:
@@ -223,8 +209,8 @@ class ShardedEngine:
         self._row_sums = self._new_row_sums()
 
     def squared_norm(self, waiting: Waiting) -> Tensor:
-        def own(owner: ShardHost | Replicas | None) -> float:
-            if owner is not None and (gradients := _waiting_for(owner.operator, waiting)):
+        def own(owner: ShardHost | None) -> float:
+            if owner is not None and (gradients := _waiting_for(owner, waiting)):
                 return owner.operator.squared_norm(gradients).item()
             return 0.0
 
@@ -245,7 +231,7 @@ class ShardedEngine:
         self.check()
         comm, host, stages = self.comm, self._host, self._row_sums.stages
         scale = scale / comm.size
-        hosted = [(own.lookup, own.bounds) for own, _ in waiting if own.bounds is not None]
+        hosted = [(own.lookups[host], own.dispatch) for own, _ in waiting if host in own.lookups]
         spans = host.spans(hosted) if host is not None and stages else []
 
         def add_sums(sums: Tensor, stage: int) -> None:
@@ -257,9 +243,8 @@ class ShardedEngine:
                 for stage in range(1, stages + 1):
                     add_sums(scale.new_empty(0, 0), stage)
             else:
-                own = _waiting_for(host.operator, waiting)
-                host.operator.step(own, scale, raises, stages, add_sums)
-            if self._replicas and (own := _waiting_for(self._replicas.operator, waiting)):
+                host.operator.step(_waiting_for(host, waiting), scale, raises, stages, add_sums)
+            if self._replicas and (own := _waiting_for(self._replicas, waiting)):
                 self._replicas.operator.step(own, scale, raises)
 
     def rule_state(self) -> dict[str, Tensor]:
@@ -301,38 +286,48 @@ class ShardedEngine:
             self.local_shards.append(LocalShard(operator, index, named[table.name], is_primary))
             self._copies[table.name].append((operator, index))
 
-    def _apart(self, trip: Trip, answered: Tensor) -> Sequence[Tensor]:
-        """This rank's pooled answers to the other ranks, and to itself."""
-        own = trip.assembly.own_size
-        return answered.view(-1).split_with_sizes([own * (self.comm.size - 1), own])
+    def _answering(self, dispatch: Dispatch) -> list[tuple[ShardHost, range]]:
+        """The holders of rows that the lookup reads, and the ranks that each answers."""
+        hosts = (self._host, self._everyone), (self._replicas, self._itself)
+        return [(host, ranks) for host, ranks in hosts if host and host.links_of(dispatch.links)]
 
-    def _carry(self, trip: Trip, outputs: Outputs, into: Tensor, to_askers: bool) -> Outputs:
-        """Carries answers to the ranks that asked, or their gradients the other way."""
-        dispatch, comm = trip.dispatch, self.comm
-        answered = [trip.assembly.own_size * (rank != comm.rank) for rank in range(comm.size)]
-        pooled = answered, trip.assembly.pooled_sizes
-        sequences = dispatch.sequences_answered, dispatch.sequences_asked
-        direction = 1 if to_askers else -1
-        sizes_out, sizes_in = pooled[::direction]
-        arrival = comm.send(outputs.pooled, sizes_out, sizes_in, into)
-        if dispatch.links.has_sequences:
-            sizes_out, sizes_in = sequences[::direction]
-            arrived = comm.send(outputs.sequences, sizes_out, sizes_in).wait()
-            outputs = outputs._replace(sequences=arrived)
-        return outputs._replace(pooled=arrival.wait())
+    def _carry(self, message: Tensor, out: Layout, back: Layout, into: Tensor) -> Tensor:
+        if self._dtype == torch.float32:
+            return self.comm.send(message, out.sizes, back.sizes, into).wait()
+        return into.copy_(self.comm.send(message.to(self._dtype), out.sizes, back.sizes).wait())
 
-    def _weight_gradients(
-        self, trip: Trip, arrived: Outputs, replica_grads: Outputs
-    ) -> tuple[Tensor, Tensor]:
-        """For the weights that came here, and for this rank's own as far as replicas used them."""
-        hosted = torch.empty(0, dtype=torch.float32, device=self.comm.device)
-        if self._host is not None and trip.hosted is not None:
-            hosted = self._host.operator.weight_gradient(trip.hosted, arrived, trip.training)
-        if self._replicas is None or trip.replicated is None:
-            return hosted, hosted.new_zeros(len(trip.dispatch.ids))
-        operator = self._replicas.operator
-        return hosted, operator.weight_gradient(trip.replicated, replica_grads, trip.training)
+    def _places(self, places: np.ndarray) -> Tensor:
+        return copy_to(torch.from_numpy(places), self.comm.device)
+
+    def _send_weights(self, trip: Trip) -> Tensor:
+        """Shards weight the rows that they pool. Every other id gets a weight of one."""
+        origins, sizes_out, sizes_in = trip.dispatch.weighted()
+        weights = trip.assembly.batch.weights
+        if weights is None or origins is None:
+            sent = self.pending.probe.new_ones(sum(sizes_out))
+        else:
+            sent = functional.pad(weights, (0, 1), value=1)[copy_to(origins, weights.device)]
+        return self.comm.send(sent, sizes_out, sizes_in).wait()
+
+    def _weight_gradient(self, trip: Trip, grads: Outputs) -> Tensor:
+        """Of this rank's weights. Where shards pooled, they work it out and send it back."""
+        comm, dispatch, assembly = self.comm, trip.dispatch, trip.assembly
+        if not len(dispatch.links.pooled):
+            return assembly.weight_gradient(grads)
+        out, back = dispatch.layouts.answers, dispatch.requests.layouts.answers
+        assembly.scatter_sums(grads, sent := self._asked.take(out.total))
+        arrived, hosted = self._carry(sent, out, back, self._answered.take(back.total)), sent[:0]
+        with comm.together("backward"):
+            if self._host is not None and trip.hosted is not None:
+                both = Outputs(arrived, arrived)
+                hosted = self._host.operator.weight_gradient(trip.hosted, both, trip.training)
+            total = functional.pad(assembly.weight_gradient(grads), (0, 1))
+        origins, sizes_out, sizes_in = dispatch.weighted()
+        returned = comm.send(hosted, sizes_in, sizes_out).wait()
+        if origins is not None:
+            total.index_put_((copy_to(origins, comm.device),), returned, accumulate=True)
+        return total[:-1]
 
 
-def _waiting_for(operator: Operator, waiting: Waiting) -> Waiting:
-    return [(source.lookup, packed) for source, packed in waiting if source.operator is operator]
+def _waiting_for(host: ShardHost, waiting: Waiting) -> Waiting:
+    return [(own.lookups[host], packed) for own, packed in waiting if host in own.lookups]

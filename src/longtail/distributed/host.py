@@ -7,86 +7,93 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.core.table import Table
-from longtail.distributed.communicator import Communicator, Scratch
 from longtail.distributed.dispatch import Dispatch
-from longtail.distributed.links import Links
+from longtail.distributed.links import POOLED, REPLICA, ROWS, Links
 from longtail.embeddings.operator import Operator
-from longtail.kernels.routing import SEQUENCE, SUM, Outputs, Routing
-from longtail.planner import Shard
+from longtail.kernels.routing import SEQUENCE, SUM, UNDECLARED, Routing, TableRead
 from longtail.stores.store import Lookup
 
 _SHAPES_REMEMBERED = 16
 
 
 class ShardHost:
-    """A lookup has a route for each link and sender, so ids are used as they arrive."""
+    """A lookup has a route for each link and sender, so ids and gradients are used as they arrive.
 
-    def __init__(
-        self, operator: Operator, shards: Sequence[Shard], comm: Communicator, table_count: int
-    ) -> None:
+    Senders come in the order of the ranks, so that all holders of a row add its gradients alike.
+    """
+
+    def __init__(self, operator: Operator, has_replicas: bool, table_count: int) -> None:
         self.operator = operator
+        self._kinds = [REPLICA, REPLICA + 1] if has_replicas else [POOLED, REPLICA]
         self._routing = functools.lru_cache(_SHAPES_REMEMBERED + table_count)(
-            functools.partial(_routing, operator.tables, shards, comm)
+            functools.partial(_routing, operator)
         )
 
-    def resolve(self, dispatch: Dispatch, weights: Tensor | None) -> Lookup:
-        ids = dispatch.arrival.wait()
-        return self.operator.resolve(self._route(dispatch), ids, dispatch.offsets_in, weights)
+    def links_of(self, links: Links) -> range:
+        """Among this rank's own."""
+        return range(*links.of_kind[self._kinds])
 
-    def pool(self, lookup: Lookup, into: Scratch, training: bool) -> Outputs:
-        routing = lookup.batch.routing
-        shape = routing.pooled_rows, routing.pooled_width
-        pooled = into.take(shape[0] * shape[1]).view(shape)
-        outputs = Outputs(pooled, pooled.new_empty(routing.sequence_elements))
-        self.operator.kernels.pool(lookup.batch, outputs, training)
-        return outputs
+    def resolve(self, dispatch: Dispatch, senders: range, weights: Tensor | None = None) -> Lookup:
+        return self.operator.resolve(*self._batch(dispatch, senders), weights)
 
-    def prefetch(self, dispatch: Dispatch) -> None:
-        if self.operator.has_cache:
-            ids = dispatch.arrival.wait()
-            self.operator.prefetch_routed(self._route(dispatch), ids, dispatch.offsets_in)
+    def prefetch(self, dispatch: Dispatch, senders: range) -> None:
+        if self.operator.has_cache and self.links_of(dispatch.links):
+            self.operator.prefetch_routed(*self._batch(dispatch, senders))
 
-    def spans(self, lookups: Sequence[tuple[Lookup, np.ndarray]]) -> list[np.ndarray]:
-        """The starts and stops of each shard's ids, when lookups with these bounds are joined."""
+    def spans(self, lookups: Sequence[tuple[Lookup, Dispatch]]) -> list[np.ndarray]:
+        """The starts and stops of each shard's ids, when these lookups of all ranks are joined."""
         spans, tables, before = [np.empty((2, 0), np.int64)], [np.empty(0, np.int64)], 0
-        for lookup, bounds in lookups:
-            routes = lookup.batch.routing.routes
+        for lookup, dispatch in lookups:
+            counts = dispatch.requests.counts[:, self.links_of(dispatch.links)]
+            routes, bounds = lookup.batch.routing.routes, np.append(0, counts.cumsum())
             spans.append(before + bounds[[routes["position"], routes["position"] + 1]])
             tables.append(routes["table"])
             before += bounds[-1]
         joined, owners = np.hstack(spans), np.hstack(tables)
         return [joined[:, owners == table] for table in range(len(self.operator.tables))]
 
-    def _route(self, dispatch: Dispatch) -> Routing:
-        routing = self._routing(dispatch.links, dispatch.padded_size)
-        if not len(positions := routing.routes["position"][routing.sequence_routes]):
-            return routing
-        return routing.with_lengths(np.diff(dispatch.bounds_in)[positions].tolist())
+    def _batch(self, dispatch: Dispatch, senders: range) -> tuple[Routing, Tensor, Tensor]:
+        """The routing, the ids and the offsets. A list of distinct ids is a sequence."""
+        links, requests = dispatch.links, dispatch.requests
+        own, ranks = self.links_of(links), slice(senders.start, senders.stop)
+        pooled = max(0, links.of_kind[ROWS] - own.start)
+        bags, counts = dispatch.bags if pooled else 1, requests.counts[ranks, own.start : own.stop]
+        lengths = np.zeros(1 + counts.size * bags, np.int64)
+        by_link = lengths[1:].reshape(*counts.shape, bags)
+        if pooled:
+            by_link[:, :pooled] = requests.lengths[ranks]
+        by_link[:, pooled:, :1] = counts[:, pooled:, None]
+        starts = requests.counts[ranks, : own.start].sum(axis=1)
+        spans = zip(requests.ids[ranks], starts, starts + counts.sum(axis=1), strict=True)
+        ids = np.concatenate([part[start:stop] for part, start, stop in spans])
+
+        routing, places, is_pooled = self._routing(links, own, senders, bags)
+        routing = routing.with_fields(
+            length=np.where(is_pooled, bags, requests.counts.ravel()[places]),
+            output=requests.layouts.answers.starts[places],
+            packed=requests.layouts.gradients.starts[places],
+        )
+        routing.packed_elements = requests.layouts.gradients.total
+        return routing, torch.from_numpy(ids), torch.from_numpy(lengths).cumsum_(0)
 
 
 def _routing(
-    tables: Sequence[Table],
-    shards: Sequence[Shard],
-    comm: Communicator,
-    links: Links,
-    batch_size: int,
-) -> Routing:
-    """This rank's own pooled answers come last, so that the others' can travel without them."""
-    numbers = {id(shard): number for number, shard in enumerate(shards)}
-    readings = []
-    for at, shard in links.to[comm.rank]:
-        reading = links.features[at].reading._replace(table=numbers[id(shard)])
-        readings += [
-            reading._replace(pooling=SUM) if at in links.split_means else reading
-        ] * comm.size
-    positions = np.arange(len(readings)).reshape(comm.size, -1).T.ravel()
-    routing = Routing(
-        tables, tuple(readings), positions.tolist(), batch_size, comm.device, comm.size
-    )
-    routes, senders = routing.routes, positions // (len(positions) // comm.size)
-    places = np.where(senders == comm.rank, comm.size - 1, senders - (senders > comm.rank))
-    moves = (places - senders) * batch_size * routing.pooled_width
-    routes["output"] += np.where(routes["pooling"] == SEQUENCE, 0, moves)
-    routing.device_routes.copy_(torch.from_numpy(routes.view(np.int64).reshape(len(routes), -1)))
-    return routing
+    operator: Operator, links: Links, own: range, senders: range, bags: int
+) -> tuple[Routing, np.ndarray, np.ndarray]:
+    """Also each route's place among all senders' links, and whether it is pooled."""
+    readings, places = [], []
+    positions: list[int] = []
+    for at in sorted(own, key=lambda at: links.own["shard"][at]):
+        link = links.own[at]
+        feature, shard = int(link["feature"]), int(link["shard"])
+        reading = links.readings[feature]._replace(table=shard)
+        if link["kind"] != POOLED:
+            reading = TableRead(shard, UNDECLARED, SEQUENCE, reading.trains)
+        elif feature in links.split_means:
+            reading = reading._replace(pooling=SUM)
+        readings += [reading] * len(senders)
+        positions += range(at - own.start, len(own) * len(senders), len(own))
+        places += [sender * len(links.own) + at for sender in senders]
+    routing = Routing(operator.tables, tuple(readings), positions, bags, operator.device)
+    routing.pooled_width = int(links.widths[links.rank])
+    return routing, np.array(places), routing.routes["pooling"] != SEQUENCE

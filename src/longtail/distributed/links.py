@@ -1,5 +1,7 @@
 """What travels between which ranks under a plan. Every rank works out the same."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,28 +9,24 @@ import numpy as np
 
 from longtail.core.table import Table
 from longtail.distributed.communicator import digest
-from longtail.distributed.strips import Strip, Strips
-from longtail.kernels.cpu.buckets import FEATURE
+from longtail.kernels.cpu.buckets import SOURCE
+from longtail.kernels.cpu.pointers import int64_record
 from longtail.kernels.routing import MEAN, SEQUENCE, TableRead
 from longtail.planner import Plan, Shard
+from longtail.planner.costs import rows_travel
 
+POOLED, ROWS, REPLICA = range(3)
+"""A link's kind. Its shard gives a sum for each bag, or a row for each distinct id. A replica
+gives rows to its own rank alone, and gets the ids and gradients of all."""
 
-class LinkedFeature(NamedTuple):
-    reading: TableRead
-    table: Table
-    column: int
-    """Where a pooled feature starts in the module's output."""
-
-    @property
-    def is_pooled(self) -> bool:
-        return self.reading.pooling != SEQUENCE
-
-
-class Link(NamedTuple):
-    """One feature's way to one shard."""
-
-    feature: int
-    shard: Shard
+# The way of one of `buckets`' lists to one shard.
+LINK = int64_record(
+    *("kind", "rank", "shard"),  # its number among that rank's shards, or its replicas
+    *("source", "list", "part", "first_column", "columns"),
+    *("feature", "trains"),  # the source's first
+    "column",  # where its sums start in a row of all that its rank pools
+)
+_CHOICES_REMEMBERED = 64
 
 
 class Shards(NamedTuple):
@@ -50,77 +48,109 @@ class Shards(NamedTuple):
         return shards
 
 
-class Links:
-    """The ways of one lookup's features.
-
-    Replicas are not linked: each rank asks its own. They answer after all the ranks.
-    """
+class LinkChoices:
+    """The features of one lookup. A batch chooses for which of them the rows travel."""
 
     def __init__(
         self, tables: Sequence[Table], shards: Shards, rank: int, readings: tuple[TableRead, ...]
     ) -> None:
-        self.features: list[LinkedFeature] = []
-        self.rank, self.pooled_width, self.digest = rank, 0, digest(readings)
-        numbers: dict[str, list[int]] = {table.name: [] for table in tables}
-        for reading in readings:
-            feature = LinkedFeature(reading, tables[reading.table], self.pooled_width)
-            numbers[feature.table.name].append(len(self.features))
-            self.features.append(feature)
-            self.pooled_width += feature.table.dim * feature.is_pooled
-
-        self.to = [
-            [Link(feature, shard) for shard in own for feature in numbers[shard.table]]
-            for own in (*shards.by_rank, shards.replicas)
-        ]
-        """The links to each rank, in the order in which their ids travel, and then to replicas."""
-        self.widths = [
-            sum(shard.columns for feature, shard in own if self.features[feature].is_pooled)
-            for own in self.to
-        ]
-        self.strips = Strips(self._strips())
-        self.all = [link for own in self.to[:-1] for link in own]
-        self.bounds = np.cumsum([0, *map(len, self.to[:-1])])
-        """Where each rank's links start in `all`."""
-        self.sequence_widths = np.array(
-            [0 if self.features[at].is_pooled else shard.columns for at, shard in self.all],
-            np.int64,
+        self.readings, self.shards, self.rank = readings, shards, rank
+        self.tables, self.digest = [tables[own.table] for own in readings], digest(readings)
+        """The table of each feature."""
+        parts = {shard.table: shard.parts for own in shards.by_rank for shard in own}
+        self.parts = np.array([parts.get(table.name, 1) for table in self.tables])
+        self._rows = np.array([table.rows or np.inf for table in self.tables])
+        self._never_pooled = np.array(
+            [
+                reading.pooling == SEQUENCE or table.name not in parts
+                for reading, table in zip(readings, self.tables, strict=True)
+            ]
         )
-        self.has_sequences = bool(self.sequence_widths.any())
-        self.records, self.by_feature = self._for_buckets()
+        self._links: dict[bytes, Links] = {}
+
+    def wishes(self, id_counts: np.ndarray, batch_size: int) -> np.ndarray:
+        """For each feature of one rank's batch, whether its rows should travel."""
+        most_rows = np.minimum(id_counts, self._rows)
+        return np.asarray(self._never_pooled | rows_travel(most_rows, batch_size, self.parts))
+
+    def links(self, by_rows: np.ndarray) -> "Links":
+        if (key := by_rows.tobytes()) not in self._links:
+            if len(self._links) >= _CHOICES_REMEMBERED:
+                self._links.clear()
+            self._links[key] = Links(self, by_rows)
+        return self._links[key]
+
+
+class Links:
+    """`all` has them rank by rank, and a rank's kind by kind. That is their order in messages."""
+
+    def __init__(self, choices: LinkChoices, by_rows: np.ndarray) -> None:
+        self.readings, self.by_rows, self.rank = choices.readings, by_rows, choices.rank
+        self.digest = digest(by_rows.tobytes())
+        members = self._sources_of(choices)
+        self.members = np.concatenate(members)
+        """The features, source by source."""
+        self.all = self._links_of(choices)
+        kinds, ranks, size = self.all["kind"], self.all["rank"], len(choices.shards.by_rank)
+        self.bounds = ranks.searchsorted(np.arange(size + 1))
+        """Where each rank's links start."""
+        self.own = self.all[self.bounds[self.rank] : self.bounds[self.rank + 1]]
+        self.answers = (kinds != REPLICA) | (ranks == self.rank)
+        self.carries_ids = self.answers | (self.all["trains"] != 0)
+
+        pooled = np.flatnonzero(kinds == POOLED)
+        sums = np.append(0, (self.all["columns"] * (kinds == POOLED)).cumsum())
+        self.all["column"], self.widths = (
+            sums[:-1] - sums[self.bounds[ranks]],
+            np.diff(sums[self.bounds]),
+        )
+        keys = [self.all[name][pooled] for name in ("part", "first_column", "feature")]
+        self.pooled = pooled[np.lexsort(keys)]
+        """The pooled links. Those whose sums are added up follow each other."""
+        self.of_rows = np.flatnonzero(kinds != POOLED)
         self.split_means = [
             at
-            for at, feature in enumerate(self.features)
-            if feature.reading.pooling == MEAN and self.records[at]["parts"] > 1
+            for at, reading in enumerate(self.readings)
+            if reading.pooling == MEAN and choices.parts[at] > 1 and not by_rows[at]
         ]
         """Their shards give sums, because none of them knows a whole bag's length."""
 
-    def _strips(self) -> list[Strip]:
-        written: set[int] = set()
-        strips: list[Strip] = []
-        for block, (own, width) in enumerate(zip(self.to, self.widths, strict=True)):
-            start = 0
-            for at, shard in own:
-                if not self.features[at].is_pooled:
-                    continue
-                column = self.features[at].column + shard.first_column
-                strip = Strip(block, width, start, column, shard.columns, column in written)
-                last = strips[-1] if start else None
-                if last and (last.output + last.width, last.adds) == (column, strip.adds):
-                    strips[-1] = last._replace(width=last.width + strip.width)
-                else:
-                    strips.append(strip)
-                written.add(column)
-                start += shard.columns
-        return strips
+    @functools.cached_property
+    def of_kind(self) -> np.ndarray:
+        """Where this rank's own links of each kind start."""
+        return self.own["kind"].searchsorted(np.arange(REPLICA + 2))
 
-    def _for_buckets(self) -> tuple[np.ndarray, np.ndarray]:
-        """A record for each feature, and the numbers of the links, feature by feature."""
-        records = np.zeros(len(self.features), FEATURE)
-        records["rows"] = [feature.table.rows or 0 for feature in self.features]
-        records["parts"] = 1
-        for at, shard in self.all:
-            records["parts"][at] = shard.parts
-        counts = np.bincount([link.feature for link in self.all], minlength=len(records))
-        records["blocks"], records["links"] = counts // records["parts"], counts.cumsum() - counts
-        keys = [(at, shard.part, shard.first_column) for at, shard in self.all]
-        return records, np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
+    def _sources_of(self, choices: LinkChoices) -> list[list[int]]:
+        """The pooled ones come first, so that their lists are numbered from 0."""
+        of_table = defaultdict(list)
+        for at in np.flatnonzero(self.by_rows).tolist():
+            of_table[self.readings[at].table].append(at)
+        members = [*([at] for at in np.flatnonzero(~self.by_rows).tolist()), *of_table.values()]
+        firsts, sources = [own[0] for own in members], np.zeros(len(members), SOURCE)
+        sizes, parts = np.array([len(own) for own in members]), choices.parts[firsts]
+        sources["is_pooled"], sources["parts"] = ~self.by_rows[firsts], parts
+        sources["members"], sources["first_member"] = sizes, sizes.cumsum() - sizes
+        sources["first_list"] = parts.cumsum() - parts
+        sources["rows"] = [choices.tables[at].rows or 0 for at in firsts]
+        sources["shift"] = np.where(parts & parts - 1, -1, np.log2(parts).round())
+        self.sources, self.first_features = sources, np.array(firsts)
+        self.list_count, self.pooled_lists = int(parts.sum()), int(parts @ sources["is_pooled"])
+        return members
+
+    def _links_of(self, choices: LinkChoices) -> np.ndarray:
+        of_table, links = defaultdict(list), []
+        for source, feature in enumerate(self.first_features.tolist()):
+            of_table[choices.tables[feature].name].append((source, feature))
+        for rank, own in enumerate(choices.shards.by_rank):
+            for shards, kind in ((own, ROWS), (choices.shards.replicas, REPLICA)):
+                links += [
+                    (
+                        *(kind if self.by_rows[feature] else POOLED, rank, number, source),
+                        *(self.sources["first_list"][source] + shard.part, shard.part),
+                        *(shard.first_column, shard.columns, feature),
+                        *(self.readings[feature].trains, 0),
+                    )
+                    for number, shard in enumerate(shards)
+                    for source, feature in of_table[shard.table]
+                ]
+        return np.array(sorted(links, key=lambda link: (link[1], link[0])), LINK)

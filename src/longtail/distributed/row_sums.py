@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from longtail.distributed.communicator import Communicator
+from longtail.kernels.memory import copy_to
 from longtail.planner import Shard
 from longtail.rules.program import Program
 
@@ -46,9 +47,8 @@ class RowSums:
             counts = stops - starts
             ids = np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
             rows = np.array(self._programs[shard.table].sums_of_stage(stage), np.int64)
-            places[index] = (
-                torch.from_numpy(rows[:, None] * sums.shape[1] + ids).view(-1).to(sums.device)
-            )
+            own = torch.from_numpy(rows[:, None] * sums.shape[1] + ids).view(-1)
+            places[index] = copy_to(own, sums.device)
         flat = sums.view(-1)
         parts = {index: flat[own] for index, own in places.items()}
 

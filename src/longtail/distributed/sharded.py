@@ -24,6 +24,7 @@ from longtail.embeddings.base import TableModule
 from longtail.embeddings.output import BagOffsets, Embedded
 from longtail.embeddings.selection import DIRECT, Selection
 from longtail.embeddings.shards import LocalShard
+from longtail.kernels.memory import copy_to
 from longtail.planner import Plan
 from longtail.rules.rule import Rule
 from longtail.stores.store import TableStats
@@ -154,26 +155,31 @@ class ShardedEmbeddings(TableModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(self, selection: Selection, ids: Ids, dtype: torch.dtype) -> Embedded:
-        trip, arrived = self._engine.start(selection, ids, self._is_learning)
+        trip = self._engine.start(selection, ids, self._is_learning)
         weights = as_ids(ids).weights
         # Where only other ranks' weights learn, this makes backward come here all the same.
         anchor = torch.empty(0, requires_grad=trip.weights_learn)
-        *outputs, tie = _Lookup.apply(self._marker, weights, anchor, self._engine, trip, arrived)  # type: ignore[no-untyped-call]
+        *outputs, tie = _Lookup.apply(self._marker, weights, anchor, self._engine, trip)  # type: ignore[no-untyped-call]
         ddp.tie_to_outputs(tie)
         pooled, sequences = (output.to(dtype) for output in outputs)
-        bags = BagOffsets(trip.dispatch.features, trip.dispatch.offsets)
-        return Embedded(selection, pooled, sequences, trip.assembly.sequence_lengths, bags)
+        bags = BagOffsets(trip.dispatch.dealt.batch.features, trip.assembly.batch.offsets)
+        return Embedded(selection, pooled, sequences, trip.assembly.routing.sequence_lengths, bags)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _flat_rows(
         self, index: int, ids: Tensor, padding_id: int | None, dtype: torch.dtype
     ) -> Tensor:
         """As one sequence, for which a shard sends only its own rows, not a sum for each id."""
-        kept = torch.ones_like(ids, dtype=torch.bool) if padding_id is None else ids != padding_id
-        values = ids[kept]
+        ids = ids.cpu()
+        kept = None if padding_id is None else (ids != padding_id).nonzero()[:, 0]
+        values = ids if kept is None else ids[kept]
         sequence = Ids([DIRECT], values, torch.tensor([0, len(values)], device="cpu"))
         rows: Tensor = self._look_up(self._select_table(index, None), sequence, dtype)[DIRECT]
-        return rows.new_zeros(len(ids), rows.shape[1]).index_put_((kept.to(rows.device),), rows)
+        if kept is None:
+            return rows.clone()  # Autograd lets nobody change a split's part in place.
+        return rows.new_zeros(len(ids), rows.shape[1]).index_copy_(
+            0, copy_to(kept, rows.device), rows
+        )
 
     def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
         return row_access.learnt_ids(self._engine, table)
@@ -212,12 +218,11 @@ class _Lookup(torch.autograd.Function):
         anchor: Tensor,
         engine: ShardedEngine,
         trip: Trip,
-        arrived: Tensor | None,
     ) -> tuple[Tensor, ...]:
         ctx.engine, ctx.trip = engine, trip
         ctx.weights_device = None if weights is None else weights.device
         ctx.set_materialize_grads(False)
-        return *engine.finish(trip, weights, arrived), marker.new_empty(0)
+        return *engine.finish(trip), marker.new_empty(0)
 
     @staticmethod
     @once_differentiable
@@ -230,7 +235,7 @@ class _Lookup(torch.autograd.Function):
         marker_grad, weight_grad = ctx.engine.backward(ctx.trip, grads, ctx.needs_input_grad[0])
         if weight_grad is not None:
             weight_grad = weight_grad.to(ctx.weights_device) if ctx.needs_input_grad[1] else None
-        return marker_grad, weight_grad, None, None, None, None
+        return marker_grad, weight_grad, None, None, None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -129,7 +129,7 @@ class Operator:
     def pool(self, lookup: Lookup, dtype: torch.dtype, training: bool) -> Outputs:
         routing = lookup.batch.routing
         outputs = Outputs(
-            self._pooled.empty((routing.pooled_rows, routing.pooled_width), dtype),
+            self._pooled.empty((routing.batch_size, routing.pooled_width), dtype),
             self._sequences.empty((routing.sequence_elements,), dtype),
         )
         self.kernels.pool(lookup.batch, outputs, training)

@@ -18,6 +18,10 @@ UNADMITTED = -5
 
 # A run of new rows: `count` slots from `slot`, for the ids from `position` in an array of ids.
 NEW_ROWS = np.dtype([(name, "i8") for name in ("table", "slot", "count", "position")], align=True)
+# `rows` x `width` values, from an element of one flat tensor to an element of another. One that
+# `adds` follows a strip with the same target and shape, and is added to it.
+_STRIP_FIELDS = ("source", "source_stride", "target", "target_stride", "rows", "width", "adds")
+STRIP = np.dtype([(name, "i8") for name in _STRIP_FIELDS], align=True)
 
 
 @dataclass(slots=True)
@@ -69,12 +73,21 @@ class Kernels(Protocol):
         """Returns the gradient of the per-id weights."""
 
     def pack(
-        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+        self,
+        batch: KernelBatch,
+        grads: Outputs,
+        health: Tensor,
+        parts: Sequence[Tensor] = (),
+        packed: Tensor | None = None,
     ) -> Tensor:
         """Copies the gradient, and sets `health` to NaN if any of it that counts is not finite.
 
         `parts`, one contiguous tensor for each sequence feature, may stand for `grads.sequences`.
+        The copy goes into `packed`, if that is given.
         """
+
+    def copy_strips(self, source: Tensor, target: Tensor, listed: np.ndarray) -> None:
+        """Both are contiguous float32, and `listed` has `STRIP` records."""
 
     def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:
         """The sum of the squares of every row's summed gradient, in float64."""

@@ -39,7 +39,7 @@ ROUTE = np.dtype(
     align=True,
 )
 
-_FLOATS_A_CACHE_LINE = 16
+FLOATS_A_CACHE_LINE = 16
 
 
 class Outputs(NamedTuple):
@@ -56,11 +56,7 @@ class Outputs(NamedTuple):
 
 
 class Routing:
-    """The routes for batches of one shape. Its sequences are empty; see `with_lengths`.
-
-    With `senders`, the batch is that many batches of the same features, one after another. The
-    outputs then follow the batch's order and not the tables', so each sender's lie together.
-    """
+    """The routes for batches of one shape. Its sequences are empty; see `with_lengths`."""
 
     def __init__(
         self,
@@ -69,7 +65,6 @@ class Routing:
         positions: Sequence[int],
         batch_size: int,
         device: torch.device,
-        senders: int | None = None,
     ) -> None:
         self.readings, self.batch_size, self._device = readings, batch_size, device
         self.routes = routes = np.zeros(len(readings), ROUTE)
@@ -87,30 +82,39 @@ class Routing:
         self.sequence_routes = np.flatnonzero(is_sequence)
 
         self._dims = np.array([tables[reading.table].dim for reading in readings])
-        order = np.arange(len(routes)) if senders is None else routes["position"].argsort()
-        pooled, self._sequences = order[~is_sequence[order]], order[is_sequence[order]]
-        columns, all_columns = _lay_out(self._dims[pooled])
-        self.pooled_rows = batch_size * (senders or 1)
-        self.pooled_width = width = all_columns // (senders or 1)
-        sender, column = np.divmod(columns, max(width, 1))
-        routes["output"][pooled] = sender * batch_size * width + column
+        columns, self.pooled_width = _lay_out(self._dims[~is_sequence])
+        routes["output"][~is_sequence] = columns
         self._fit((0,) * len(self.sequence_routes))
 
     def with_lengths(self, sequence_lengths: Sequence[int]) -> "Routing":
         """The sequences' lengths change with every batch, and little else depends on them."""
-        routing = copy.copy(self)
-        routing.routes = self.routes.view(np.int64).copy().view(ROUTE)
+        routing = self._copy()
         routing._fit(sequence_lengths)
         return routing
 
+    def with_fields(self, **fields: np.ndarray) -> "Routing":
+        """For rows that lie where a message has them. Such a routing's sizes are the caller's."""
+        routing = self._copy()
+        for name, values in fields.items():
+            routing.routes[name] = values
+        routing._publish()
+        return routing
+
+    def _copy(self) -> "Routing":
+        routing = copy.copy(self)
+        routing.routes = self.routes.view(np.int64).copy().view(ROUTE)
+        return routing
+
     def _fit(self, sequence_lengths: Sequence[int]) -> None:
-        routes, sequences, self.sequence_lengths = self.routes, self._sequences, sequence_lengths
-        routes["length"][self.sequence_routes] = sequence_lengths
+        routes, sequences = self.routes, self.sequence_routes
+        routes["length"][sequences] = self.sequence_lengths = sequence_lengths
         elements = routes["length"] * self._dims
         routes["output"][sequences], self.sequence_elements = _lay_out(elements[sequences])
-        padded = elements + -elements % _FLOATS_A_CACHE_LINE
-        routes["packed"], self.packed_elements = _lay_out(padded * routes["trains"])
+        routes["packed"], self.packed_elements = _lay_out(whole_lines(elements) * routes["trains"])
+        self._publish()
 
+    def _publish(self) -> None:
+        routes = self.routes
         self.address = routes.ctypes.data
         self.device_routes = self._on_device(routes.view(np.int64).reshape(len(routes), -1))
 
@@ -119,6 +123,11 @@ class Routing:
         if self._device.type == "cpu":
             return tensor
         return tensor.pin_memory().to(self._device, non_blocking=True)
+
+
+def whole_lines(elements: np.ndarray) -> np.ndarray:
+    """Kernels need each feature's packed gradient to start on a cache line."""
+    return elements + -elements % FLOATS_A_CACHE_LINE  # type: ignore[no-any-return]
 
 
 def _lay_out(sizes: np.ndarray) -> tuple[np.ndarray, int]:

@@ -4,7 +4,7 @@ import bisect
 import functools
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from longtail.core.layout import RowLayout
 from longtail.core.storage import SSD
@@ -39,6 +39,14 @@ SLOT_BYTES = 4
 SMALLEST_CACHE_ROWS = 1024
 # Cold reads beside RocksDB's, as benchmarks/ssd.py measures them.
 READ_SPEEDS = {"rocksdb": 1, "log": 2}
+
+
+def rows_travel(ids: Any, bags: Any, parts: Any) -> Any:
+    """Whether a pooled feature's distinct rows travel, in place of each part's sum for each bag.
+
+    Repeats make up for the margin, which keeps ragged bags of a round mean length from wavering.
+    """
+    return ids <= 1.25 * bags * parts
 
 
 class ShardShape(NamedTuple):

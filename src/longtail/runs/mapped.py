@@ -149,7 +149,7 @@ class MappedTables:
                 **batch_fields(batch, 0),
             )
             threads.run(compiled(gather.gather), job, 1)
-            pooled = torch.empty(routing.pooled_rows, routing.pooled_width, dtype=torch.float32)
+            pooled = torch.empty(routing.batch_size, routing.pooled_width, dtype=torch.float32)
             outputs = Outputs(pooled, pooled.new_empty(routing.sequence_elements))
             self._kernels.pool(batch, outputs, training=False)
         if self.device != CPU:

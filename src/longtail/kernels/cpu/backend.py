@@ -13,7 +13,7 @@ from torch import Tensor
 from longtail.core.errors import InputError
 from longtail.kernels import faults
 from longtail.kernels.catalog import Catalog
-from longtail.kernels.cpu import creation, grouping, lookup, threads, update
+from longtail.kernels.cpu import creation, grouping, lookup, strips, threads, update
 from longtail.kernels.cpu.compiling import compiled
 from longtail.kernels.cpu.records import BATCH_FIELDS, batch_fields
 from longtail.kernels.cpu.row_ops import RowShape
@@ -22,6 +22,7 @@ from longtail.kernels.memory import CPU, Buffer, address_of, with_memory
 from longtail.kernels.routing import Outputs, Routing
 
 _SPANS_A_THREAD = 8
+_VALUES_A_TASK = 1 << 16
 
 
 def _as_host_int64(tensor: Tensor) -> Tensor:
@@ -118,7 +119,12 @@ class CpuKernels:
         return result
 
     def pack(
-        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+        self,
+        batch: KernelBatch,
+        grads: Outputs,
+        health: Tensor,
+        parts: Sequence[Tensor] = (),
+        packed: Tensor | None = None,
     ) -> Tensor:
         dtype = grads.pooled.dtype
         kernels = self._kernels(
@@ -128,9 +134,10 @@ class CpuKernels:
             ),
         )
         size = batch.routing.packed_elements
-        packed = self._spare_gradients.pop() if self._spare_gradients else None
-        if packed is None or not size <= packed.numel() <= 4 * size:
-            packed = Buffer((size + size // 8,), torch.float32).tensor
+        if packed is None:
+            packed = self._spare_gradients.pop() if self._spare_gradients else None
+            if packed is None or not size <= packed.numel() <= 4 * size:
+                packed = Buffer((size + size // 8,), torch.float32).tensor
         addresses = array.array("q", bytes(8 * len(batch.routing.routes) if parts else 0))
         for route, part in zip(batch.routing.sequence_routes, parts, strict=False):
             addresses[route] = part.data_ptr()
@@ -138,6 +145,19 @@ class CpuKernels:
         if self._each_span(kernels, batch, None, grads, packed.data_ptr(), sequence_parts=own):
             health.fill_(math.nan)
         return packed
+
+    def copy_strips(self, source: Tensor, target: Tensor, listed: np.ndarray) -> None:
+        most_rows, values = int(listed["rows"].max()), int(listed["rows"] @ listed["width"])
+        job = threads.Job(
+            strips.JOB,
+            strips=listed.ctypes.data,
+            count=len(listed),
+            source=source.data_ptr(),
+            target=target.data_ptr(),
+            most_rows=most_rows,
+            rows_a_task=max(16, most_rows * _VALUES_A_TASK // max(values, 1)),
+        )
+        threads.run(compiled(strips.copy_strips), job, threads.thread_count(values))
 
     def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:
         kernels = self._kernels(

@@ -11,12 +11,12 @@ from torch import Tensor
 from longtail.core.errors import InputError
 from longtail.kernels import faults
 from longtail.kernels.catalog import Catalog
-from longtail.kernels.cuda import checks, launches, lookup, programs, records, update
+from longtail.kernels.cuda import checks, launches, lookup, programs, records, strips, update
 from longtail.kernels.cuda.launches import BLOCK, RouteGroup, TableGroup, Tiling, looping_grid
 from longtail.kernels.cuda.rows import KINDS
 from longtail.kernels.cuda.runs import Runs
 from longtail.kernels.cuda.toolchain import explain_failed_build
-from longtail.kernels.interface import Gradient, KernelBatch, capturing
+from longtail.kernels.interface import STRIP, Gradient, KernelBatch, capturing
 from longtail.kernels.memory import CPU, copy_to
 from longtail.kernels.routing import Outputs, Routing
 
@@ -120,16 +120,29 @@ class CudaKernels:
 
     @_on_own_device
     def pack(
-        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor] = ()
+        self,
+        batch: KernelBatch,
+        grads: Outputs,
+        health: Tensor,
+        parts: Sequence[Tensor] = (),
+        packed: Tensor | None = None,
     ) -> Tensor:
         grads = grads.with_parts(parts)
-        packed = torch.empty(batch.routing.packed_elements, dtype=torch.float32, device=self.device)
+        if packed is None:
+            packed = health.new_empty(batch.routing.packed_elements)
         for group in self._route_groups(batch.routing.readings):
             if group.trains:
                 self._each_bag(
                     lookup.pack, launches.PACK, group, batch, grads, batch.weights, packed, health
                 )
         return packed
+
+    @_on_own_device
+    def copy_strips(self, source: Tensor, target: Tensor, listed: np.ndarray) -> None:
+        if largest := int((listed["rows"] * listed["width"]).max()):
+            ended = torch.from_numpy(np.append(listed, np.zeros(1, STRIP)).view(np.int64))
+            grid = len(listed), min(-(-largest // BLOCK), 1024)
+            strips.copy_strips[grid](source, target, self._here(ended), BLOCK=BLOCK)
 
     @_on_own_device
     def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:

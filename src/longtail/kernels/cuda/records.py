@@ -6,7 +6,7 @@ import triton.language as tl
 
 from longtail.kernels import interface, routing
 from longtail.kernels.catalog import ENTRY
-from longtail.kernels.interface import NEW_ROWS
+from longtail.kernels.interface import NEW_ROWS, STRIP
 
 
 def _columns(record: np.dtype, *names: str) -> list[tl.constexpr]:
@@ -28,6 +28,9 @@ ROUTE_SIZE, TABLE, POOLING, POSITION, LENGTH, OUTPUT, PACKED = _columns(
 _, FEATURE, TRAINS = _columns(routing.ROUTE, "feature", "trains")
 NEW_ROWS_SIZE, NEW_TABLE, NEW_SLOT, NEW_COUNT, NEW_POSITION = _columns(
     NEW_ROWS, "table", "slot", "count", "position"
+)
+STRIP_SIZE, SOURCE, SOURCE_STRIDE, TARGET, TARGET_STRIDE, STRIP_ROWS, STRIP_WIDTH, ADDS = _columns(
+    STRIP, "source", "source_stride", "target", "target_stride", "rows", "width", "adds"
 )
 MEAN, SEQUENCE = tl.constexpr(routing.MEAN), tl.constexpr(routing.SEQUENCE)
 

@@ -1,0 +1,106 @@
+"""How a tensor gets from rank to rank: by shared memory, by gloo, or between GPUs by NCCL."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from longtail.core.connections import connecting
+from longtail.core.team import Team, keeping_in_touch
+from longtail.distributed.shared_memory import SharedMemory, shared_memory_of
+from longtail.kernels.memory import CPU
+
+# By process group, so that they end with it. Nothing in them may refer to that group.
+_host_ways: "weakref.WeakKeyDictionary[Any, tuple[Any, SharedMemory | None]]"
+_host_ways = weakref.WeakKeyDictionary()
+
+
+class Arrival:
+    """A tensor on its way here."""
+
+    def __init__(self, tensor: Tensor, finish: Callable[[], object]) -> None:
+        self._tensor, self._finish = tensor, finish
+
+    def wait(self) -> Tensor:
+        """For a tensor on a GPU, it is the stream that waits."""
+        with keeping_in_touch():
+            self._finish()
+        return self._tensor
+
+
+class Transport:
+    """Building it is collective, as is each method. The host's tensors never pass through a GPU."""
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self.group = group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        if group not in _host_ways:
+            with keeping_in_touch():
+                lacks_gloo = device != CPU and "gloo" not in dist.get_backend(group)
+                twin = _gloo_twin(group) if lacks_gloo else None
+                team, timeout = Team(twin or group), timeout_of(group)
+                _host_ways[group] = (
+                    twin,
+                    shared_memory_of(team, timeout and timeout.total_seconds()),
+                )
+        twin, self._shared = _host_ways[group]
+        self._host_group = twin or group
+
+    def send(
+        self,
+        tensor: Tensor,
+        sizes_out: Sequence[int],
+        sizes_in: Sequence[int],
+        into: Tensor | None = None,
+        is_rare: bool = False,
+    ) -> Arrival:
+        """Starts an all-to-all of a flat tensor. Sizes count elements, for each rank in turn.
+
+        A rare message stays out of shared memory, which would keep its size for good.
+        """
+        tensor = tensor.view(-1)
+        received = tensor.new_empty(sum(sizes_in)) if into is None else into
+        with keeping_in_touch():
+            if tensor.is_cpu and self._shared is not None and not is_rare:
+                self._shared.start(received, tensor, sizes_in, sizes_out)
+                return Arrival(received, functools.partial(self._shared.finish, received))
+            work: Any = dist.all_to_all_single(
+                *(received, tensor, list(sizes_in), list(sizes_out), self._group_for(tensor)),
+                async_op=True,
+            )
+        return Arrival(received, work.wait)
+
+    def add_up(self, flat: Tensor) -> None:
+        """An all-reduce in place. Every rank gets the same bits."""
+        if not flat.is_cpu or self._shared is None:
+            with keeping_in_touch():
+                dist.all_reduce(flat, group=self._group_for(flat))
+            return
+        shares = [len(own) for own in torch.tensor_split(flat, self.size)]
+        own = [shares[self.rank]] * self.size
+        parts = self.send(flat, shares, own).wait().view(self.size, own[0])
+        for part in parts[1:]:
+            parts[0] += part
+        parts[1:] = parts[0]
+        self.send(parts, own, shares, flat).wait()
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        return self._host_group if tensor.is_cpu else self.group
+
+
+def timeout_of(group: Any) -> Any:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
+
+
+def _gloo_twin(group: Any) -> Any:
+    ranks = dist.get_process_group_ranks(group)
+    is_part = len(ranks) < dist.get_world_size()
+    with connecting():
+        return dist.new_group(
+            ranks, timeout_of(group), backend="gloo", use_local_synchronization=is_part
+        )
