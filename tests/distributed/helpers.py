@@ -1,6 +1,7 @@
 """Tables, plans and batches for the tests of sharded tables. It all runs on each rank."""
 
 import dataclasses
+import os
 from typing import NamedTuple
 from unittest import mock
 
@@ -29,6 +30,13 @@ def plan_of(tables, shardings, batch_size=4, device="cpu", **workload):
     }
     topology = lt.Topology(hosts, size // hosts, device, "8GB")
     return lt.plan(tables, RULE, topology, lt.Workload(batch_size, **workload), constraints)
+
+
+def gloo_group():
+    """One whose ranks share no memory, as between hosts."""
+    with mock.patch.dict(os.environ, LONGTAIL_SHARED_MEMORY=str(dist.get_rank())):
+        Transport(group := dist.new_group(), torch.device("cpu"))
+    return group
 
 
 def tables_like(prefix, **options):

@@ -10,7 +10,7 @@ from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map
 
-from longtail.embeddings.pending import MARKER_GRADIENT
+from longtail.embeddings.pending import PendingGradients
 
 
 def tie_to_outputs(tie: Tensor) -> None:
@@ -45,18 +45,18 @@ def _tied(output: Any, zero: Tensor) -> Any:
     return tree_map(tied, output)
 
 
-def keep_gradient(marker: Tensor) -> None:
+def keep_gradient(pending: PendingGradients) -> None:
     """Restores the marker's gradient after DDP has averaged it.
 
     A hook that sends float16 rounds it to zero, which would pass for a `zero_grad()`.
     """
-    if not marker.requires_grad:
+    if not (marker := pending.marker).requires_grad:
         return
-    alive, later = weakref.ref(marker), Variable._execution_engine.queue_callback
+    alive, later = weakref.ref(pending), Variable._execution_engine.queue_callback
 
     def restore() -> None:
-        if (own := alive()) is not None and own.grad is not None:
-            own.grad.detach().fill_(MARKER_GRADIENT)
+        if (own := alive()) is not None:
+            own.restore_marker()
 
     # Put off twice, because DDP writes its result in a callback too.
     marker.register_post_accumulate_grad_hook(lambda _: later(lambda: later(restore)))  # type: ignore[no-untyped-call]

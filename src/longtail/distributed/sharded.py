@@ -102,7 +102,7 @@ class ShardedEmbeddings(TableModule):
         super().__init__(checked, rule, engine, output_dtype)
         self.plan, self.comm = plan, comm
         self.optimizer.register_step_pre_hook(_before_step)
-        ddp.keep_gradient(self._marker)
+        ddp.keep_gradient(engine.pending)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, ids: Ids, *, only: Sequence[str] | None = None) -> Embedded:

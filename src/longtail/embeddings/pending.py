@@ -147,6 +147,12 @@ class PendingGradients:
         self.probe.grad.mul_(factor.to(self.probe.device))
         self._own_scalings += 1
 
+    def restore_marker(self) -> None:
+        """Undoes what else has been written into the marker's gradient during backward."""
+        if (grad := self.marker.grad) is not None:
+            grad.detach().fill_(MARKER_GRADIENT)
+            self._marker_as_left = grad, grad._version
+
     def refuse_half_a_graph(self) -> None:
         """A replay runs no Python, so a step outside the graph would find a gradient only once."""
         if self._captured and not capturing(self.probe.device):

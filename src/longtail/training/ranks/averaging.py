@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from longtail.core.team import Team
 from longtail.distributed.powersgd.hook import PowerSGD
+from longtail.distributed.transport import Transport
 
 
 class Averaging:
@@ -25,7 +26,8 @@ class Averaging:
         if self._team.size == 1 or self.objects:
             return
         if gradients := [p.grad for p in self._network.parameters() if p.grad is not None]:
-            dist.all_reduce(flat := torch.cat([gradient.flatten() for gradient in gradients]))
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            Transport(dist.group.WORLD, flat.device).add_up(flat)
             parts = torch.split(flat / self._team.size, [own.numel() for own in gradients])
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient.copy_(part.view_as(gradient))

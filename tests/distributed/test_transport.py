@@ -1,0 +1,86 @@
+"""Shared memory among one host's ranks, against gloo."""
+
+import os
+import time
+from datetime import timedelta
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import longtail as lt
+from longtail.distributed.transport import Transport
+from tests.distributed import ranks
+from tests.distributed.helpers import gloo_group
+from tests.reference import assert_same_bits
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="gloo carries it all here")
+CPU = torch.device("cpu")
+
+
+def any_messages():
+    transport, rng = Transport(dist.new_group(), CPU), np.random.default_rng(0)
+    rank, size, arrivals, expected = transport.rank, transport.size, [], []
+    for turn in range(60):
+        sizes = rng.integers(0, 3, (size, size)) * int(10 ** rng.uniform(0, 1 + turn / 15))
+        dtype = (torch.int64, torch.bfloat16, torch.uint8)[turn % 3]
+        out, back = sizes[rank].tolist(), sizes[:, rank].tolist()
+        sent = torch.randint(200, (sum(out),)).add(rank).to(dtype)
+        expected.append(sent.new_empty(sum(back)))
+        dist.all_to_all_single(expected[-1], sent, back, out)
+        with mock.patch.object(dist, "all_to_all_single", side_effect=AssertionError):
+            arrivals.append(transport.send(sent, out, back))
+        sent.zero_()
+        if (turn + rank) % 4 == 0:  # Ranks need not wait at the same points.
+            arrivals[-1].wait()
+    assert_same_bits([arrival.wait() for arrival in arrivals], expected)
+
+    totals = []
+    for count in (0, 1, 1001):
+        values = torch.from_numpy(rng.random((size, count), np.float32))
+        transport.add_up(total := values[rank].clone())
+        torch.testing.assert_close(total, values.double().sum(0).float())
+        totals.append(total)
+    return totals
+
+
+def test_it_delivers_what_gloo_does_and_adds_up_alike_on_every_rank():
+    first, *others = ranks.run(4, any_messages)
+    assert_same_bits(others, [first] * 3)
+
+
+def falling_back():
+    def uses_gloo(group):
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sent:
+            mine = torch.full((2,), dist.get_rank())
+            assert Transport(group, CPU).send(mine, [1, 1], [1, 1]).wait().tolist() == [0, 1]
+        return sent.called
+
+    assert uses_gloo(gloo_group())
+    for refused in ("os.memfd_create", "socket.socket.connect", "socket.socket.bind"):
+        group = dist.new_group()
+        with mock.patch(refused, side_effect=OSError) if dist.get_rank() else mock.MagicMock():
+            assert uses_gloo(group)
+
+
+def test_all_use_gloo_if_one_cannot_share_memory():
+    ranks.run(2, falling_back)
+
+
+def kept_waiting():
+    dist.barrier()
+    transport = Transport(dist.new_group(timeout=timedelta(seconds=2)), CPU)
+    if transport.rank == 0:
+        with pytest.raises(lt.PeerError, match="timed out"):
+            transport.send(torch.ones(2), [1, 1], [1, 1]).wait()
+    dist.barrier()
+    started = time.monotonic()
+    with pytest.raises(lt.PeerError, match="Lost touch"):
+        [transport.send(torch.ones(2), [1, 1], [1, 1]).wait() for _ in range(2)]
+    return time.monotonic() - started < 2
+
+
+def test_a_time_out_ends_the_exchange_for_all():
+    assert ranks.run(2, kept_waiting) == [True, True]
