@@ -149,7 +149,7 @@ class Model(nn.Module):
 
     def forward(self, ids):
         out, rows = self.embeddings(ids), self.embeddings.lookup("0", [[3, 0]], padding_id=0)
-        return self.scale * (out.pooled.sum() + out.padded("0 list", 2)[0].sum() + rows.sum())
+        return self.scale * (out.pooled.sum() + out.padded("0 list")[0].sum() + rows.sum())
 
 
 def on_stand_in_gpus():
@@ -189,6 +189,6 @@ def on_stand_in_gpus():
 def test_a_gpus_host_waits_once_in_a_step_and_only_floats_go_through_nccl():
     pytest.importorskip("triton")
     for waits, through_nccl in ranks.run(2, on_stand_in_gpus):
-        assert len(waits) <= 2, waits
+        assert len(waits) == 1, waits
         # Rows and gradients for two lookups, the weights, and the blocks' sums over the row.
         assert through_nccl.count("alltoall_base_") == 6

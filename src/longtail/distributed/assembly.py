@@ -15,7 +15,7 @@ from longtail.embeddings.router import Router
 from longtail.kernels import kernels_for
 from longtail.kernels.catalog import Catalog
 from longtail.kernels.interface import STRIP, Gradient, KernelBatch
-from longtail.kernels.memory import CPU, Recycler, copy_to, with_memory
+from longtail.kernels.memory import CPU, Recycler, copy_to, on_device, with_memory
 from longtail.kernels.routing import Outputs, whole_lines
 from longtail.rules import SGD
 
@@ -42,15 +42,15 @@ class Assembly:
 
     def __init__(self, local: BatchTables, dispatch: Dispatch, weights: Tensor | None) -> None:
         self._local, self._dispatch, self._links = local, dispatch, dispatch.links
-        dealt, links, self._device = dispatch.dealt, dispatch.links, local.catalog.device
+        dealt, links, device = dispatch.dealt, dispatch.links, local.catalog.device
         batch = dealt.batch
         self.routing = routing = local.router.route_by_position(
             links.readings, batch.positions, batch.size, batch.offsets, len(batch.ids)
         )
         if weights is not None:
-            weights = copy_to(with_memory(weights.detach()), self._device, torch.float32)
+            weights = copy_to(with_memory(weights.detach()), device, torch.float32)
         self.batch = KernelBatch(
-            routing, self._here(batch.offsets), weights, self._here(dealt.slots)
+            routing, on_device(batch.offsets, device), weights, on_device(dealt.slots, device)
         )
         self._of_rows = self.batch
         """The same, as far as its rows travel."""
@@ -177,9 +177,6 @@ class Assembly:
             local.pooled.empty((routing.batch_size, routing.pooled_width), torch.float32),
             local.sequences.empty((routing.sequence_elements,), torch.float32),
         )
-
-    def _here(self, tensor: Tensor) -> Tensor:
-        return tensor if self._device == CPU else copy_to(tensor, self._device)
 
 
 def _strips(**fields: np.ndarray | int) -> np.ndarray:

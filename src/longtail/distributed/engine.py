@@ -30,7 +30,7 @@ from longtail.embeddings.operator import Operator
 from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients, Waiting
 from longtail.embeddings.selection import Selection
 from longtail.embeddings.shards import LocalShard
-from longtail.kernels.memory import Recycler, copy_to
+from longtail.kernels.memory import Recycler, on_device
 from longtail.kernels.routing import Outputs
 from longtail.planner import Plan
 from longtail.rules.program import trace
@@ -297,7 +297,7 @@ class ShardedEngine:
         return into.copy_(self.comm.send(message.to(self._dtype), out.sizes, back.sizes).wait())
 
     def _places(self, places: np.ndarray) -> Tensor:
-        return copy_to(torch.from_numpy(places), self.comm.device)
+        return on_device(torch.from_numpy(places), self.comm.device)
 
     def _send_weights(self, trip: Trip) -> Tensor:
         """Shards weight the rows that they pool. Every other id gets a weight of one."""
@@ -306,7 +306,7 @@ class ShardedEngine:
         if weights is None or origins is None:
             sent = self.pending.probe.new_ones(sum(sizes_out))
         else:
-            sent = functional.pad(weights, (0, 1), value=1)[copy_to(origins, weights.device)]
+            sent = functional.pad(weights, (0, 1), value=1)[on_device(origins, weights.device)]
         return self.comm.send(sent, sizes_out, sizes_in).wait()
 
     def _weight_gradient(self, trip: Trip, grads: Outputs) -> Tensor:
@@ -325,7 +325,7 @@ class ShardedEngine:
         origins, sizes_out, sizes_in = dispatch.weighted()
         returned = comm.send(hosted, sizes_in, sizes_out).wait()
         if origins is not None:
-            total.index_put_((copy_to(origins, comm.device),), returned, accumulate=True)
+            total.index_put_((on_device(origins, comm.device),), returned, accumulate=True)
         return total[:-1]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from longtail.distributed.communicator import Communicator
-from longtail.kernels.memory import copy_to
+from longtail.kernels.memory import on_device
 from longtail.planner import Shard
 from longtail.rules.program import Program
 
@@ -48,7 +48,7 @@ class RowSums:
             ids = np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
             rows = np.array(self._programs[shard.table].sums_of_stage(stage), np.int64)
             own = torch.from_numpy(rows[:, None] * sums.shape[1] + ids).view(-1)
-            places[index] = copy_to(own, sums.device)
+            places[index] = on_device(own, sums.device)
         flat = sums.view(-1)
         parts = {index: flat[own] for index, own in places.items()}
 

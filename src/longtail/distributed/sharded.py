@@ -24,7 +24,7 @@ from longtail.embeddings.base import TableModule
 from longtail.embeddings.output import BagOffsets, Embedded
 from longtail.embeddings.selection import DIRECT, Selection
 from longtail.embeddings.shards import LocalShard
-from longtail.kernels.memory import copy_to
+from longtail.kernels.memory import on_device
 from longtail.planner import Plan
 from longtail.rules.rule import Rule
 from longtail.stores.store import TableStats
@@ -162,7 +162,8 @@ class ShardedEmbeddings(TableModule):
         *outputs, tie = _Lookup.apply(self._marker, weights, anchor, self._engine, trip)  # type: ignore[no-untyped-call]
         ddp.tie_to_outputs(tie)
         pooled, sequences = (output.to(dtype) for output in outputs)
-        bags = BagOffsets(trip.dispatch.dealt.batch.features, trip.assembly.batch.offsets)
+        given = trip.dispatch.dealt.batch
+        bags = BagOffsets(given.features, trip.assembly.batch.offsets, given.offsets)
         return Embedded(selection, pooled, sequences, trip.assembly.routing.sequence_lengths, bags)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -178,7 +179,7 @@ class ShardedEmbeddings(TableModule):
         if kept is None:
             return rows.clone()  # Autograd lets nobody change a split's part in place.
         return rows.new_zeros(len(ids), rows.shape[1]).index_copy_(
-            0, copy_to(kept, rows.device), rows
+            0, on_device(kept, rows.device), rows
         )
 
     def _learnt_ids(self, table: Table) -> Iterator[Tensor]:
