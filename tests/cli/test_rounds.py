@@ -12,7 +12,7 @@ import pytest
 
 from longtail.core.progress import Progress
 from longtail.core.team import Team
-from longtail.data.feed import parsing, rounds
+from longtail.data.feed import rounds, surveying
 from longtail.data.feed.dataset import open_dataset
 from longtail.data.feed.id_counts import count_ids
 from longtail.data.feed.parsing import Parser
@@ -88,13 +88,14 @@ def test_training_starts_before_parsing_ends_and_sees_each_row_once(
     assert (np.sort(rows) == np.arange(ROWS)).all()
     assert np.ptp(steps[0]) > 0.75 * ROWS
 
-    begun, held, next_round = threading.Event(), [], Parser.next_round
+    begun, held, parse = threading.Event(), [], Parser.training_files
 
-    def late(parser):
-        held.append(begun.wait(60))
-        return next_round(parser)
+    def late(parser, lots):
+        if lots[0].number:
+            held.append(begun.wait(60))
+        return parse(parser, lots)
 
-    monkeypatch.setattr(Parser, "next_round", late)
+    monkeypatch.setattr(Parser, "training_files", late)
     steps.at[len(steps) + 2] = begun.set
     longtail(*command, tmp_path / "late")
     assert set(held) == {True}
@@ -136,7 +137,7 @@ def test_a_run_begun_before_there_were_rounds_resumes_twice(
     command = ["train", log, *FLAGS, "--valid-fraction", 0, "--epochs", 1, "--resume", "--out"]
     steps.at = dict.fromkeys((3, 6), lambda: signal.raise_signal(signal.SIGTERM))
     with monkeypatch.context() as patch:
-        patch.setattr(parsing, "fragment_size", lambda paths: None)
+        patch.setattr(surveying, "fragment_size", lambda paths: None)
         patch.setattr(Position, "state_dict", first_version)
         longtail(*command, tmp_path / "run", code=143)
     longtail(*command, tmp_path / "run", code=143)
@@ -190,7 +191,9 @@ def test_the_first_round_stands_for_the_whole(log, tmp_path):
     with open_dataset(make_input(config), tmp_path, Progress(), Team()) as data:
         assert not data.is_whole
         estimates, features = data.estimates, data.estimates.schema.features
-        counts = count_ids(data.train, data.train_chunks, features, estimates.rows, Progress())
+        counts = count_ids(
+            data.spool, data.train_chunks, features, estimates.rows, Progress(), Team()
+        )
     assert estimates.rows == pytest.approx(ROWS, rel=0.05)
     assert estimates.label_means[0] == pytest.approx(np.mean(LOG["click"]), abs=0.03)
     assert counts["row/id"].distinct == pytest.approx(ROWS, rel=0.05)

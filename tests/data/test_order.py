@@ -46,7 +46,7 @@ def split(tmp_path):
             )
             data.await_all()
             run.data = data
-            windows = data.valid.windows(data.valid_chunks)
+            windows = data.spool.windows(data.valid_chunks)
             return sorted(int(row) for own in windows for row in own.numbers()[0])
 
     return run

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from longtail.checkpoint import files, manifest
 from longtail.checkpoint.manifest import GENERATION, NAME, Manifest
-from longtail.core.disk import contents, is_litter, link_or_copy, locked, sync
+from longtail.core.disk import contents, is_litter, is_visible, link_or_copy, locked, sync
 from longtail.core.errors import InputError, StorageError
 
 # What saves put in a generation. A killed save of the first release may have left a `.tmp`.
@@ -92,7 +92,7 @@ def duplicate(source: Path, target: Path) -> None:
 @contextmanager
 def reading(folder: Path) -> Iterator[Manifest]:
     """Yields the manifest, and meanwhile keeps a save from removing the files that it names."""
-    if not (folder / NAME).is_file():
+    if not (is_visible(folder / NAME) and (folder / NAME).is_file()):
         raise InputError(f"There is no checkpoint at {folder}: {_why_none(folder)}.")
     while True:
         found = manifest.read(folder)
@@ -100,7 +100,7 @@ def reading(folder: Path) -> Iterator[Manifest]:
         with locked(generation, "read"):
             # A save may have replaced the checkpoint before the lock was taken.
             if _current(folder) == found.generation:
-                if not generation.is_dir():
+                if not (is_visible(generation) and generation.is_dir()):
                     raise files.damaged(generation, "is missing")
                 yield found
                 return

@@ -21,6 +21,7 @@ from longtail.checkpoint.manifest import (
 from longtail.checkpoint.objects import Member, Stateful, members_of, write_state
 from longtail.checkpoint.parts import PartWriter
 from longtail.checkpoint.team import require_alike, team_for
+from longtail.core.disk import is_visible
 from longtail.core.errors import InputError
 from longtail.core.team import Team
 from longtail.core.tensor_files import dtype_name
@@ -89,8 +90,7 @@ def _refuse_pending(members: Sequence[Member]) -> None:
 
 
 def _require_shared(generation: Path) -> None:
-    # Listing makes a network file system look again, where a plain test may use its cache.
-    if not (generation.parent.is_dir() and generation in generation.parent.iterdir()):
+    if not is_visible(generation):
         raise InputError(
             f"{generation.parent} is not the folder that rank 0 is saving to. Give every rank "
             "the same folder, on a file system that they share."

@@ -57,6 +57,17 @@ def allow_many_open_files() -> None:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def is_visible(path: Path) -> bool:
+    """Whether what another host has made exists here.
+
+    A network file system remembers that a name did not exist, until its folder is opened again.
+    """
+    for folder in () if path.exists() else reversed(path.absolute().parents):
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            next(entries, None)
+    return path.exists()
+
+
 def blocks_read() -> float:
     """The blocks of 512 bytes that this thread has read from disks. Only Linux tells; else NaN."""
     if sys.platform == "linux":

@@ -198,7 +198,7 @@ def _fit(
         team.lead(check_room, tables, folder)
     with _scratch(team.lead(scratch_folder, config, folder), team) as scratch, ExitStack() as stack:
         try:
-            placement = team.lead(Placer(setup, tables, rule, scratch).place, has_outgrown)
+            placement = Placer(setup, tables, rule, scratch).place(has_outgrown)
             embeddings = placement.build(tables, rule, config.seed, setup.device)
             stack.callback(_discard, embeddings)
             trainer = trainer_for(setup, Learner(setup, embeddings), placement, saved)

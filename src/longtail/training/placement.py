@@ -78,7 +78,7 @@ class Placer:
             setup.device,
             setup.recipe.batch_size,
         )
-        self._rule, self._scratch, self._tables = rule, scratch, tables
+        self._rule, self._scratch, self._tables, self._team = rule, scratch, tables, setup.team
         self._budget = parse_bytes(setup.config.memory or DEFAULT_CACHE)
         self._recipe, features = setup.recipe, setup.run.schema.features
         named, hosts = {own.name: own for own in features}, setup.network.companions()
@@ -94,6 +94,12 @@ class Placer:
         self._of_ids = [table for table in self._tables if self._served[table]]
 
     def place(self, has_outgrown: bool) -> Placement:
+        """Collective."""
+        if self._ranks > 1:
+            _ = self._counts  # which the ranks make together
+        return self._team.lead(self._place, has_outgrown)
+
+    def _place(self, has_outgrown: bool) -> Placement:
         if has_outgrown:  # The counts were wrong, so nothing may depend on them any more.
             engine = self._config.ssd_engine or "rocksdb"
             placement = replace(self._on_ssd(self._of_ids, engine=engine), allowance=math.inf)

@@ -16,6 +16,7 @@ from longtail.data.feed.batches import Batch, Batcher, span_of
 from longtail.data.feed.dataset import Dataset, open_dataset
 from longtail.data.feed.distinct_ids import distinct_ids
 from longtail.data.feed.feeding import Feeder, Pairs
+from longtail.data.feed.hashing import checksum
 from longtail.data.feed.id_counts import IdCount, count_ids
 from longtail.data.feed.spool import count_rows
 from longtail.data.schema.columns import Label
@@ -48,7 +49,12 @@ def open_rows(
 ) -> Iterator["RowSet"]:
     given = make_input(config)
     if position is not None:
-        given = make_input(config, position.is_in_rounds, position.reading_version)
+        given = replace(
+            given,
+            in_rounds=position.is_in_rounds,
+            in_lots=position.data.get("in_lots", False),
+            reading_version=position.reading_version,
+        )
     if origin is not None:
         schema = origin.run.schema
         given = replace(
@@ -76,14 +82,12 @@ class RowSet:
         self.config, self.data, self.progress, self.stop = config, data, progress, stop
         self.team, self.origin = team, origin
         files = origin.side_row_files if origin else side_row_files
-        self.constants: Sequence[WeightFile | LinkedFile] = (
-            files(data.joined) if data.joined else []
-        )
+        self.constants: Sequence[WeightFile | LinkedFile] = [] if team.rank else files(data.joined)
         if origin:
             self._warn_of_unknown_ids(origin)
 
     def _warn_of_unknown_ids(self, origin: Origin) -> None:
-        rows = next(self.data.train.windows(self.data.rounds[0].train[:1]))[:_ROWS_JUDGED]
+        rows = next(self.data.spool.windows(self.data.rounds[0].train[:1]))[:_ROWS_JUDGED]
         ids = Batcher(origin.run.schema, self.config.buckets).batch(rows).ids
         for feature in origin.run.schema.features:
             own = np.unique(ids.values.numpy()[span_of(ids, feature.name)])
@@ -139,7 +143,8 @@ class RowSet:
         chunks, rows = data.rounds[0].train, data.estimates.rows
         if is_exact:
             chunks, rows = data.train_chunks, count_rows(data.train_chunks)
-        return count_ids(data.train, chunks, data.estimates.schema.features, rows, self.progress)
+        features = data.estimates.schema.features
+        return count_ids(data.spool, chunks, features, rows, self.progress, self.team)
 
     def kept_ids(self) -> Mapping[str, np.ndarray]:
         return {}
@@ -148,12 +153,16 @@ class RowSet:
         chosen = self.data.rounds[:rounds]
         train = [chunk for each in chosen for chunk in each.train]
         valid = [chunk for each in chosen for chunk in each.valid]
+        # Each lot's checksums start afresh. Without lots, the last chunk's covers all before it.
+        sums = [[chunk.checksum for chunk in chunks] or [0] for chunks in (train, valid)]
+        in_lots = self.data.in_lots
         return {
             "in_rounds": self.data.in_rounds,
+            **({"in_lots": True} if in_lots else {}),
             "rounds": len(chosen),
             "is_whole": chosen[-1].is_last,
             "rows": [count_rows(train), count_rows(valid)],
-            "checksums": [chunks[-1].checksum if chunks else 0 for chunks in (train, valid)],
+            "checksums": [checksum(np.array(own), 0) if in_lots else own[-1] for own in sums],
             "parts": [feature.kind for feature in self.data.estimates.schema.features],
         }
 
@@ -192,7 +201,12 @@ class RowFit:
     def distinct_ids(
         self, features: Mapping[str, Sequence[str]], most: Mapping[str, float]
     ) -> dict[str, np.ndarray]:
-        return distinct_ids(self._feeder.as_stored(self._fits_validation), features, most)
+        team = self._rows.team
+        batches = self._feeder.as_stored(self._fits_validation, slice(team.rank, None, team.size))
+        shares = team.each(distinct_ids, batches, features, most)
+        few = (table for table in features if all(table in own for own in shares))
+        whole = {table: np.unique(np.concatenate([own[table] for own in shares])) for table in few}
+        return {table: own for table, own in whole.items() if len(own) <= most[table]}
 
     def validate(
         self,

@@ -10,10 +10,11 @@ from longtail import rules
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
 from longtail.core.table import Table
+from longtail.core.team import Team
 from longtail.data.feed.dataset import Dataset
 from longtail.data.feed.id_counts import count_ids
-from longtail.data.feed.parsing import Input
-from longtail.data.schema.columns import BINS, READING_VERSION, Schema
+from longtail.data.feed.surveying import Input
+from longtail.data.schema.columns import BINS, Schema
 from longtail.models.design import Design, HistoryDesign
 from longtail.models.network import ROWS_PER_LOSS, Network, damping, network_named
 from longtail.runs.run import Run, TableFile
@@ -47,10 +48,10 @@ class Recipe:
     def of(cls, config: Config, data: Dataset, network: Network) -> "Recipe":
         schema, chunks = data.estimates.schema, data.rounds[0].train
         terms = float(len(schema.features))
-        if len(data.train.layout.weighted) and not schema.is_legacy:
-            lengths = next(data.train.windows(chunks)).lengths().mean(axis=1)
+        if len(data.spool.layout.weighted) and not schema.is_legacy:
+            lengths = next(data.spool.windows(chunks)).lengths().mean(axis=1)
             terms += (
-                lengths[np.isin(data.train.layout.jagged, data.train.layout.weighted)] - 1
+                lengths[np.isin(data.spool.layout.jagged, data.spool.layout.weighted)] - 1
             ).sum()
         words = sum(int(chunk.bounds[-1] - chunk.bounds[0]) for chunk in chunks)
         is_small = words <= _SMALL_WORDS and data.rounds[0].is_last and not schema.is_legacy
@@ -59,7 +60,7 @@ class Recipe:
         ids = 2 * words  # at most
         width = max((table.dim + 4 for table in tables if table.rows is None), default=0)
         if is_small and ids * width > room:
-            counts = count_ids(data.train, chunks, schema.features, rows, Progress())
+            counts = count_ids(data.spool, chunks, schema.features, rows, Progress(), Team())
             ids = sum(count.distinct for count in counts.values())
         averages = is_small and ids * width <= room and not config.no_average
         return cls(config, rows, max(float(terms), 1), schema.is_legacy, is_small, averages)
@@ -156,9 +157,7 @@ def batch_size_for(rows: int) -> int:
     return 4096 if rows > 4_000_000 else min(1024, max(16, 1 << (rows // 64).bit_length() >> 1))
 
 
-def make_input(
-    config: Config, in_rounds: bool = True, reading_version: int = READING_VERSION
-) -> Input:
+def make_input(config: Config) -> Input:
     choose_targets = config.target_chooser()
     assert choose_targets is not None
     return Input(
@@ -174,8 +173,6 @@ def make_input(
         joins=config.join,
         order_by=config.order_by,
         valid_after=config.valid_after,
-        in_rounds=in_rounds,
-        reading_version=reading_version,
     )
 
 

@@ -1,7 +1,6 @@
 """A log of events as a training set."""
 
 import math
-import shutil
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -22,15 +21,15 @@ from longtail.data.events import bags
 from longtail.data.events.batches import EventBatch, EventBatcher, popularity
 from longtail.data.events.split import EarlierLog, EventInput, SplitLog, read_split
 from longtail.data.events.towers import TowerBatcher
-from longtail.data.feed.dataset import unshared_folder
+from longtail.data.feed.copies import find_input
 from longtail.data.feed.id_counts import IdCount
+from longtail.data.feed.sharing import share_arrays, shared_folder
 from longtail.data.schema.columns import BINS, Label
 from longtail.models.network import Lookups, Network
 from longtail.models.retrieval import RetrievalNetwork
 from longtail.runs.event_files import event_files, open_event_log
 from longtail.runs.run import Run
 from longtail.runs.side_rows import side_row_files
-from longtail.runs.weights import WeightFile, map_weights
 from longtail.serving.retrieval import USERS_AT_ONCE, Choice, Comparison, Retriever
 from longtail.training.config import Config
 from longtail.training.origin import Origin
@@ -45,7 +44,6 @@ from longtail.training.retrieval_recipe import (
 from longtail.training.stopping import Interrupted, Stop
 from longtail.training.training_set import Validation
 
-_SHARED = ".events"
 _BATCHES_AHEAD, _CUTOFF = 8, 10
 _MANY_REPEATS = 0.05
 _EPOCHS_OF_AN_UPDATE = 2
@@ -63,10 +61,8 @@ def open_events(
 ) -> Iterator["EventSet"]:
     """Rank 0 reads the files, and the others map what it wrote. Collective."""
     own: list[SplitLog] = []
-    shared = folder / _SHARED
 
     def read() -> tuple[Any, ...]:
-        shutil.rmtree(shared, ignore_errors=True)  # left by ranks that were killed
         earlier = None
         if origin:
             size = config.batch_size or origin.lineage.batch_size or 1024
@@ -74,24 +70,15 @@ def open_events(
             earlier = EarlierLog(log, joined, origin.lineage.steps, size)
         split, bad_rows = read_split(event_input(config), folder, progress, earlier)
         own.append(split)
-        files = split.files() if team.size > 1 else {}
-        for name, arrays in files.items():
-            shared.mkdir(exist_ok=True)
-            WeightFile.of(name, arrays).write(shared)
-        return split.schema, list(files), bad_rows.report()
+        return split.schema, bad_rows.report()
 
-    try:
-        schema, names, report = team.lead(read)
-        if not all(found := team.gather(team.size == 1 or shared.is_dir())):
-            raise unshared_folder(folder, found.index(False))
-        if team.rank:
-            own.append(
-                SplitLog.restored({name: map_weights(shared, name) for name in names}, schema)
-            )
-        yield EventSet(config, own[0], report, origin, folder, progress, stop, team)
-    finally:
-        if not team.rank:
-            shutil.rmtree(shared, ignore_errors=True)
+    with shared_folder(folder, team) as shared:
+        if team.size > 1:
+            find_input(config.files, config.valid, False, progress, team)
+        schema, report = team.lead(read)
+        files = share_arrays(own[0].files() if own else {}, shared, team)
+        split = own[0] if own else SplitLog.restored(files, schema)
+        yield EventSet(config, split, report, origin, folder, progress, stop, team)
 
 
 def event_input(config: Config) -> EventInput:

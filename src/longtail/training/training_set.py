@@ -75,7 +75,8 @@ class TrainingSet(Protocol):
         """The epoch with the least is kept. It is infinite without validation."""
 
     def id_counts(self, recipe: Recipe, is_exact: bool) -> Mapping[str, IdCount]:
-        """By feature. Unless `is_exact`, they follow from what was read before the first step."""
+        """By feature. Unless `is_exact`, they follow from what was read before the first step.
+        Collective."""
 
     def kept_ids(self) -> Mapping[str, np.ndarray]:
         """By column, ascending, where it decides which ids a bounded table keeps."""

@@ -12,8 +12,9 @@ from longtail.core.team import Team
 from longtail.data.ahead import ahead
 from longtail.data.feed.batches import Batch, Batcher
 from longtail.data.feed.dataset import Dataset
+from longtail.data.feed.lanes import lane_batches
 from longtail.data.feed.rare_ids import RareIds
-from longtail.data.feed.spool import Chunk, Spool, count_rows, mixed_windows
+from longtail.data.feed.spool import Chunk, Pieces, count_rows
 
 _BATCHES_AHEAD, _ROWS_COUNTED_AT_ONCE = 8, 1 << 14
 
@@ -42,15 +43,14 @@ class Feeder:
         """From the training batches. All the rows must have been parsed."""
         self._rare = RareIds(self.as_stored(with_validation), features, least)
 
-    def as_stored(self, with_validation: bool) -> Iterator[Batch]:
-        """All the ranks' rows that have been parsed, for counting."""
-        chunks = self._all if with_validation else _in(self._data.train, self._data.train_chunks)
-        return self._batcher.batches(mixed_windows(chunks, None), _ROWS_COUNTED_AT_ONCE)
+    def as_stored(self, with_validation: bool, share: slice = slice(None)) -> Iterator[Batch]:
+        """The rows that have been parsed, or a `share` of their chunks, for counting."""
+        chunks = self._all if with_validation else self._data.train_chunks
+        return self._batcher.batches(self._data.spool.windows(chunks[share]), _ROWS_COUNTED_AT_ONCE)
 
     @property
-    def _all(self) -> list[tuple[Spool, Chunk]]:
-        data = self._data
-        return _in(data.train, data.train_chunks) + _in(data.valid, data.valid_chunks)
+    def _all(self) -> list[Chunk]:
+        return self._data.train_chunks + self._data.valid_chunks
 
     def epoch(
         self, number: int, seed: int, skipped: int, device: torch.device, idle: Callable[[], None]
@@ -64,7 +64,7 @@ class Feeder:
         self._progress.start(f"Epoch {number}")
         self._done, self._expected = 0, max(data.estimates.rows - skipped * self._size, 1)
         if number > 1:
-            yield from self._pairs(_in(data.train, data.train_chunks), rng, skipped, device)
+            yield from self._pairs(data.train_chunks, rng, skipped, device)
             return
         for index in count():
             while index == len(data.rounds):
@@ -73,7 +73,7 @@ class Feeder:
             chunks = data.rounds[index].train
             if skipped < (steps := -(-count_rows(chunks) // self._size)):
                 own = np.random.default_rng([seed, number, index]) if index else rng
-                yield from self._pairs(_in(data.train, chunks), own, skipped, device)
+                yield from self._pairs(chunks, own, skipped, device)
             skipped = max(skipped - steps, 0)
             if data.rounds[index].is_last:
                 return
@@ -81,27 +81,23 @@ class Feeder:
     def epoch_of_all(self, number: int, seed: int, skipped: int, device: torch.device) -> Pairs:
         """As `epoch`, with the validation rows among the others. All must have been parsed."""
         self._progress.start(f"Fitting again: epoch {number}")
-        rows = sum(chunk.rows for _, chunk in self._all)
-        self._done, self._expected = 0, max(rows - skipped * self._size, 1)
+        self._done, self._expected = 0, max(count_rows(self._all) - skipped * self._size, 1)
         return self._pairs(self._all, np.random.default_rng([seed, number]), skipped, device)
 
     def validation(self, device: torch.device) -> Pairs:
         self._progress.start("Validating")
         self._done, self._expected = 0, count_rows(self._data.valid_chunks)
-        return self._pairs(_in(self._data.valid, self._data.valid_chunks), None, 0, device)
+        return self._pairs(self._data.valid_chunks, None, 0, device)
 
     def _pairs(
         self,
-        chunks: Sequence[tuple[Spool, Chunk]],
+        chunks: Sequence[Chunk],
         rng: np.random.Generator | None,
         skipped: int,
         device: torch.device,
     ) -> Pairs:
-        team, left = self._team, sum(chunk.rows for _, chunk in chunks) - skipped * self._size
-        made = self._batcher.batches(
-            mixed_windows(chunks, rng), self._size, rank=team.rank, ranks=team.size, skipped=skipped
-        )
-        made = map(self._prepare, made)
+        left = count_rows(chunks) - skipped * self._size
+        made: Iterator[Batch] = map(self._prepare, self._batches(chunks, rng, skipped))
         if self._rare is not None and rng is not None:
             made = map(self._rare.hidden, made)
         with closing(ahead(made, _BATCHES_AHEAD)) as source:
@@ -111,6 +107,13 @@ class Feeder:
                 self._done, left = self._done + min(left, self._size), left - self._size
                 self._progress.update(min(self._done / self._expected, 1), self._done)
 
-
-def _in(spool: Spool, chunks: Sequence[Chunk]) -> list[tuple[Spool, Chunk]]:
-    return [(spool, chunk) for chunk in chunks]
+    def _batches(
+        self, chunks: Sequence[Chunk], rng: np.random.Generator | None, skipped: int
+    ) -> Iterator[Batch]:
+        """Every rank reads all of a small input, and of a run that began before there were lots."""
+        spool, size, rank, ranks = self._data.spool, self._size, self._team.rank, self._team.size
+        if not self._data.in_lots:
+            windows = spool.windows(chunks, rng)
+            return self._batcher.batches(windows, size, rank=rank, ranks=ranks, skipped=skipped)
+        pieces, key = Pieces(spool, chunks, rng), int(rng.integers(2**63)) if rng else 0
+        return map(self._batcher.batch, lane_batches(pieces, size, key, rank, ranks, skipped))

@@ -1,18 +1,19 @@
 """Chooses the rows that are held out: the last, the latest, or those after a value."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from longtail.core.errors import InputError
-from longtail.data.feed.spool import Spool, SpoolWriter, count_rows
+from longtail.data.feed.spool import Chunk, Spool, SpoolWriter, count_rows
 from longtail.data.formats.raw import Mask
 from longtail.data.schema.encode import Encoded
 from longtail.data.schema.order import Moments, Order
-from longtail.data.schema.rows import EncodedRows, RecordLayout
+from longtail.data.schema.rows import EncodedRows
 
 Split = Iterator[tuple[EncodedRows, Mask]]
 """The rows, and which of them are held out."""
@@ -28,6 +29,16 @@ class Cut:
         self._kept = self._held = 0
         self._ends: Moments = np.empty(0, np.complex128)
 
+    @staticmethod
+    def merged(cuts: Sequence["Cut"]) -> "Cut | None":
+        """One that has seen what they all have."""
+        if not cuts:
+            return None
+        whole = Cut(cuts[0]._order, cuts[0]._given)
+        for own in cuts:
+            whole._note(own._kept, own._held, own._ends)
+        return whole
+
     @property
     def has_both_sides(self) -> bool:
         return bool(self._kept and self._held)
@@ -35,10 +46,14 @@ class Cut:
     def split(self, source: Iterable[Encoded]) -> Split:
         for part in source:
             assert part.moments is not None
-            held, seen = part.moments > self._last, np.concatenate([self._ends, part.moments])
-            self._kept, self._held = self._kept + (~held).sum(), self._held + held.sum()
-            self._ends = np.array([seen.min(), seen.max()]) if len(seen) else seen
+            held = part.moments > self._last
+            self._note((~held).sum(), held.sum(), part.moments)
             yield part.rows, held
+
+    def _note(self, kept: int, held: int, moments: Moments) -> None:
+        self._kept, self._held = self._kept + kept, self._held + held
+        seen = np.concatenate([self._ends, moments])
+        self._ends = np.array([seen.min(), seen.max()]) if len(seen) else seen
 
     def check(self) -> None:
         if len(self._ends) and not self.has_both_sides:
@@ -50,35 +65,67 @@ class Cut:
             )
 
 
-def last_rows(
-    source: Iterable[Encoded],
-    fraction: float,
-    order: Order | None,
-    layout: RecordLayout,
-    folder: Path,
-) -> Split:
-    """By `order`, or else as they come. They wait on disk, since only the end shows which."""
-    with closing(Spool(folder, layout)) as waiting, tempfile.TemporaryFile(dir=folder) as file:
-        writer = SpoolWriter(waiting, None)
-        with tempfile.TemporaryFile(dir=folder) as copy:
-            for part in source:
-                writer.add(part.rows)
-                if part.moments is not None:
-                    file.write(part.moments.tobytes())
-                    copy.write(part.moments.tobytes())
-            chunks = writer.take()
-            count = count_rows(chunks)
-            kept, last = count - round(count * fraction), None
-            if order and 0 < kept < count:
-                copy.flush()
-                last = last_kept(np.memmap(copy, np.complex128, "r+"), kept, order)
-        file.seek(0)
-        for rows in waiting.windows(chunks):
-            if last is None:
-                yield rows, np.arange(len(rows)) >= kept
+@dataclass(frozen=True)
+class SetAside:
+    """A lot's rows, which wait in its rank's own spool, since only the end shows which are last."""
+
+    chunks: list[Chunk]
+    moments: tuple[str, int] | None  # where they begin in the spool that all can read
+
+    @classmethod
+    def of(cls, source: Iterable[Encoded], waiting: Spool, shared: Spool) -> "SetAside":
+        writer, first = SpoolWriter(waiting, None), None
+        for part in source:
+            writer.add(part.rows)
+            if part.moments is not None and len(part.moments):
+                place = shared.append(part.moments.view(np.int64))
+                first = first or place
+        return cls(writer.take(), first)
+
+    def read_moments(self, shared: Spool, start: int, count: int) -> Moments:
+        assert self.moments is not None
+        file, first = self.moments
+        return shared.read([(file, first + 2 * start, 2 * count)]).view(np.complex128)
+
+
+@dataclass(frozen=True)
+class LastRows:
+    """Holds out the rows after the `last` moment, or else those after each lot's `kept` ones."""
+
+    lots: Mapping[int, SetAside]
+    kept: Mapping[int, int]
+    last: complex | None
+
+    @classmethod
+    def of(
+        cls,
+        lots: Mapping[int, SetAside],
+        fraction: float,
+        order: Order | None,
+        shared: Spool,
+        folder: Path,
+    ) -> "LastRows":
+        counts = [count_rows(own.chunks) for own in lots.values()]
+        kept, last = sum(counts) - round(sum(counts) * fraction), None
+        if order and 0 < kept < sum(counts):
+            with tempfile.TemporaryFile(dir=folder) as file:
+                for own, count in zip(lots.values(), counts, strict=True):
+                    for start in range(0, count, _MOMENTS_AT_ONCE):
+                        size = min(_MOMENTS_AT_ONCE, count - start)
+                        file.write(own.read_moments(shared, start, size).tobytes())
+                file.flush()
+                last = last_kept(np.memmap(file, np.complex128, "r+"), kept, order)
+        starts = zip(lots, accumulate(counts, initial=0), strict=False)
+        return cls(lots, {number: kept - start for number, start in starts}, last)
+
+    def split(self, lot: int, waiting: Spool, shared: Spool) -> Split:
+        own, done = self.lots[lot], 0
+        for rows in waiting.windows(own.chunks):
+            if self.last is None:
+                yield rows, done + np.arange(len(rows)) >= self.kept[lot]
             else:
-                yield rows, np.frombuffer(file.read(16 * len(rows)), np.complex128) > last
-            kept -= len(rows)
+                yield rows, own.read_moments(shared, done, len(rows)) > self.last
+            done += len(rows)
 
 
 def last_kept(moments: Moments, kept: int, order: Order) -> complex:

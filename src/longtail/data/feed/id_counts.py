@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longtail.core.progress import Progress
+from longtail.core.team import Team
 from longtail.data.feed.hashing import scrambled
-from longtail.data.feed.spool import Chunk, Spool, count_rows
+from longtail.data.feed.spool import Chunk, Pieces, Spool
 from longtail.data.schema.columns import Feature
 
 _ROWS_AT_ONCE = 16_384
@@ -28,21 +29,23 @@ class DistinctCount:
 
     def __init__(self, kept: int = 1 << 14) -> None:
         self._kept = kept
-        self._smallest = np.empty(0, np.uint64)
+        self.smallest = np.empty(0, np.uint64)
 
     def add(self, ids: NDArray[np.int64]) -> None:
-        hashes = scrambled(ids)
-        if len(self._smallest) == self._kept:
-            hashes = hashes[hashes < self._smallest[-1]]
-        hashes = np.sort(np.concatenate([self._smallest, hashes]))
+        self.add_hashes(scrambled(ids))
+
+    def add_hashes(self, hashes: NDArray[np.uint64]) -> None:
+        if len(self.smallest) == self._kept:
+            hashes = hashes[hashes < self.smallest[-1]]
+        hashes = np.sort(np.concatenate([self.smallest, hashes]))
         is_new = np.ones(len(hashes), np.bool_)
         is_new[1:] = hashes[1:] != hashes[:-1]
-        self._smallest = hashes[is_new][: self._kept].copy()
+        self.smallest = hashes[is_new][: self._kept].copy()
 
     def estimate(self) -> int:
-        if len(self._smallest) < self._kept:
-            return len(self._smallest)
-        return round((self._kept - 1) * 2**64 / int(self._smallest[-1]))
+        if len(self.smallest) < self._kept:
+            return len(self.smallest)
+        return round((self._kept - 1) * 2**64 / int(self.smallest[-1]))
 
 
 def count_ids(
@@ -51,31 +54,32 @@ def count_ids(
     features: Sequence[Feature],
     all_rows: int,
     progress: Progress,
+    team: Team,
 ) -> dict[str, IdCount]:
     """By feature, but for bins and times. Where `chunks` hold fewer than `all_rows`, distinct ids
-    are taken to go on growing by the same power of the rows."""
+    are taken to go on growing by the same power of the rows. Collective."""
     counted = {at: DistinctCount() for at, feature in enumerate(features) if feature.rows is None}
-    totals, at_half = dict.fromkeys(counted, 0), dict.fromkeys(counted, 0)
-    rows, done, half = count_rows(chunks), 0, 0
-    step = min(_ROWS_AT_ONCE, rows // 4 + 1)
+    pieces, totals, done = Pieces(spool, chunks, None), np.zeros(len(features), np.int64), 0
+    rows, half, estimates = pieces.rows, (pieces.rows + 1) // 2, []
+    step = min(_ROWS_AT_ONCE, -(-rows // pieces.window_count))
     progress.start("Counting ids")
-    for window in spool.windows(chunks):
-        for start in range(0, len(window), step):
-            some = window[start : start + step]
+    for first, count in ((0, half), (half, rows - half)):
+        start, stop = (first + count * (team.rank + end) // team.size for end in (0, 1))
+        for some in (pieces.stretch(at, min(at + step, stop)) for at in range(start, stop, step)):
             values, offsets, _ = some.bags()
-            for at, count in counted.items():
-                count.add(ids := values[offsets[at * len(some)] : offsets[(at + 1) * len(some)]])
-                totals[at] += len(ids)
-            done += len(some)
-            if not half and 2 * done >= rows:
-                half, at_half = done, {at: count.estimate() for at, count in counted.items()}
-            progress.update(done / rows, done)
+            totals += np.diff(bounds := offsets[:: len(some)])
+            for at, own in counted.items():
+                own.add(values[bounds[at] : bounds[at + 1]])
+            done += len(some) * team.size
+            progress.update(min(done / rows, 1), done)
+        for own in counted.values() if team.size > 1 else ():
+            own.add_hashes(np.concatenate(team.gather(own.smallest)))
+        estimates.append({at: own.estimate() for at, own in counted.items()})
+    means = (np.sum(team.gather(totals), axis=0) / rows).tolist()
 
     def extended(distinct: int, before: int) -> int:
         power = math.log(distinct / before, rows / half) if before and half < rows else 1
         return round(distinct * math.pow(all_rows / rows, min(power, 1)))
 
-    return {
-        features[at].name: IdCount(extended(count.estimate(), at_half[at]), totals[at] / rows)
-        for at, count in counted.items()
-    }
+    halfway, whole = estimates
+    return {features[at].name: IdCount(extended(whole[at], halfway[at]), means[at]) for at in whole}

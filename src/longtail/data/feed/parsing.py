@@ -1,285 +1,275 @@
-"""Parses the input, round by round, into a spool of training rows and one of validation rows."""
+"""Parses one rank's lots of the input into the spool, in the background."""
 
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from longtail.core.errors import InputError
-from longtail.core.progress import Progress
-from longtail.data.feed.holding_out import Cut, Split, last_rows
-from longtail.data.feed.rounds import deal, fragment_size
+from longtail.core.errors import Account, account_of
+from longtail.data.ahead import ahead
+from longtail.data.feed.copies import InputFiles
+from longtail.data.feed.holding_out import Cut, LastRows, SetAside, Split
+from longtail.data.feed.rounds import Lot, Place
 from longtail.data.feed.spool import Chunk, Spool, SpoolWriter
-from longtail.data.formats.files import find_files, no_rows
-from longtail.data.formats.location import File
-from longtail.data.formats.raw import BadRows, Fragment
-from longtail.data.formats.reading import Reading
-from longtail.data.schema.columns import READING_VERSION, Label, Role, Schema
+from longtail.data.feed.surveying import Input, Surveyed
+from longtail.data.formats.raw import BadRows, Fragment, RawRows
 from longtail.data.schema.encode import Encoded, Encoder
-from longtail.data.schema.infer import Survey, survey
 from longtail.data.schema.joined import JoinedRows
-from longtail.data.schema.newer_files import CheckedFiles, check_newer_files
-from longtail.data.schema.rows import EncodedRows
-from longtail.data.schema.scaling import with_scaling
-from longtail.data.schema.targets import TargetChooser, Targets, label_moments
+from longtail.data.schema.labels import LabelReader
+from longtail.data.schema.targets import label_moments
 
-_READ_FIRST = "The rows are sorted by label, or a class is very rare, so all are read first."
-_ONE_SIDED = "Few rows lie on one side of --valid-after, so all are read first."
+T = TypeVar("T")
 
-
-@dataclass(frozen=True, kw_only=True)
-class Input:
-    """What to read, and which rows of it to hold out."""
-
-    files: Sequence[str]
-    valid: Sequence[str]
-    valid_fraction: float
-    valid_last: bool
-    reading: Reading
-    choose_targets: TargetChooser
-    roles: Mapping[str, Role]
-    bins: int
-    seed: int
-    joins: Sequence[str] = ()
-    order_by: str | None = None
-    valid_after: str | None = None
-    in_rounds: bool = True  # whether a large input is cut into them
-    reading_version: int = READING_VERSION
-    earlier: JoinedRows | None = None
-    """A run's joined rows and schema, by which the files are read. Nothing is then measured."""
-    earlier_targets: Targets | None = None
+_SECONDS_WAITED = 0.2
 
 
-@dataclass(frozen=True)
-class Round:
-    """What a round added to the spools, and what is known so far."""
+@dataclass
+class Parsed:
+    """What a lot gave."""
 
-    train: list[Chunk]
-    valid: list[Chunk]
-    labels: tuple[Label, ...]
-    bad_rows: BadRows
-    is_last: bool
+    train: list[Chunk] = field(default_factory=list)
+    valid: list[Chunk] = field(default_factory=list)
+    moments: list[np.ndarray] = field(default_factory=list)  # of each block's training labels
+    weight: float = 0.0  # of the training rows
+    bad_rows: BadRows = field(default_factory=BadRows)
+    readers: Sequence[LabelReader] = ()  # with the classes that they met
+    cut: Cut | None = None
+    set_aside: SetAside | None = None
 
 
-@dataclass(frozen=True)
-class Estimates:
-    """From the first round. They are exact if it is the only one."""
+class News(NamedTuple):
+    parsed: dict[int, Parsed]  # by lot, since the last news
+    reached: int  # the rank has no lot left before this one
+    failure: Account | None  # in that lot
+    bytes: float  # so far
+    rows: int
 
-    schema: Schema
-    rows: int  # to train on
-    label_means: tuple[float, ...]
-    label_deviations: tuple[float, ...]
+
+Job = Callable[[Sequence[Lot]], Generator[Parsed]]
+
+
+class Opener:
+    """Opens a file when this rank first needs it. Those to validate on are numbered last."""
+
+    def __init__(
+        self, given: Input, files: InputFiles, found: Surveyed, joined: JoinedRows
+    ) -> None:
+        self._files, self._found, self._opened = files, found, dict[int, list[Fragment]]()
+        self._encoders = [
+            Encoder(found.schema, given.reading, found.targets, joined=joined, order=order)
+            for order in (found.order, None)
+        ]
+        self._first_block = lru_cache(1)(lambda at: next(self._opened[at][0].blocks(), None))
+
+    def places(self, share: slice) -> tuple[list[Place], list[Place]]:
+        """The fragments of some of the files: those to train on, and those to validate on."""
+        train, valid = len(self._files.train), len(self._files.valid)
+        found: tuple[list[Place], list[Place]] = [], []
+        for at in range(train + valid)[share]:
+            sizes = (fragment.size for fragment in self._fragments(at))
+            found[at >= train].extend(Place(at, *own) for own in enumerate(sizes))
+        return found
+
+    def _fragments(self, at: int) -> list[Fragment]:
+        if at not in self._opened:
+            train, found = self._files.train, self._found
+            is_valid = at >= len(train)
+            file = self._files.valid[at - len(train)] if is_valid else train[at]
+            # What a file is taken to hold must not depend on which others this rank has opened.
+            file = replace(file, keys=dict.fromkeys(found.keys[is_valid]))
+            size = None if is_valid and not found.in_lots else found.fragment_size
+            self._opened[at] = self._encoders[is_valid].fragments([file], size)
+        return self._opened[at]
+
+    def blocks(self, lot: Lot) -> Iterator[RawRows]:
+        """Each with its own size in the file as its `share`."""
+        for file, index, size in lot.fragments:
+            before, has_others = 0.0, index and self._found.in_lots
+            first = partial(self._first_block, file) if has_others else None
+            for block in self._fragments(file)[index].blocks():
+                yield replace(block, share=(block.share - before) * size, first_block=first)
+                before = block.share
 
 
 class Parser:
-    """What it writes depends on the input and the seed alone, and never on timing.
+    """What a lot gives depends on the input and the seed, and never on timing or on the rank.
 
-    Call `first_round`, and then `next_round` for each of the `rounds_left`, never two at once.
+    An input that is not `in_lots` has one for each round, and each goes on where the last ended.
     """
 
-    def __init__(self, given: Input, folder: Path, progress: Progress) -> None:
-        self._given, self._folder, self._progress = given, folder, progress
-        legacy = given.reading_version == 1
-        self._files = find_files(given.files, legacy)
-        self._valid_files = find_files(given.valid, legacy)
-        found = (_checked if given.earlier else _surveyed)(self._files, given, folder, progress)
-        assert found.targets is not None
-        self._schema, self._targets = found.schema, found.targets
-        self.joined, self._order = found.joined, found.order
-        self._cut = None
-        if self._order and given.valid_after is not None:
-            self._cut = Cut(self._order, given.valid_after)
-        self._encoder = Encoder(
-            self._schema, given.reading, self._targets, joined=self.joined, order=self._order
+    def __init__(
+        self,
+        given: Input,
+        surveyed: Surveyed,
+        joined: JoinedRows,
+        opener: Opener,
+        spool: Spool,
+        folder: Path,
+    ) -> None:
+        self._given, self._surveyed, self._joined = given, surveyed, joined
+        self._opener, self._spool, self._folder = opener, spool, folder
+        self._split_rng, self.shuffle_rng = np.random.default_rng([given.seed, 0]).spawn(2)
+        self._writers = SpoolWriter(spool, self.shuffle_rng), SpoolWriter(spool, None)
+        self._encoder: Encoder | None = None
+        self._waiting: Spool | None = None
+        # Finding a bad row's line is slow, so a lot keeps the examples of this rank's last one.
+        self._told = BadRows(given.reading.skip_bad_rows)
+
+        self._worker, self._changed = (
+            ThreadPoolExecutor(1, "longtail-parser"),
+            threading.Condition(),
         )
-        self.layout, self._bad_rows = self._encoder.layout, self._encoder.bad_rows
-        self._cancelled = threading.Event()
+        self._parsed: dict[int, Parsed] = {}
+        self._reached, self._rows, self._bytes, self._is_cancelled = 0, 0, 0.0, False
+        self.failure: Exception | None = None
 
-        generators = np.random.default_rng([given.seed, 0]).spawn(3)
-        self._split_rng, self._shuffle_rng, dealing_rng = generators
-        # Which rows are last is known only at the end.
-        size = fragment_size(self._files) if given.in_rounds and not given.valid_last else None
-        fragments = self._encoder.fragments(self._files, size)
-        self._waiting = deal(fragments, dealing_rng) if size else [fragments]
-        self._validation_encoder().fragments(
-            self._valid_files
-        )  # only to refuse now what would fail later
-        self._size = sum(fragment.size for fragment in fragments)
-        self._moments: list[np.ndarray] = []  # of each block's labels
-        self._rows, self._weight = 0, 0.0  # of the training rows
+    def submit(self, job: Job, lots: Sequence[Lot], end: int) -> None:
+        """This rank's lots of a round, whose last lot of all comes before `end`."""
+        self._worker.submit(self._run, job, lots, end)
 
-    def first_round(self, train: Spool, valid: Spool) -> tuple[Round, Estimates]:
-        self._train, self._valid = SpoolWriter(train, self._shuffle_rng), SpoolWriter(valid, None)
-        self._parse(fragments := self._waiting.pop(0))
-        share = sum(fragment.size for fragment in fragments) / self._size if self._waiting else 1
-        is_one_sided = self._cut is not None and not self._cut.has_both_sides
-        if self._waiting and (is_one_sided or _is_sorted_by_any_label(self._moments)):
-            self._progress.note(_ONE_SIDED if is_one_sided else _READ_FIRST)
-            self._parse([fragment for fragments in self._waiting for fragment in fragments])
-            self._waiting, share = [], 1
-        if self._cut:
-            self._cut.check()
-        if not self._rows:
-            cause = next(iter(self._bad_rows.examples), "Lower --valid-fraction.")
-            raise InputError(f"No row is left to train on. {cause}")
-        moments = np.sum(self._moments, axis=0)
-        if not self._given.earlier:  # A quiet day may have only one class.
-            self._targets.check_training(moments)
-        first = self._finish_round()
-        self._progress = Progress()  # from here on, training reports its own
-        if self._given.earlier:
-            return first, Estimates(self._schema, round(self._rows / share), (), ())
+    def news(self, awaited: float) -> News:
+        """Waits a moment at most, for this rank to reach that lot."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.failure or self._reached >= awaited, _SECONDS_WAITED
+            )
+            parsed, self._parsed = self._parsed, {}
+            failure = account_of(self.failure) if self.failure else None
+            return News(parsed, self._reached, failure, self._bytes, self._rows)
 
-        sample = next(train.windows(first.train, self._shuffle_rng))
-        schema = with_scaling(replace(self._schema, labels=first.labels), sample.numbers())
-        if schema.weight:
-            schema = replace(schema, weight=replace(schema.weight, mean=self._weight / self._rows))
-        return first, Estimates(schema, round(self._rows / share), *_spreads(moments, sample))
+    def close(self) -> None:
+        self._is_cancelled = True
+        self._worker.shutdown(cancel_futures=True)
+        if self._waiting:
+            self._waiting.close()
 
-    def next_round(self) -> Round:
-        self._moments.clear()
+    def _run(self, job: Job, lots: Sequence[Lot], end: int) -> None:
+        if self.failure:
+            return
+        parsed, failure = {}, None
         try:
-            self._parse(self._waiting.pop(0))
-            return self._finish_round()
-        except BaseException:
-            self.cancel()  # the rounds after this one
-            raise
+            with closing(job(lots)) as results:
+                for lot in lots:
+                    self._reached = lot.number
+                    parsed[lot.number] = next(results)
+            self._spool.publish()
+        except Exception as error:
+            failure, end = error, self._reached
+        with self._changed:
+            self._parsed, self._reached, self.failure = self._parsed | parsed, end, failure
+            self._changed.notify()
 
-    @property
-    def rounds_left(self) -> int:
-        return len(self._waiting)
+    def training_files(self, lots: Sequence[Lot]) -> Generator[Parsed]:
+        given, order = self._given, self._surveyed.order
 
-    def cancel(self) -> None:
-        """Any thread may call this."""
-        self._cancelled.set()
+        def write(lot: Lot, source: Iterator[Encoded], parsed: Parsed) -> None:
+            (rng, writers), fraction = (
+                self._state_for(lot),
+                given.valid_fraction * (not given.valid),
+            )
+            if given.valid_last:
+                self._waiting = self._waiting or Spool(self._folder, self._spool.layout)
+                parsed.set_aside = SetAside.of(source, self._waiting, self._spool)
+            elif order and given.valid_after is not None:
+                parsed.cut = Cut(order, given.valid_after)
+                _write(parsed.cut.split(source), writers, parsed)
+            else:
+                drawn = ((own.rows, rng.random(len(own.rows)) < fraction) for own in source)
+                _write(drawn, writers, parsed)
 
-    def _parse(self, fragments: Sequence[Fragment]) -> None:
-        with closing(self._read(self._encoder, fragments, "Reading")) as source:
-            for rows, held in self._split(source):
-                self._valid.add(rows[held])
-                self._train.add(rows := rows[~held])
-                self._moments.append(label_moments(rows))
-                self._rows += len(rows)
-                if (weights := rows.weights()) is not None:
-                    self._weight += float(weights.sum(dtype=np.float64))
+        return self._parse(lots, self._training_encoder, write)
 
-    def _finish_round(self) -> Round:
-        train, labels, is_last = self._train.take(), self._targets.labels, not self._waiting
-        if is_last and self._valid_files:
-            self._parse_validation_files()
-        return Round(train, self._valid.take(), labels, deepcopy(self._bad_rows), is_last)
+    def rows_set_aside(self, last: LastRows, lots: Sequence[Lot]) -> Generator[Parsed]:
+        for lot in lots:
+            assert self._waiting is not None
+            split = last.split(lot.number, self._waiting, self._spool)
+            _write(self._watched(split), self._state_for(lot)[1], parsed := Parsed())
+            yield parsed
 
-    def _validation_encoder(self) -> Encoder:
-        targets = self._targets.renewed(learning=False)
-        encoder = Encoder(self._schema, self._given.reading, targets, joined=self.joined)
-        encoder.bad_rows = self._bad_rows
-        return encoder
+    def validation_files(
+        self, readers: list[LabelReader], lots: Sequence[Lot]
+    ) -> Generator[Parsed]:
+        def new_encoder() -> Encoder:
+            targets = replace(self._surveyed.targets, readers=readers).renewed(learning=False)
+            return Encoder(self._surveyed.schema, self._given.reading, targets, joined=self._joined)
 
-    def _parse_validation_files(self) -> None:
-        encoder = self._validation_encoder()
-        fragments, blocks = encoder.fragments(self._valid_files), 0
-        with closing(self._read(encoder, fragments, "Reading the validation rows")) as source:
-            for part in source:
-                self._valid.add(part.rows)
-                blocks += 1
-        if not blocks:
-            raise no_rows(self._valid_files)
+        def write(lot: Lot, source: Iterator[Encoded], parsed: Parsed) -> None:
+            held = ((own.rows, np.ones(len(own.rows), np.bool_)) for own in source)
+            _write(held, self._state_for(lot)[1], parsed)
 
-    def _read(
-        self, encoder: Encoder, fragments: Sequence[Fragment], task: str
-    ) -> Generator[Encoded]:
-        self._progress.start(task)
-        rows = 0
-        with closing(encoder.read(fragments)) as source:
-            for encoded in source:
-                if self._cancelled.is_set():
-                    raise CancelledError
-                rows += len(encoded.block)
-                self._progress.update(encoded.block.share, rows)
-                yield encoded
+        return self._parse(lots, new_encoder, write)
 
-    def _split(self, source: Iterator[Encoded]) -> Split:
-        fraction = 0 if self._valid_files else self._given.valid_fraction
-        if self._cut:
-            return self._cut.split(source)
-        if self._given.valid_last:
-            return last_rows(source, fraction, self._order, self.layout, self._folder)
-        return ((own.rows, self._split_rng.random(len(own.rows)) < fraction) for own in source)
+    def _training_encoder(self) -> Encoder:
+        found = self._surveyed
+        if self._encoder is None or found.in_lots:
+            targets = replace(found.targets, readers=list(map(copy, found.targets.readers)))
+            self._encoder = Encoder(
+                found.schema, self._given.reading, targets, joined=self._joined, order=found.order
+            )
+        return self._encoder
 
+    def _state_for(self, lot: Lot) -> tuple[np.random.Generator, tuple[SpoolWriter, SpoolWriter]]:
+        if not self._surveyed.in_lots:
+            return self._split_rng, self._writers
+        split, shuffle = np.random.default_rng([self._given.seed, 0, 1 + lot.number]).spawn(2)
+        return split, (SpoolWriter(self._spool, shuffle), SpoolWriter(self._spool, None))
 
-def _spreads(
-    moments: np.ndarray, sample: EncodedRows
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each label's mean and deviation."""
-    means, squares = moments.T[1:] / moments.T[0]
-    variances = squares - means**2
-    deviations = np.sqrt(np.where(variances > 1e-14 * squares, variances, 0))  # or it is rounding
-    if sample.layout.targets == 1:  # as the first release measured it, so that its runs resume
-        deviations[0] = sample.labels().std(dtype=np.float64)
-    return tuple(means.tolist()), tuple(own or 1.0 for own in deviations.tolist())
+    def _parse(
+        self,
+        lots: Sequence[Lot],
+        new_encoder: Callable[[], Encoder],
+        write: Callable[[Lot, Iterator[Encoded], Parsed], None],
+    ) -> Generator[Parsed]:
+        """Splitting and converting each run in a thread, ahead of the writing and across lots."""
+        results = [Parsed() for _ in lots]
 
+        def split() -> Iterator[RawRows | None]:
+            for lot in lots:
+                yield from self._opener.blocks(lot)
+                yield None
 
-def _is_sorted_by_any_label(moments: Sequence[np.ndarray]) -> bool:
-    return not moments or any(map(_is_sorted_by_label, np.stack(moments, axis=1)))
+        def encoded() -> Iterator[Encoded | None]:
+            with closing(ahead(split(), 2)) as blocks:
+                for parsed in results:
+                    encoder = new_encoder()
+                    encoder.bad_rows = self._told.uncounted()
+                    for block in _until_none(blocks):
+                        yield from encoder.encode_all([block])
+                        self._bytes, self._rows = self._bytes + block.share, self._rows + len(block)
+                    parsed.bad_rows = self._told = encoder.bad_rows
+                    parsed.readers = list(map(copy, encoder.label_readers))
+                    yield None
 
+        with closing(ahead(encoded(), 8)) as parts:  # enough to go on while a chunk is written
+            for lot, parsed in zip(lots, results, strict=True):
+                write(lot, self._watched(_until_none(parts)), parsed)
+                yield parsed
 
-def _is_sorted_by_label(moments: np.ndarray) -> bool:
-    """Whether labels vary far less within most blocks than over them all.
-
-    A rare class would then lie in a few fragments, and so in only some of the rounds.
-    """
-    rows, sums, squares = moments[moments[:, 0] > 0].T
-    if not len(rows):
-        return True
-    within = squares / rows - (sums / rows) ** 2
-    overall = squares.sum() / rows.sum() - (sums.sum() / rows.sum()) ** 2
-    return bool(rows[within <= overall / 2].sum() > rows.sum() / 2)
-
-
-def _checked(files: Sequence[File], given: Input, folder: Path, progress: Progress) -> CheckedFiles:
-    assert given.earlier is not None
-    return check_newer_files(
-        files,
-        given.reading,
-        given.roles,
-        given.earlier_targets,
-        given.earlier,
-        joins=given.joins,
-        order_by=given.order_by,
-        folder=folder,
-        progress=progress,
-    )
+    def _watched(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            if self._is_cancelled:
+                raise CancelledError
+            yield item
 
 
-def _surveyed(files: Sequence[File], given: Input, folder: Path, progress: Progress) -> Survey:
-    found = survey(
-        files,
-        given.reading,
-        given.roles,
-        given.choose_targets,
-        bins=given.bins,
-        reading_version=given.reading_version,
-        joins=given.joins,
-        order_by=given.order_by,
-        folder=folder,
-        progress=progress,
-    )
-    schema = found.schema
-    if schema.labels[0].negative_rate and given.valid:
-        progress.note("The --valid files are taken to have kept the same share of negatives.")
-    if schema.labels[1:]:
-        progress.note(f"Labels: {', '.join(map(_described, schema.labels))}")
-    found.announce(progress)
-    return found
+def _until_none(items: Iterator[T | None]) -> Iterator[T]:
+    while (item := next(items)) is not None:
+        yield item
 
 
-def _described(label: Label) -> str:
-    if label.threshold is not None:
-        return f"{label.name!r} ({label.task}, positive from {label.threshold:g})"
-    positive = "" if label.positive is None else f", positive if {label.positive!r}"
-    return f"{label.name!r} ({label.task}{positive})"
+def _write(split: Split, writers: tuple[SpoolWriter, SpoolWriter], parsed: Parsed) -> None:
+    train, valid = writers
+    for rows, held in split:
+        valid.add(rows[held])
+        train.add(rows := rows[~held])
+        parsed.moments.append(label_moments(rows))
+        if (weights := rows.weights()) is not None:
+            parsed.weight += float(weights.sum(dtype=np.float64))
+    parsed.train, parsed.valid = train.take(), valid.take()

@@ -2,20 +2,41 @@
 
 Each round has fragments from all over the input, and so is a fair sample even of a sorted one. An
 input that is small, or has too few fragments for that, makes a single round.
+
+A round's fragments are grouped into *lots*, each of which one rank parses, splits and shuffles.
 """
 
+import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from longtail.data.formats.location import File, located
-from longtail.data.formats.raw import Fragment
 
 MOST_ROUNDS = 32
 ROUND_BYTES = 64 << 20  # the least
 FRAGMENT_BYTES = 2 << 20  # the least
 
 _LEAST_FRAGMENTS, _WANTED_FRAGMENTS = 8, 128  # in a round
+
+
+class Place(NamedTuple):
+    """Of a fragment, as any rank can find it again."""
+
+    file: int
+    fragment: int
+    size: int
+
+
+class Lot(NamedTuple):
+    number: int  # It keys the lot's draws, and no number of ranks changes it.
+    rank: int
+    fragments: Sequence[Place]
+
+    @property
+    def size(self) -> int:
+        return sum(place.size for place in self.fragments)
 
 
 def fragment_size(paths: Sequence[File]) -> int | None:
@@ -26,7 +47,7 @@ def fragment_size(paths: Sequence[File]) -> int | None:
     return max(FRAGMENT_BYTES, total // (MOST_ROUNDS * _WANTED_FRAGMENTS))
 
 
-def deal(fragments: Sequence[Fragment], rng: np.random.Generator) -> list[list[Fragment]]:
+def deal(fragments: Sequence[Place], rng: np.random.Generator) -> list[list[Place]]:
     """Neighbours go to different rounds. Within a round, fragments keep their order."""
     sizes = [fragment.size for fragment in fragments]
     least = max(
@@ -38,3 +59,26 @@ def deal(fragments: Sequence[Fragment], rng: np.random.Generator) -> list[list[F
     return [
         [fragments[at] for at in np.flatnonzero(owners == index).tolist()] for index in range(count)
     ]
+
+
+class Dealer:
+    """Makes lots of at least `size` bytes, or else one, each for the least loaded of `ranks`."""
+
+    def __init__(self, ranks: Sequence[int], size: int | None) -> None:
+        self._loads, self._size, self._count = [(0, rank) for rank in ranks], size, 0
+
+    def lots(self, fragments: Sequence[Place]) -> list[Lot]:
+        lots, start, size = [], 0, 0
+        for end, place in enumerate(fragments, 1):
+            size += place.size
+            if end == len(fragments) or (self._size and size >= self._size):
+                load, rank = self._loads[0]
+                heapq.heapreplace(self._loads, (load + size, rank))
+                lots.append(Lot(0, rank, fragments[start:end]))
+                start, size = end, 0
+        return self.again(lots)
+
+    def again(self, lots: Sequence[Lot]) -> list[Lot]:
+        """For the same ranks, under the next numbers."""
+        first, self._count = self._count, self._count + len(lots)
+        return [lot._replace(number=number) for number, lot in enumerate(lots, first)]

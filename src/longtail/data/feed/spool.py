@@ -6,16 +6,22 @@ input, even of one that is sorted.
 """
 
 import os
+import secrets
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from longtail.core.errors import StorageError
+from longtail.core.disk import opened_to_write
+from longtail.core.errors import PeerError, StorageError
 from longtail.data.feed.hashing import checksum
 from longtail.data.schema.rows import EncodedRows, RecordLayout
 
@@ -27,8 +33,10 @@ _PIECES_AT_ONCE = 8  # are written, while they are in cache
 @dataclass(frozen=True)
 class Chunk:
     rows: int
-    checksum: int  # of all the spool's bytes up to this chunk's end
+    checksum: int  # of all that its writer wrote, up to this chunk's end
+    file: str
     bounds: NDArray[np.int64]  # of its pieces in the file, in words
+    piece_rows: int  # in each but the last
 
 
 def count_rows(chunks: Sequence[Chunk]) -> int:
@@ -36,71 +44,115 @@ def count_rows(chunks: Sequence[Chunk]) -> int:
 
 
 class Spool:
-    """A file of chunks, which one thread may read while another writes more.
+    """Files of chunks, which threads may read while another writes more.
 
-    Without a `name`, not even a kill leaves it behind. With one, other processes can `open` it.
+    If it `is_shared`, each process appends to a file of its own until it `publish`es that, and only
+    then may any read it. Otherwise it is one file, which not even a kill leaves behind.
     """
 
-    def __init__(self, folder: Path, layout: RecordLayout, name: str | None = None) -> None:
-        self.layout, self._lock = layout, threading.Lock()
-        self._path = None if name is None else folder / name
-        self._file = self._path.open("w+b") if self._path else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    def __init__(self, folder: Path, layout: RecordLayout, is_shared: bool = False) -> None:
+        self.layout, self._folder, self._is_shared = layout, folder, is_shared
+        self._name, self._lock = "", threading.Lock()
+        self._file: IO[bytes] | None = None
 
-    @classmethod
-    def open(cls, folder: Path, layout: RecordLayout, name: str) -> "Spool":
-        spool = cls.__new__(cls)
-        spool.layout, spool._lock, spool._path = layout, threading.Lock(), None
-        spool._file = (folder / name).open("rb", buffering=0)  # type: ignore[assignment]
-        return spool
-
-    def append(self, words: NDArray[np.int64]) -> None:
+    def append(self, words: NDArray[np.int64]) -> tuple[str, int]:
+        """Returns their file, and their place in it."""
         with self._lock:
-            self._file.seek(0, os.SEEK_END)
+            if self._file is None and self._is_shared:
+                self._name = f"rows-{secrets.token_hex(8)}"
+                self._file = opened_to_write(self._folder / self._name)
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            start = self._file.seek(0, os.SEEK_END)
             self._file.write(words.data)
             self._file.flush()
+            return self._name, start // 8
 
     def publish(self) -> None:
-        """Lets other hosts see what has been written."""
-        if self._path is not None:
-            os.fsync(self._file.fileno())
+        if self._is_shared:
+            self.close()
 
     def windows(
         self, chunks: Sequence[Chunk], rng: np.random.Generator | None = None
     ) -> Iterator[EncodedRows]:
         """Every row of `chunks` once: shuffled by `rng`, or as stored."""
-        return mixed_windows([(self, chunk) for chunk in chunks], rng)
+        if chunks:
+            pieces = Pieces(self, chunks, rng)
+            for numbers in np.array_split(np.arange(len(pieces)), pieces.window_count):
+                rows = pieces.read(numbers)
+                yield rows if rng is None else rows[rng.permutation(len(rows))]
 
     def close(self) -> None:
-        if self._path is not None:
-            self._path.unlink(missing_ok=True)
-        self._file.close()
+        file, self._file = self._file, None
+        if file:
+            file.close()
 
-    def read_into(self, words: NDArray[np.int64], start: int) -> None:
-        with self._lock:
-            self._file.seek(8 * start)
-            if self._file.readinto(words.data) != words.nbytes:
-                raise StorageError("The file of parsed rows in --out was cut short. Run again.")
+    def read(self, spans: Sequence[tuple[str, int, int]]) -> NDArray[np.int64]:
+        """One after another. Each is a file, a start and a size, in words."""
+        ends = [0, *accumulate(size for _, _, size in spans)]
+        words, by_file = np.empty(ends[-1], np.int64), defaultdict(list)
+        for (name, start, size), end in zip(spans, ends[1:], strict=True):
+            by_file[name].append((start, words[end - size : end]))
+        for name, parts in by_file.items():
+            with self._opened(name) as file:
+                for start, own in parts:
+                    file.seek(8 * start)
+                    if file.readinto(own.data) != own.nbytes:
+                        raise StorageError("The parsed rows in --out were cut short. Run again.")
+        return words
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        if not self._is_shared:
+            with self._lock:
+                yield self._file
+            return
+        try:
+            with (self._folder / name).open("rb") as file:
+                yield file
+        except FileNotFoundError as error:
+            raise PeerError(
+                f"The parsed rows in {self._folder} are gone: another rank has ended, or they were "
+                "deleted. Go on with --resume."
+            ) from error
 
 
-def mixed_windows(
-    chunks: Sequence[tuple[Spool, Chunk]], rng: np.random.Generator | None
-) -> Iterator[EncodedRows]:
-    """As `Spool.windows`, over the chunks of any spools."""
-    if not chunks:
-        return
-    counts = [len(chunk.bounds) - 1 for _, chunk in chunks]
-    starts = np.concatenate([chunk.bounds[:-1] for _, chunk in chunks])
-    sizes = np.concatenate([np.diff(chunk.bounds) for _, chunk in chunks])
-    owners, order = np.repeat(np.arange(len(chunks)), counts), np.arange(len(starts))
-    if rng is not None:
-        turns = [(rng.permutation(count) + rng.random(count)) / count for count in counts]
-        order = np.concatenate(turns).argsort()
-    for pieces in np.array_split(order, -(-len(order) // _PIECES)):
-        words = np.empty(sizes[pieces].sum(), np.int64)
-        for piece, own in zip(pieces, np.split(words, sizes[pieces].cumsum()[:-1]), strict=True):
-            chunks[owners[piece]][0].read_into(own, int(starts[piece]))
-        rows = EncodedRows.laid_out(chunks[0][0].layout, words)
-        yield rows if rng is None else rows[rng.permutation(len(rows))]
+class Pieces:
+    """The pieces of some chunks in one order: as stored, or taken evenly from all by `rng`."""
+
+    def __init__(
+        self, spool: Spool, chunks: Sequence[Chunk], rng: np.random.Generator | None
+    ) -> None:
+        self._spool, self._chunks, self.rows = spool, chunks, count_rows(chunks)
+        counts = np.array([len(chunk.bounds) - 1 for chunk in chunks], np.int64)
+        owners = np.repeat(np.arange(len(chunks)), counts)
+        within = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        if rng is not None and chunks:
+            turns = [(rng.permutation(count) + rng.random(count)) / count for count in counts]
+            order = np.concatenate(turns).argsort()
+            owners, within = owners[order], within[order]
+        rows, each = np.array([(own.rows, own.piece_rows) for own in chunks], int).reshape(-1, 2).T
+        lengths = np.minimum(each[owners], rows[owners] - within * each[owners])
+        self._owners, self._within, self._firsts = owners, within, np.append(0, lengths.cumsum())
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    @property
+    def window_count(self) -> int:
+        return -(-len(self) // _PIECES)
+
+    def read(self, numbers: NDArray[np.int64]) -> EncodedRows:
+        spans = []
+        for owner, at in zip(self._owners[numbers], self._within[numbers], strict=True):
+            start, end = (chunk := self._chunks[owner]).bounds[at : at + 2].tolist()
+            spans.append((chunk.file, start, end - start))
+        return EncodedRows.laid_out(self._spool.layout, self._spool.read(spans))
+
+    def stretch(self, start: int, stop: int) -> EncodedRows:
+        """Those rows, for which only their own pieces are read."""
+        first, last = self._firsts.searchsorted([start + 1, stop])
+        rows = self.read(np.arange(first - 1, last if start < stop else 0))
+        return rows[start - self._firsts[first - 1] : stop - self._firsts[first - 1]]
 
 
 class SpoolWriter:
@@ -111,7 +163,7 @@ class SpoolWriter:
     ) -> None:
         self._spool, self._rng, self._window_bytes = spool, rng, window_bytes
         self._chunks: list[Chunk] = []
-        self._written = self._checksum = 0
+        self._checksum = 0
         self._pending = np.empty(0, np.int64)
         self._pending_words = self._pending_bytes = 0
 
@@ -130,7 +182,6 @@ class SpoolWriter:
     def take(self) -> list[Chunk]:
         """Writes the rows that wait, and returns the chunks since the last call."""
         self._write_chunk()
-        self._spool.publish()
         chunks, self._chunks = self._chunks, []
         return chunks
 
@@ -149,14 +200,15 @@ class SpoolWriter:
         if self._rng is not None:
             rows = rows[self._rng.permutation(len(rows))]
         pieces = -(-_PIECES * self._pending_bytes // self._window_bytes)
-        step, ends = -(-len(rows) // pieces), self._written + rows.sizes().cumsum(dtype=np.int64)
-        bounds = np.concatenate([[self._written], ends[step - 1 : -1 : step], ends[-1:]])
+        step, ends = -(-len(rows) // pieces), rows.sizes().cumsum(dtype=np.int64)
+        bounds, places = np.concatenate([[0], ends[step - 1 : -1 : step], ends[-1:]]), []
         for start in range(0, len(rows), _PIECES_AT_ONCE * step):
             words = rows[start : start + _PIECES_AT_ONCE * step].compact()
             self._checksum = checksum(words, self._checksum)
-            self._spool.append(words)
-        self._chunks.append(Chunk(len(rows), self._checksum, bounds))
-        self._written, self._pending_words, self._pending_bytes = int(ends[-1]), 0, 0
+            places.append(self._spool.append(words))
+        file, first = places[0]
+        self._chunks.append(Chunk(len(rows), self._checksum, file, first + bounds, step))
+        self._pending_words = self._pending_bytes = 0
 
 
 def _nominal_bytes(rows: EncodedRows) -> NDArray[np.int64]:

@@ -36,6 +36,8 @@ class RawRows:
     # Where reading began inside a text file, the lines before are counted only for a message.
     places_before: Callable[[], int] = int
     totals: int | None = None  # the place of a totals row that was left out
+    # Gives its file's first block, if no reader has seen that one before this.
+    first_block: "Callable[[], RawRows | None] | None" = None
 
     def __len__(self) -> int:
         return len(self.places)
@@ -108,6 +110,18 @@ class BadRows:
         if block.totals is not None and len(self.totals) < self.most_examples:
             self.totals.append(block.locate(block.totals))
         return ~bad
+
+    def uncounted(self) -> "BadRows":
+        """With the same examples, so that it adds none beyond the most."""
+        return BadRows(self.skip, 0, [*self.examples], [*self.totals])
+
+    def add(self, later: "BadRows") -> None:
+        self.count += later.count
+        for ours, theirs in ((self.examples, later.examples), (self.totals, later.totals)):
+            ours[:] = list(dict.fromkeys(ours + theirs))[: self.most_examples]
+        self.rounded.update(later.rounded)
+        self.joined.update(later.joined)
+        self.unmatched.update(later.unmatched)
 
     def count_matches(self, join: str, matched: Mask) -> None:
         self.joined[join] += len(matched)

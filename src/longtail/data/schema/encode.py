@@ -16,6 +16,7 @@ from longtail.data.formats.reading import Reading
 from longtail.data.formats.sources import open_source
 from longtail.data.schema.columns import Schema
 from longtail.data.schema.joined import JoinedRows, JoiningReader
+from longtail.data.schema.labels import LabelReader
 from longtail.data.schema.order import Moments, Order
 from longtail.data.schema.rows import EncodedRows, RecordLayout
 from longtail.data.schema.targets import Targets
@@ -60,6 +61,10 @@ class Encoder:
             for at, name in enumerate(features[own].column.name for own in self.layout.singles)
             if events and name in (events.user, events.item)
         }
+
+    @property
+    def label_readers(self) -> Sequence[LabelReader]:
+        return self._targets.readers if self._targets else ()
 
     def fragments(self, paths: Sequence[File], size: int | None = None) -> list[Fragment]:
         """Opens every file, so a missing column is found before hours are spent on the others."""

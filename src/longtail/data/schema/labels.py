@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -56,6 +57,9 @@ class LabelReader:
 
     def check_training(self, weight: float, total: float) -> None:
         """Refuses training rows of this weight and total of targets, if they can teach nothing."""
+
+    def learn_from(self, other: Self) -> None:
+        """Takes up what another has learnt from other rows."""
 
     def _targets(self, values: NDArray[np.float64]) -> np.ndarray:
         return values.clip(-1e30, 1e30)
@@ -117,6 +121,17 @@ class NamedClasses(TwoClasses):
 
         return targets, [Fault(bad, describe, name)]
 
+    def learn_from(self, other: Self) -> None:
+        negatives = tuple(dict.fromkeys([*self.label.negatives, *other.label.negatives]))
+        if len(negatives) > MAX_CLASSES:
+            raise InputError(f"The {self._excess}")
+        self.label, self._zero = replace(self.label, negatives=negatives), self._zero or other._zero
+        if other._zero not in (None, self._zero):
+            raise InputError(
+                f"The label {self.label.name!r} holds both 0 and -1, which makes a third class. "
+                f"{_CHOICES}"
+            )
+
     def _judge(self, block: RawRows, value: str) -> bool | str:
         """Whether `value` is positive, or what is wrong with it."""
         label = self.label
@@ -148,7 +163,11 @@ class NamedClasses(TwoClasses):
         )
 
     def _too_many(self, block: RawRows) -> InputError:
-        return InputError(
-            f"{block.origin}: the label {self.label.name!r} has more than {MAX_CLASSES} classes. "
+        return InputError(f"{block.origin}: the {self._excess}")
+
+    @property
+    def _excess(self) -> str:
+        return (
+            f"label {self.label.name!r} has more than {MAX_CLASSES} classes. "
             "Make labels from numbers with --threshold, or use --task regression."
         )

@@ -118,7 +118,10 @@ class ValueReader:
         # The first release skipped these rows, and its unfinished runs must get the same ones.
         if known or not fault.rows.any() or (self._is_legacy and skips):
             return seconds, fault
-        if found := likelier_format(block, name):
+        first = block.first_block() if block.first_block else None
+        if found := (likelier_format(first, name) if first else None) or likelier_format(
+            block, name
+        ):
             self._date_formats[key] = found
         return to_seconds(block, name, found)
 
