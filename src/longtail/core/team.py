@@ -1,6 +1,7 @@
 """The processes of one job, which go from stage to stage together or all raise."""
 
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -37,6 +38,22 @@ class Team:
             with keeping_in_touch():
                 dist.all_gather_object(values, value, self.group)
         return values
+
+    def exchange(self, values: Sequence[T]) -> list[T]:
+        """Sends a value to each rank, and returns one from each. A rank's own does not travel."""
+        if self.size == 1:
+            return list(values)
+        parts = [b"" if at == self.rank else pickle.dumps(own) for at, own in enumerate(values)]
+        sizes = torch.tensor([len(own) for own in parts], device="cpu")
+        sent = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+        with keeping_in_touch():
+            dist.all_to_all_single(counts := torch.empty_like(sizes), sizes, group=self.group)
+            received = sent.new_empty(int(counts.sum()))
+            dist.all_to_all_single(received, sent, counts.tolist(), sizes.tolist(), self.group)
+        arrived = torch.split(received, counts.tolist())
+        return [
+            pickle.loads(own.numpy().data) if len(own) else values[self.rank] for own in arrived
+        ]
 
     def each(self, stage: Callable[..., T], *args: Any) -> list[T]:
         """Runs `stage` on every rank, and returns all their results."""

@@ -96,6 +96,15 @@ class LinkedFile:
         return self.checksums
 
 
+@dataclass(frozen=True)
+class WrittenFile:
+    """A file that some process has put among the new weights already."""
+
+    name: str
+    checksums: tuple[Section, ...]
+    merged_digest: str | None
+
+
 def release(rows: np.ndarray) -> None:
     """Stops counting these rows of a mapped file as this process's memory. They stay readable."""
     whole = rows

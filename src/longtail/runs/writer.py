@@ -32,7 +32,7 @@ from longtail.runs.run import (
     open_run,
 )
 from longtail.runs.verifying import check_weights
-from longtail.runs.weights import PATCH, LinkedFile, WeightFile, damaged, weight_path
+from longtail.runs.weights import PATCH, LinkedFile, WeightFile, WrittenFile, damaged, weight_path
 
 _WEIGHT_FILE = re.compile(rf"({FILE_NAME})\.safetensors|\.tmp\w+")
 _CHECKPOINT_FILE = re.compile(r"checkpoint\.json|best|refit|generation-\d+-[0-9a-f]+")
@@ -82,17 +82,20 @@ class RunWriter:
     def commit(
         self,
         run: Run,
-        weights: Iterable[WeightFile | LinkedFile] | None,
+        weights: Iterable[WeightFile | LinkedFile | WrittenFile] | None,
         extras: Mapping[str, bytes],
         model_version: str | None = None,
+        begun: str | None = None,
     ) -> None:
         """Replaces what the folder holds. With no `weights`, those of the last commit stay.
 
-        Nothing changes unless the result has the `model_version`, if one is given.
+        Nothing changes unless the result has the `model_version`, if one is given. Files that are
+        written already lie in the folder `begun`, from `begin_weights`.
         """
         name, checksums, patches = self._weights, self._checksums, self._patches
         if weights is not None:
-            name, checksums, patches = self._write_weights(weights)
+            name = begun or self.begin_weights()
+            checksums, patches = self._write_weights(weights, self.folder / name)
         if name is None:
             raise damaged(self.folder, "its checkpoint did not give its best epoch again")
         run = replace(run, checksums=checksums, patches=patches)
@@ -117,32 +120,46 @@ class RunWriter:
             else:
                 (self.folder / extra).unlink(missing_ok=True)
 
-    def _write_weights(
-        self, weights: Iterable[WeightFile | LinkedFile]
-    ) -> tuple[str, dict[str, tuple[Section, ...]], dict[str, str | None]]:
+    def begin_weights(self) -> str:
+        """Makes a folder for new weights, and returns its name."""
         taken = (WEIGHTS.fullmatch(path.name) for path in self.folder.iterdir())
-        target = self.folder / f"weights-{max((int(m[1]) for m in taken if m), default=0) + 1}"
-        target.mkdir()
-        checksums, patches = {}, {}
-        try:
-            for file in chain(weights, map(self._constant, self.constants)):
-                checksums[file.name] = file.write(target)
-                sync(weight_path(target, file.name))
-                if file.name.endswith(PATCH):
-                    patches[file.name.removesuffix(PATCH)] = file.merged_digest
+        name = f"weights-{max((int(m[1]) for m in taken if m), default=0) + 1}"
+        (self.folder / name).mkdir()
+        return name
+
+    def _write_weights(
+        self, weights: Iterable[WeightFile | LinkedFile | WrittenFile], target: Path
+    ) -> tuple[dict[str, tuple[Section, ...]], dict[str, str | None]]:
+        with removed_on_failure(target):
+            files = chain(weights, map(self._constant, self.constants))
+            done = [own if isinstance(own, WrittenFile) else written(own, target) for own in files]
             sync(target)
-        except BaseException as error:
-            shutil.rmtree(target, ignore_errors=True)
-            if isinstance(error, OSError) and error.strerror and error.filename is None:
-                error.filename = str(target)
-            raise
-        return target.name, checksums, patches
+        patches = [own for own in done if own.name.endswith(PATCH)]
+        digests = {own.name.removesuffix(PATCH): own.merged_digest for own in patches}
+        return {own.name: own.checksums for own in done}, digests
 
     def _constant(self, file: WeightFile | LinkedFile) -> WeightFile | LinkedFile:
         if not self._has_written:
             return file
         earlier = weight_path(self.folder / str(self._weights), file.name)
         return LinkedFile(file.name, earlier, self._checksums[file.name], file.merged_digest)
+
+
+def written(file: WeightFile | LinkedFile, target: Path) -> WrittenFile:
+    checksums = file.write(target)
+    sync(weight_path(target, file.name))
+    return WrittenFile(file.name, checksums, file.merged_digest)
+
+
+@contextmanager
+def removed_on_failure(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        shutil.rmtree(target, ignore_errors=True)
+        if isinstance(error, OSError) and error.strerror and error.filename is None:
+            error.filename = str(target)
+        raise
 
 
 def _is_weights(path: Path) -> bool:

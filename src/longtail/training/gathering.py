@@ -1,122 +1,197 @@
-"""Streams a run's weights, in the order of their ids, from any storage and from any ranks."""
+"""Writes a run's weights, in the order of their ids, from any storage and from any ranks."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
+from longtail.core.disk import is_visible
+from longtail.core.errors import Account, account_of, relayed
 from longtail.core.layout import USES, WEIGHT
 from longtail.embeddings.base import TableModule
 from longtail.embeddings.shards import LocalShard
 from longtail.runs.mapped import file_shapes
 from longtail.runs.run import DENSE
-from longtail.runs.weights import LinkedFile, Shapes, WeightFile
+from longtail.runs.weights import LinkedFile, Shapes, WeightFile, WrittenFile, bytes_of
+from longtail.runs.writer import removed_on_failure, written
 from longtail.training.patching import Pieces, patched
 from longtail.training.setup import Setup
 
-_MOST_ROWS, _MOST_VALUES = 1 << 16, 1 << 21  # in a piece
+_MOST_ROWS, _MOST_VALUES = 1 << 16, 1 << 21  # in a piece of each of a table's parts together
 
 
-class _Source(NamedTuple):
+class _Block(NamedTuple):
+    """As one rank holds it. A replicated table has one on each."""
+
     table: str
     first_column: int
-    rows: int
+    part: int
     rank: int
-    number: int
+    number: int  # among the rank's
+    rows: int
+    columns: int
+
+
+class _Answer(NamedTuple):
+    piece: tuple[np.ndarray, np.ndarray] | None  # until there is no more
+    failure: Account | None = None
 
 
 class Gatherer:
-    """Rank 0 asks for pieces as it needs them, and the other ranks answer. Collective."""
+    """Each file has one rank that writes it, and asks the others for their pieces. Collective.
+
+    The ranks ask and answer in turns, so all can write at once.
+    """
 
     def __init__(
         self, module: TableModule, setup: Setup, suspects: Mapping[str, np.ndarray]
     ) -> None:
         """A table that has `suspects` differs from the earlier run's in no other ids."""
-        shards, team = [shard for shard in module.local_shards() if shard.is_primary], setup.team
+        shards, team = module.local_shards(), setup.team
         self._setup, self._team, self._suspects = setup, team, suspects
-        hosts = {name: host for name, (host, _) in setup.network.companions().items()}
-        among = (suspects.get(hosts.get(own.table.name, own.table.name)) for own in shards)
+        self._hosts = {name: host for name, (host, _) in setup.network.companions().items()}
+        among = (suspects.get(self._hosts.get(own.table.name, own.table.name)) for own in shards)
         self._streams = list(map(_ascending, shards, among))
         own = [
-            _Source(shard.table.name, shard.first_column, shard.stats().rows, team.rank, at)
-            for at, shard in enumerate(shards)
+            _Block(
+                s.table.name, s.first_column, s.part, team.rank, at, s.stats().rows, s.layout.dim
+            )
+            for at, s in enumerate(shards)
         ]
-        self._blocks: dict[str, dict[int, list[_Source]]] = defaultdict(lambda: defaultdict(list))
-        for block in sorted(itertools.chain(*team.gather(own))):
-            self._blocks[block.table][block.first_column].append(block)
+        self._all = sorted(chain(*team.gather(own)))
+        self._blocks: dict[str, dict[int, dict[int, _Block]]] = defaultdict(
+            lambda: defaultdict(dict)
+        )
+        """By table, first column and part. Of replicas, this rank's own."""
+        for block in chain(reversed(self._all), own):
+            self._blocks[block.table][block.first_column][block.part] = block
+        self._arrived: dict[_Block, deque[_Answer]] = {}  # of the table in hand
 
-    def serve(self, use: Callable[[], None]) -> None:
-        """Runs `use` on rank 0, which meanwhile may call `files`."""
+    def write(self, target: Path) -> list[WrittenFile]:
+        """Returns the files of all the ranks, in an order that does not depend on them."""
+        shapes = file_shapes(self._setup.network, self._learnt)
+        writers, rank = self._writers(shapes), self._team.rank
 
-        def lead() -> None:
-            try:
-                use()
-            finally:
-                self._team.gather(None)
+        def write_own() -> dict[str | None, list[WrittenFile]]:
+            with self._answering_to_the_end():
+                is_visible(target)
+                done: dict[str | None, list[WrittenFile]] = {}
+                if rank == 0:
+                    done[None] = [written(self._dense(), target)]
+                for name in (own for own in shapes if writers[own] == rank):
+                    done[name] = [written(own, target) for own in self._files(name, shapes[name])]
+                return done
 
         try:
-            wanted: Any
-            while self._team.rank and (wanted := self._team.gather(None)[0]):
-                if wanted.rank == self._team.rank:
-                    piece = next(self._streams[wanted.number], None)
-                    dist.send_object_list([piece], 0, self._team.group)
-            self._team.lead(lead)
+            with removed_on_failure(target):
+                by_rank = self._team.each(write_own)
         finally:
             self._streams.clear()  # an open scan would keep its database from closing
+        return [*by_rank[0][None], *chain(*(by_rank[writers[name]][name] for name in shapes))]
 
-    def files(self) -> Iterator[WeightFile | LinkedFile]:
-        run, network, origin = self._setup.run, self._setup.network, self._setup.origin
-        dense = {key: own.cpu() for key, own in network.state_dict().items()}
+    @contextmanager
+    def _answering_to_the_end(self) -> Iterator[None]:
+        """Also after a failure of this rank's, so that the others are not left waiting."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        while self._take_turn(None):
+            pass
+        if failure:
+            raise failure
+
+    def _writers(self, shapes: Mapping[str, Shapes]) -> dict[str, int]:
+        """The rank that would finish each file first, if another's values cost it double."""
+        held: dict[str, Counter[int]] = defaultdict(Counter)
+        for block in self._all:
+            held[self._hosts.get(block.table, block.table)][block.rank] += (
+                4 * block.rows * block.columns
+            )
+        loads, writers = [0] * self._team.size, {}
+        for name in sorted(shapes, key=lambda own: -bytes_of(shapes[own])):
+            size = bytes_of(shapes[name])
+            ends = [load + 2 * size - min(held[name][at], size) for at, load in enumerate(loads)]
+            writers[name] = rank = ends.index(min(ends))
+            loads[rank] = ends[rank]
+        return writers
+
+    def _dense(self) -> WeightFile:
+        dense = {key: own.cpu() for key, own in self._setup.network.state_dict().items()}
         # numpy has no bfloat16, and loading narrows it again.
         wide = {key: own.float() for key, own in dense.items() if own.dtype == torch.bfloat16}
-        yield WeightFile.of(DENSE, {key: own.numpy() for key, own in (dense | wide).items()})
-        tables = {place: name for name, place in network.companions().items()}
+        return WeightFile.of(DENSE, {key: own.numpy() for key, own in (dense | wide).items()})
 
-        def rows(name: str, key: str) -> Pieces:
-            return self._rows(tables.get((name, key), name))
+    def _files(self, name: str, shapes: Shapes) -> Sequence[WeightFile | LinkedFile]:
+        setup, companions = self._setup, self._setup.network.companions()
+        tables = {key: table for table, (host, key) in companions.items() if host == name}
 
-        def pieces(name: str, shapes: Shapes) -> Iterator[tuple[str, np.ndarray]]:
+        def rows(key: str) -> Pieces:
+            return self._rows(tables.get(key, name))
+
+        def pieces() -> Iterator[tuple[str, np.ndarray]]:
             """A table and its companions learn the same ids, so their rows line up."""
             for key in shapes.keys() - {"ids"}:
-                for ids, weights in rows(name, key):
+                for ids, weights in rows(key):
                     yield key, weights
                     if key == "weight" and "ids" in shapes:
                         yield "ids", ids
 
-        for name, shapes in file_shapes(network, self._learnt).items():
-            if origin and name in self._suspects:
-                suspects, folder = self._suspects[name], self._setup.writer.folder
-                yield from patched(origin.tables[name], suspects, partial(rows, name), folder)
-            else:
-                yield WeightFile(run.tables[name].file, shapes, pieces(name, shapes))
+        if setup.origin and name in self._suspects:
+            return patched(
+                setup.origin.tables[name], self._suspects[name], rows, setup.writer.folder
+            )
+        return [WeightFile(setup.run.tables[name].file, shapes, pieces())]
 
     def _learnt(self, table: str) -> int:
-        return sum(block.rows for block in self._blocks[table][0])
+        return sum(block.rows for block in self._blocks[table][0].values())
 
     def _rows(self, table: str) -> Pieces:
-        by_columns = self._blocks[table].values()
+        by_columns = [parts.values() for _, parts in sorted(self._blocks[table].items())]
+        self._arrived = {block: deque() for block in chain(*by_columns)}
         return _side_by_side([_merged(list(map(self._fetch, parts))) for parts in by_columns])
 
-    def _fetch(self, block: _Source) -> Pieces:
-        if block.rank == 0:
-            yield from self._streams[block.number]
-            return
+    def _fetch(self, block: _Block) -> Pieces:
         while True:
-            self._team.gather(block)
-            dist.recv_object_list(box := [None], block.rank, self._team.group)
-            if (piece := box[0]) is None:
+            if not self._arrived[block]:
+                self._take_turn([own for own, answers in self._arrived.items() if not answers])
+            piece, failure = self._arrived[block].popleft()
+            if failure:
+                raise relayed(failure, block.rank)
+            if piece is None:
+                del self._arrived[block]
                 return
             yield piece
+
+    def _take_turn(self, wanted: Sequence[_Block] | None) -> bool:
+        """A rank that has written all its files wants `None`. Returns whether any has not."""
+        by_rank: list[list[_Block]] = [[] for _ in range(self._team.size)]
+        for block in wanted or ():
+            by_rank[block.rank].append(block)
+        asked = self._team.exchange([None if wanted is None else own for own in by_rank])
+        answers = self._team.exchange([list(map(self._answer, own or ())) for own in asked])
+        for block, answer in zip(chain(*by_rank), chain(*answers), strict=True):
+            self._arrived[block].append(answer)
+        return any(own is not None for own in asked)
+
+    def _answer(self, block: _Block) -> _Answer:
+        try:
+            return _Answer(next(self._streams[block.number], None))
+        except Exception as error:  # Its writer raises it, and this rank goes on taking turns.
+            if self._team.size == 1:
+                raise
+            return _Answer(None, account_of(error))
 
 
 def _ascending(shard: LocalShard, among: np.ndarray | None) -> Pieces:
     """Every row of a fixed block or the learnt rows of a growing one, or those `among` some ids."""
-    table, size = shard.table, max(1, min(_MOST_ROWS, _MOST_VALUES // shard.layout.dim))
+    table, size = shard.table, min(_MOST_ROWS, _MOST_VALUES // shard.layout.dim) // shard.parts + 1
 
     def read(ids: np.ndarray) -> np.ndarray:
         return shard.read(torch.from_numpy(ids))[WEIGHT].float().cpu().numpy()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from longtail.runs.run import CONFIG, METRICS, PLOT
+from longtail.runs.weights import WrittenFile
 from longtail.training import charts
 from longtail.training.best_epoch import is_large
 from longtail.training.gathering import Gatherer
@@ -57,12 +58,11 @@ class Saver:
 
     def commit(self, with_weights: bool, refit: bool = False) -> None:
         setup = self._setup
-        suspects = with_forgotten(self._touched, self._at.forgotten) if with_weights else {}
-        gatherer = Gatherer(self._learner.embeddings, setup, suspects)
+        weights: list[WrittenFile] | None = None
+        begun: str | None = None
 
         def commit() -> None:
             run = self._setup.run
-            weights = gatherer.files() if with_weights else None
             schema = replace(run.schema, labels=self._setup.data.labels)
             report = self.report() | ({"refit": True} if refit else {})
             if refit and self._at.tempering:
@@ -70,10 +70,15 @@ class Saver:
             run = replace(
                 run, schema=schema, training=report, lineage=asdict(self._lineage(report))
             )
-            self._setup.writer.commit(run, weights, self._extras())
+            self._setup.writer.commit(run, weights, self._extras(), None, begun)
 
-        with self._learner.evaluating():
-            gatherer.serve(commit)
+        if with_weights:
+            suspects = with_forgotten(self._touched, self._at.forgotten)
+            gatherer = Gatherer(self._learner.embeddings, setup, suspects)
+            with self._learner.evaluating():
+                begun = self._team.lead(setup.writer.begin_weights)
+                weights = gatherer.write(setup.writer.folder / begun)
+        self._team.lead(commit)
         setup.kept.epoch = None
 
     @cached_property

@@ -19,7 +19,7 @@ from longtail.training.training_set import TrainingSet
 
 @dataclass(frozen=True)
 class Setup:
-    """What stays the same wherever the tables are. Only rank 0 uses the writer."""
+    """What stays the same wherever the tables are. Only rank 0 commits by the writer."""
 
     config: Config
     data: TrainingSet
