@@ -23,7 +23,7 @@ from hardware import processor
 from ranks import RANKS, be_rank, launch, positive
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from workloads import RULES, SHAPES, print_table, race, torchrec_fused
+from workloads import RULES, SHAPES, Shape, print_table, race, torchrec_fused
 from workloads import Longtail as Unsharded
 
 import longtail as lt
@@ -32,6 +32,11 @@ from longtail.planner.inputs import BY_COLUMN, SHARDINGS
 
 BATCHES = 6  # for each rank, in a turn
 RACED = ("table_wise", "row_wise")
+RACED_SHAPES = SHAPES | {
+    "no-repeats": Shape(16, 300_000, 64, 2048, 1, None),
+    "small": Shape(12, 100_000, 32, 512, 3, 1.05, ragged=True),
+    "ragged": Shape(6, 300_000, 48, 3000, 10, 0.9, ragged=True),
+}
 WAYS = ("plain", "prefetching")
 
 
@@ -127,7 +132,7 @@ def train_alone(module, batches, at, grad):
 def measure_steps(args):
     warnings.filterwarnings("ignore", module="torchrec|torch.distributed")
     for name in args.shapes:
-        shape = SHAPES[name]
+        shape = RACED_SHAPES[name]
         batches = shape.batches(RANKS * BATCHES)[dist.get_rank() :: RANKS]
         grad = torch.randn(shape.batch, shape.tables * shape.dim)
         # As many ids as a rank's shards get, with nothing to exchange: the kernels' own time.
@@ -235,7 +240,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("measure", choices=MEASURES)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=RACED_SHAPES, default=list(RACED_SHAPES))
     parser.add_argument("--shardings", nargs="+", choices=RACED, default=RACED)
     parser.add_argument("--rule", choices=RULES, default="rowwise-adagrad")
     parser.add_argument("--rounds", type=positive, default=5, help="turns that each rival takes")
