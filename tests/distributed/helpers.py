@@ -127,7 +127,11 @@ def sent_in_a_step(sharded, ids):
         calls.append(Message(tensor.dtype, tensor.nbytes, sum(sizes_in) * tensor.itemsize))
         return send(self, tensor, sizes_out, sizes_in, *args)
 
-    with mock.patch.object(Transport, "send", counted):
+    # Without shared memory, every message goes through `send`.
+    with (
+        mock.patch.object(Transport, "send", counted),
+        mock.patch.object(sharded.comm, "_shared", None),
+    ):
         out = sharded(ids)
         forward = len(calls)
         sum(part.sum() for part in out.values()).backward()

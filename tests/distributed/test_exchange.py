@@ -153,14 +153,14 @@ class Model(nn.Module):
 
 
 def on_stand_in_gpus():
-    shardings = ["row_wise", "table_wise", "column_wise", "replicated"]
+    shardings = ["row_wise", "table_wise", "column_wise", "replicated", "table_wise"]
     with StandInGpu(count=2) as gpu:
         torch.cuda.set_device(dist.get_rank())
         gpu.backends[dist.group.WORLD.group_name] = "nccl"
         group, tables = dist.new_group(backend="nccl"), tables_of(shardings)
         tables[0] = dataclasses.replace(tables[0], storage=lt.HostMemory(cache="1MB"))
         tables = [
-            dataclasses.replace(t, dim=dim) for t, dim in zip(tables, (4, 3, 8, 4), strict=True)
+            dataclasses.replace(t, dim=dim) for t, dim in zip(tables, (4, 3, 8, 4, 4), strict=True)
         ]
         plan = plan_of(tables, shardings, device="cuda")
         sharded = lt.ShardedEmbeddings(

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import longtail as lt
-from longtail.distributed.transport import Transport
+from longtail.distributed.transport import Scratch, Transport
 from tests.distributed import ranks
 from tests.distributed.helpers import gloo_group
 from tests.reference import assert_same_bits
@@ -36,6 +36,17 @@ def any_messages():
         if (turn + rank) % 4 == 0:  # Ranks need not wait at the same points.
             arrivals[-1].wait()
     assert_same_bits([arrival.wait() for arrival in arrivals], expected)
+
+    # Slow ranks read what they have borrowed while fast ones write their next messages.
+    scratch = Scratch(torch.float32, CPU)
+    for turn in range(40):
+        each = [int(rng.integers(1, 2 ** (2 + turn // 3)))] * size
+        staged = transport.stage(sum(each), scratch).fill_(turn + 100 * rank)
+        if turn % 3 == 0:
+            transport.send(torch.ones(size), [1] * size, [1] * size)
+        parts = transport.borrow(staged, each, each, scratch)
+        time.sleep(0.005 * (turn % size == rank))
+        assert [set(own.tolist()) for own in parts] == [{turn + 100 * at} for at in range(size)]
 
     totals = []
     for count in (0, 1, 1001):

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from longtail.core.block import Block
 from longtail.core.table import Table
-from longtail.distributed.communicator import Scratch
 from longtail.distributed.dispatch import Dispatch
+from longtail.distributed.transport import Scratch
 from longtail.embeddings.router import Router
 from longtail.kernels import kernels_for
 from longtail.kernels.catalog import Catalog
-from longtail.kernels.interface import STRIP, Gradient, KernelBatch
+from longtail.kernels.interface import Gradient, KernelBatch, strips_of
 from longtail.kernels.memory import CPU, Recycler, copy_to, on_device, with_memory
 from longtail.kernels.routing import Outputs, whole_lines
 from longtail.rules import SGD
@@ -38,7 +38,11 @@ class BatchTables:
 
 
 class Assembly:
-    """One batch, at the rank whose batch it is."""
+    """One batch, at the rank whose batch it is.
+
+    Kernels read and write by address, so one call reaches into several ranks' messages. A *place*
+    is an address counted in floats.
+    """
 
     def __init__(self, local: BatchTables, dispatch: Dispatch, weights: Tensor | None) -> None:
         self._local, self._dispatch, self._links = local, dispatch, dispatch.links
@@ -54,33 +58,32 @@ class Assembly:
         )
         self._of_rows = self.batch
         """The same, as far as its rows travel."""
-        if len(links.pooled) and len(links.of_rows):
+        if len(links.pooled) and len(links.answered_rows):
             shortened = routing.with_fields(length=routing.routes["length"] * links.by_rows)
             self._of_rows = dataclasses.replace(self.batch, routing=shortened)
+        self._has_rows = links.sources["is_pooled"] == 0
+        self._kept: tuple[Tensor, np.ndarray] | None = None
 
-        # For each source. Those that are pooled have no rows here.
-        self._tables = routing.routes["table"][links.first_features]
-        self._dims = local.catalog.entries["dim"][self._tables]
-        self._row_counts = dealt.listed * (dealt.sources["is_pooled"] == 0)
-        sizes = whole_lines(self._row_counts * self._dims)
-        self._row_starts, self._row_elements = sizes.cumsum() - sizes, int(sizes.sum())
-        self._kept_rows: Tensor | None = None
-
-    def gather(self, answers: Tensor, keeps_rows: bool) -> Outputs:
-        """The output, in float32. The weights' gradient needs the rows to be kept."""
+    def gather(self, answers: Sequence[Tensor], keeps_rows: bool) -> Outputs:
+        """The output, in float32, from each rank's answers. Weights that learn need the rows."""
         local, links, output = self._local, self._links, self._new_output()
+        layout, base = self._dispatch.layouts.answers, answers[0]
+        moves = np.array([_place(own) for own in answers]) - layout.part_starts
+        places = layout.starts + moves[links.all["rank"]]
         if len(links.pooled):
-            local.kernels.copy_strips(answers, output.pooled, self._strips_of_sums())
+            strips = self._strips_of_sums(places - _place(base))
+            local.kernels.copy_strips(base, output.pooled, strips)
             self._divide_means(output.pooled)
-        if len(links.of_rows):
-            size = self._row_elements
-            rows = answers.new_empty(size) if keeps_rows else local.rows.take(size)
-            self._kept_rows, answered = rows if keeps_rows else None, links.answers[links.of_rows]
-            strips = self._strips_of_rows(
-                links.of_rows[answered], self._dispatch.layouts.answers.starts
-            )
-            local.kernels.copy_strips(answers, rows, strips)
-            self._point_at(rows)
+        if len(own := links.answered_rows):
+            is_copied = self._has_rows & ((links.homes < 0) | keeps_rows)
+            starts, size = self._lay_out(is_copied)
+            rows = base.new_empty(size) if keeps_rows else local.rows.take(size)
+            if len(own := own[is_copied[links.all["source"][own]]]):
+                strips = _reversed(self._strips_to_links(own, starts, places - _place(base)))
+                local.kernels.copy_strips(base, rows, strips)
+            planes = np.where(is_copied, _place(rows) + starts, places[links.homes])
+            self._kept = (rows, planes) if keeps_rows else None
+            self._point_at(planes)
             local.kernels.pool(self._of_rows, output, False)
         return output
 
@@ -93,46 +96,55 @@ class Assembly:
 
     def scatter(self, grads: Outputs, message: Tensor, health: Tensor) -> None:
         """Fills the message of gradients. Those of empty bags stay unset: no kernel reads them."""
-        local, links, routes = self._local, self._links, self.routing.routes
-        kernels, starts = local.kernels, self._dispatch.layouts.gradients.starts
-        packed = local.packed.take(self.routing.packed_elements)
-        kernels.pack(self.batch, grads, health, packed=packed)
-        if len(own := links.pooled[links.all["trains"][links.pooled] != 0]):
-            link = links.all[own]
-            strips = _strips(
-                source=routes["packed"][link["feature"]] + link["first_column"],
-                source_stride=self._dims[link["source"]],
-                target=starts[own],
-                target_stride=link["columns"],
-                rows=self.routing.batch_size,
-                width=link["columns"],
-            )
-            kernels.copy_strips(packed, message, strips)
-        if len(own := links.of_rows[links.all["trains"][links.of_rows] != 0]):
-            self._point_at(sums := local.rows.take(self._row_elements).zero_())
+        local, links, batch = self._local, self._links, self.batch
+        kernels, layout = local.kernels, self._dispatch.layouts.gradients
+        starts, size = self._lay_out(self._has_rows & (links.homes < 0))
+        packed, sums = local.packed.take(self.routing.packed_elements), local.rows.take(size)
+        in_packed = self.routing.routes["packed"][links.first_features]
+        places = np.where(self._has_rows, _place(sums) + starts, _place(packed) + in_packed)
+        places = np.where(links.homes < 0, places, _place(message) + layout.starts[links.homes])
+        rows_train = self._has_rows & (self.routing.routes["trains"][links.first_features] != 0)
+        if (rows_train & (links.homes >= 0)).any():
+            message.zero_()
+        if len(links.pooled):
+            moved = self.routing.routes["packed"].copy()
+            moved[links.first_features[~self._has_rows]] = places[~self._has_rows] - _place(packed)
+            batch = dataclasses.replace(batch, routing=self.routing.with_fields(packed=moved))
+        kernels.pack(batch, grads, health, packed=packed)
+        if rows_train.any():
+            sums.zero_()
+            self._point_at(places)
             kernels.count_step([self.routing], local.minus_one, False)
             kernels.update([Gradient(self._of_rows, packed)], local.minus_one, None)
-            kernels.copy_strips(sums, message, _reversed(self._strips_of_rows(own, starts)))
+        if len(own := links.copied_gradients):
+            strips = self._strips_to_links(own, places - _place(message), layout.starts)
+            kernels.copy_strips(message, message, strips)
 
     def scatter_sums(self, grads: Outputs, message: Tensor) -> None:
         """Puts the gradient of each pooled sum where that sum lay among the answers."""
         pooled = grads.pooled.clone() if self._links.split_means else grads.pooled
         self._divide_means(pooled)
-        self._local.kernels.copy_strips(pooled, message, _reversed(self._strips_of_sums()))
+        strips = self._strips_of_sums(self._dispatch.layouts.answers.starts)
+        self._local.kernels.copy_strips(pooled, message, _reversed(strips))
 
     def weight_gradient(self, grads: Outputs) -> Tensor:
         """As far as rows travelled, and otherwise zeros."""
-        if self._kept_rows is None:
+        if self._kept is None:
             return self._local.minus_one.new_zeros(len(self.batch.slots))
-        self._point_at(self._kept_rows)
+        self._point_at(self._kept[1])
         return self._local.kernels.weight_gradient(self._of_rows, grads, False)
 
-    def _strips_of_sums(self) -> np.ndarray:
+    def _lay_out(self, is_chosen: np.ndarray) -> tuple[np.ndarray, int]:
+        """Where each chosen source's distinct rows start, and the size of them all."""
+        sizes = whole_lines(self._dispatch.dealt.listed * self._links.dims) * is_chosen
+        return sizes.cumsum() - sizes, int(sizes.sum())
+
+    def _strips_of_sums(self, link_starts: np.ndarray) -> np.ndarray:
         """From the answers to the output."""
         links, routing = self._links, self.routing
         link = links.all[links.pooled]
-        return _strips(
-            source=self._dispatch.layouts.answers.starts[links.pooled],
+        return strips_of(
+            source=link_starts[links.pooled],
             source_stride=links.widths[link["rank"]],
             target=routing.routes["output"][link["feature"]] + link["first_column"],
             target_stride=routing.pooled_width,
@@ -141,26 +153,29 @@ class Assembly:
             adds=link["part"] > 0,
         )
 
-    def _strips_of_rows(self, own: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """From a message to the batch's tables."""
+    def _strips_to_links(
+        self, own: np.ndarray, source_starts: np.ndarray, link_starts: np.ndarray
+    ) -> np.ndarray:
+        """From each source's whole rows, one for each distinct id or else for each bag."""
         dealt, link = self._dispatch.dealt, self._links.all[own]
         source = link["source"]
-        first_rows, dims = dealt.starts[own] - dealt.sources["start"][source], self._dims[source]
-        return _strips(
-            source=starts[own],
-            source_stride=link["columns"],
-            target=self._row_starts[source] + first_rows * dims + link["first_column"],
-            target_stride=dims,
-            rows=dealt.counts[own],
+        has_rows, dims = self._has_rows[source], self._links.dims[source]
+        first_rows = (dealt.starts[own] - dealt.sources["start"][source]) * has_rows
+        return strips_of(
+            source=source_starts[source] + first_rows * dims + link["first_column"],
+            source_stride=dims,
+            target=link_starts[own],
+            target_stride=link["columns"],
+            rows=np.where(has_rows, dealt.counts[own], self.routing.batch_size),
             width=link["columns"],
         )
 
-    def _point_at(self, rows: Tensor) -> None:
-        catalog, own = self._local.catalog, self._links.sources["is_pooled"] == 0
-        catalog.entries["planes"][self._tables[own], 0] = (
-            rows.data_ptr() + 4 * self._row_starts[own]
-        )
-        catalog.capacities[:] = max(1, self._row_counts.max())
+    def _point_at(self, places: np.ndarray) -> None:
+        """Gives each table the rows at its source's place."""
+        catalog, own = self._local.catalog, self._has_rows
+        tables = self.routing.routes["table"][self._links.first_features[own]]
+        catalog.entries["planes"][tables, 0] = 4 * places[own]
+        catalog.capacities[:] = max(1, self._dispatch.dealt.listed[own].max())
         catalog.publish()
 
     def _divide_means(self, pooled: Tensor) -> None:
@@ -179,15 +194,12 @@ class Assembly:
         )
 
 
-def _strips(**fields: np.ndarray | int) -> np.ndarray:
-    strips = np.zeros(np.size(fields["width"]), STRIP)
-    for name, values in fields.items():
-        strips[name] = values
-    return strips
+def _place(tensor: Tensor) -> int:
+    return tensor.data_ptr() // 4
 
 
 def _reversed(strips: np.ndarray) -> np.ndarray:
-    return _strips(
+    return strips_of(
         source=strips["target"],
         source_stride=strips["target_stride"],
         target=strips["source"],

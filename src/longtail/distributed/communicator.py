@@ -12,13 +12,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from longtail.core.connections import connecting
 from longtail.core.errors import InputError, PeerError, account_of, relayed
 from longtail.core.team import keeping_in_touch
 from longtail.distributed.transport import Transport, timeout_of
-from longtail.kernels.memory import Buffer
 
 Call = Literal[
     "the constructor",
@@ -41,20 +39,6 @@ _MOST_NUMBERS = 5
 # Both by process group, so that they end with it.
 _own_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _module_counts: "weakref.WeakKeyDictionary[Any, Iterator[int]]" = weakref.WeakKeyDictionary()
-
-
-class Scratch:
-    """Memory for one large message at a time. Fresh host memory faults in page by page."""
-
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._tensor = Buffer((0,), dtype, device).tensor
-
-    def take(self, size: int) -> Tensor:
-        if not self._tensor.is_cpu:
-            return self._tensor.new_empty(size)  # A GPU's allocator already reuses memory.
-        if size > len(self._tensor):
-            self._tensor = Buffer((size + size // 8,), self._tensor.dtype).tensor
-        return self._tensor[:size]
 
 
 @dataclass(slots=True)

@@ -10,8 +10,8 @@ import torch
 
 from longtail.core.errors import InputError
 from longtail.core.ids import Ids
-from longtail.distributed.communicator import Scratch
 from longtail.distributed.links import LinkChoices, Links
+from longtail.distributed.transport import Scratch
 from longtail.embeddings.router import positions_of
 from longtail.kernels import faults
 from longtail.kernels.catalog import MAX_SLOTS

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from longtail.core.ids import as_ids
 from longtail.distributed import messages
-from longtail.distributed.communicator import Call, Communicator, Scratch
+from longtail.distributed.communicator import Call, Communicator
 from longtail.distributed.dealing import Dealt, HostBatch
 from longtail.distributed.links import POOLED, REPLICA, ROWS, LinkChoices
+from longtail.distributed.transport import Scratch
 from longtail.embeddings.selection import Selection
 from longtail.kernels.memory import CPU
 from longtail.kernels.routing import FLOATS_A_CACHE_LINE, TableRead

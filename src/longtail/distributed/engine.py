@@ -18,20 +18,21 @@ from longtail.core.errors import InputError, PeerError
 from longtail.core.ids import as_ids
 from longtail.core.table import Table
 from longtail.distributed.assembly import Assembly, BatchTables
-from longtail.distributed.communicator import Communicator, Scratch
+from longtail.distributed.communicator import Communicator
 from longtail.distributed.dispatch import Dispatch, Dispatcher
 from longtail.distributed.host import ShardHost
 from longtail.distributed.links import LinkChoices, Shards
 from longtail.distributed.messages import Layout
 from longtail.distributed.placement import local_tables
 from longtail.distributed.row_sums import RowSums
+from longtail.distributed.transport import Scratch
 from longtail.embeddings.engine import refuse_state_behind_a_cache
 from longtail.embeddings.operator import Operator
 from longtail.embeddings.pending import MARKER_GRADIENT, PendingGradients, Waiting
 from longtail.embeddings.selection import Selection
 from longtail.embeddings.shards import LocalShard
 from longtail.kernels.memory import Recycler, on_device
-from longtail.kernels.routing import Outputs
+from longtail.kernels.routing import FLOATS_A_CACHE_LINE, Outputs
 from longtail.planner import Plan
 from longtail.rules.program import trace
 from longtail.rules.rule import Rule
@@ -108,7 +109,7 @@ class ShardedEngine:
         self._row_sums = self._new_row_sums()
         choices = functools.partial(LinkChoices, self.tables, self._shards, comm.rank)
         self._dispatcher = Dispatcher(functools.lru_cache(_SELECTIONS_REMEMBERED)(choices), comm)
-        self._answered, self._asked = (Scratch(torch.float32, comm.device) for _ in range(2))
+        self._outgoing, self._incoming = (Scratch(torch.float32, comm.device) for _ in range(2))
         self._gradients = Recycler(comm.device)
         self._everyone, self._itself = range(comm.size), range(comm.rank, comm.rank + 1)
         self._trips, self._is_closed = itertools.count(), False
@@ -137,7 +138,7 @@ class ShardedEngine:
         out, back = dispatch.requests.layouts.answers, dispatch.layouts.answers
         if trip.weighted and len(dispatch.links.pooled):
             weights = self._send_weights(trip)
-        answers = self._answered.take(out.total)
+        answers = comm.stage(out.total, self._outgoing)
         try:
             for host, senders in self._answering(dispatch):
                 if host is self._host:
@@ -152,8 +153,8 @@ class ShardedEngine:
             answers.numpy()[out.notes] = failure is not None
         else:
             comm.agree("forward", error=failure)
-        asked = self._carry(answers, out, back, self._asked.take(back.total))
-        if asked.is_cpu and asked.numpy()[back.notes].any():
+        asked = self._borrow(answers, out, back)
+        if answers.is_cpu and any(own.numpy()[-FLOATS_A_CACHE_LINE] for own in asked):
             comm.agree("forward", error=failure)
         return trip.assembly.gather(asked, trip.weights_learn)
 
@@ -172,7 +173,7 @@ class ShardedEngine:
             meeting.own = [grads is not None]
             grads = grads or trip.assembly.with_zeros()
             if tables_learn:
-                sent, health = self._asked.take(out.total), self.pending.new_health()
+                sent, health = comm.stage(out.total, self._outgoing), self.pending.new_health()
                 trip.assembly.scatter(grads, sent, health)
                 sent[self._places(out.notes)] = health
                 arrived = self._gradients.empty((back.total,), torch.float32)
@@ -232,11 +233,11 @@ class ShardedEngine:
         comm, host, stages = self.comm, self._host, self._row_sums.stages
         scale = scale / comm.size
         hosted = [(own.lookups[host], own.dispatch) for own, _ in waiting if host in own.lookups]
-        spans = host.spans(hosted) if host is not None and stages else []
+        spans = host.spans(hosted) if host and hosted and stages else np.empty((3, 0), np.int64)
 
         def add_sums(sums: Tensor, stage: int) -> None:
             comm.agree("step", len(waiting))
-            self._row_sums.add(sums, stage, spans)
+            self._row_sums.add(sums, stage, spans, self._batch_tables.kernels)
 
         with comm.together("step", len(waiting)):
             if host is None or not hosted:
@@ -296,6 +297,12 @@ class ShardedEngine:
             return self.comm.send(message, out.sizes, back.sizes, into).wait()
         return into.copy_(self.comm.send(message.to(self._dtype), out.sizes, back.sizes).wait())
 
+    def _borrow(self, message: Tensor, out: Layout, back: Layout) -> Sequence[Tensor]:
+        if self._dtype == torch.float32:
+            return self.comm.borrow(message, out.sizes, back.sizes, self._incoming)
+        arrived = self._carry(message, out, back, self._incoming.take(back.total))
+        return arrived.split_with_sizes(back.sizes)
+
     def _places(self, places: np.ndarray) -> Tensor:
         return on_device(torch.from_numpy(places), self.comm.device)
 
@@ -315,8 +322,8 @@ class ShardedEngine:
         if not len(dispatch.links.pooled):
             return assembly.weight_gradient(grads)
         out, back = dispatch.layouts.answers, dispatch.requests.layouts.answers
-        assembly.scatter_sums(grads, sent := self._asked.take(out.total))
-        arrived, hosted = self._carry(sent, out, back, self._answered.take(back.total)), sent[:0]
+        assembly.scatter_sums(grads, sent := comm.stage(out.total, self._outgoing))
+        arrived, hosted = self._carry(sent, out, back, self._incoming.take(back.total)), sent[:0]
         with comm.together("backward"):
             if self._host is not None and trip.hosted is not None:
                 both = Outputs(arrived, arrived)

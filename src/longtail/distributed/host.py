@@ -40,17 +40,15 @@ class ShardHost:
         if self.operator.has_cache and self.links_of(dispatch.links):
             self.operator.prefetch_routed(*self._batch(dispatch, senders))
 
-    def spans(self, lookups: Sequence[tuple[Lookup, Dispatch]]) -> list[np.ndarray]:
-        """The starts and stops of each shard's ids, when these lookups of all ranks are joined."""
-        spans, tables, before = [np.empty((2, 0), np.int64)], [np.empty(0, np.int64)], 0
+    def spans(self, lookups: Sequence[tuple[Lookup, Dispatch]]) -> np.ndarray:
+        """Each route's shard, first id and count of ids, when lookups of all ranks are joined."""
+        spans, before = [], 0
         for lookup, dispatch in lookups:
-            counts = dispatch.requests.counts[:, self.links_of(dispatch.links)]
-            routes, bounds = lookup.batch.routing.routes, np.append(0, counts.cumsum())
-            spans.append(before + bounds[[routes["position"], routes["position"] + 1]])
-            tables.append(routes["table"])
-            before += bounds[-1]
-        joined, owners = np.hstack(spans), np.hstack(tables)
-        return [joined[:, owners == table] for table in range(len(self.operator.tables))]
+            counts = dispatch.requests.counts[:, self.links_of(dispatch.links)].ravel()
+            routes, starts = lookup.batch.routing.routes, before + counts.cumsum() - counts
+            spans.append([routes["table"], starts[routes["position"]], counts[routes["position"]]])
+            before += counts.sum()
+        return np.hstack(spans)
 
     def _batch(self, dispatch: Dispatch, senders: range) -> tuple[Routing, Tensor, Tensor]:
         """The routing, the ids and the offsets. A list of distinct ids is a sequence."""

@@ -107,7 +107,8 @@ class Links:
         keys = [self.all[name][pooled] for name in ("part", "first_column", "feature")]
         self.pooled = pooled[np.lexsort(keys)]
         """The pooled links. Those whose sums are added up follow each other."""
-        self.of_rows = np.flatnonzero(kinds != POOLED)
+        self.answered_rows = np.flatnonzero((kinds != POOLED) & self.answers)
+        self._find_homes(choices)
         self.split_means = [
             at
             for at, reading in enumerate(self.readings)
@@ -119,6 +120,18 @@ class Links:
     def of_kind(self) -> np.ndarray:
         """Where this rank's own links of each kind start."""
         return self.own["kind"].searchsorted(np.arange(REPLICA + 2))
+
+    def _find_homes(self, choices: LinkChoices) -> None:
+        """A source whose rows or gradients one link has whole needs no copy outside the message."""
+        links, sources = self.all, self.all["source"]
+        self.dims = np.array([choices.tables[at].dim for at in self.first_features])
+        is_whole = (links["kind"] == POOLED) | (self.sources["parts"][sources] == 1)
+        is_home = is_whole & (links["columns"] == self.dims[sources]) & (links["part"] == 0)
+        is_home &= self.answers
+        self.homes = np.full(len(self.sources), -1)
+        """For each source, that link or -1."""
+        self.homes[sources[is_home]] = np.flatnonzero(is_home)
+        self.copied_gradients = np.flatnonzero((links["trains"] != 0) & ~is_home)
 
     def _sources_of(self, choices: LinkChoices) -> list[list[int]]:
         """The pooled ones come first, so that their lists are numbered from 0."""

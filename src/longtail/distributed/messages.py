@@ -17,6 +17,10 @@ class Layout(NamedTuple):
     notes: np.ndarray
 
     @property
+    def part_starts(self) -> np.ndarray:
+        return np.asarray(self.notes + FLOATS_A_CACHE_LINE - self.sizes)
+
+    @property
     def total(self) -> int:
         return int(self.notes[-1]) + FLOATS_A_CACHE_LINE
 

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from longtail.distributed.communicator import Communicator
-from longtail.kernels.memory import on_device
+from longtail.kernels.interface import Kernels, strips_of
 from longtail.planner import Shard
 from longtail.rules.program import Program
 
@@ -30,45 +29,59 @@ class RowSums:
             for index, shard in enumerate(shards[comm.rank])
             if (shard.table, shard.part) in split
         }
-        self._pairs = [
+        pairs = [
             (index, shard, peer)
             for index, shard in self._own.items()
             for peer in split[shard.table, shard.part]
         ]
 
-    def add(self, sums: Tensor, stage: int, spans: Sequence[np.ndarray]) -> None:
-        """Collective. `spans[i]` has the starts and the stops of local shard `i`'s ids in `sums`.
+        def in_order(is_leaving: bool) -> np.ndarray:
+            def route(pair: tuple[int, Shard, Shard]) -> tuple[int, str, int, int, int]:
+                sender, receiver = pair[1:] if is_leaving else pair[:0:-1]
+                columns = sender.first_column, receiver.first_column
+                return pair[2].rank, sender.table, sender.part, *columns
+
+            listed = [
+                (at, peer.rank, peer.first_column) for at, _, peer in sorted(pairs, key=route)
+            ]
+            return np.array(listed, np.int64).reshape(-1, 3).T
+
+        self._leaving, self._coming = in_order(True), in_order(False)
+        """The local shard, and its peer's rank and first column, as a message has them."""
+
+    def add(self, sums: Tensor, stage: int, spans: np.ndarray, kernels: Kernels) -> None:
+        """Collective. `spans` is `ShardHost.spans`, for the ids in `sums`.
 
         Shards of the same rows were sent the same ids in the same order, so their places match.
         """
-        places = {}
-        for index, shard in self._own.items():
-            starts, stops = spans[index]
-            counts = stops - starts
-            ids = np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-            rows = np.array(self._programs[shard.table].sums_of_stage(stage), np.int64)
-            own = torch.from_numpy(rows[:, None] * sums.shape[1] + ids).view(-1)
-            places[index] = on_device(own, sums.device)
-        flat = sums.view(-1)
-        parts = {index: flat[own] for index, own in places.items()}
+        wanted = [
+            (index, row)
+            for index, shard in self._own.items()
+            for row in self._programs[shard.table].sums_of_stage(stage)
+        ]
+        owners, rows = np.array(wanted, np.int64).reshape(-1, 2).T
+        # A piece is one sum of one span.
+        of_sum, of_span = np.nonzero(owners[:, None] == spans[0])
+        places, counts = rows[of_sum] * sums.shape[1] + spans[1][of_span], spans[2][of_span]
 
-        def route(sender: Shard, receiver: Shard) -> tuple[str, int, int, int]:
-            return sender.table, sender.part, sender.first_column, receiver.first_column
+        def message(shards: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            """Each of its pieces' pair, number and start."""
+            pairs, pieces = np.nonzero(shards[:, None] == owners[of_sum])
+            return pairs, pieces, counts[pieces].cumsum() - counts[pieces]
 
-        leaving = sorted(self._pairs, key=lambda pair: (pair[2].rank, route(pair[1], pair[2])))
-        coming = sorted(self._pairs, key=lambda pair: (pair[2].rank, route(pair[2], pair[1])))
-        sizes = [0] * self._comm.size
-        for index, _, peer in leaving:
-            sizes[peer.rank] += len(parts[index])
-        sent = torch.cat([flat[:0], *(parts[index] for index, _, _ in leaving)])
+        pairs, pieces, starts = message(self._leaving[0])
+        by_rank = np.bincount(self._leaving[1][pairs], counts[pieces], self._comm.size)
+        sizes = by_rank.astype(np.int64).tolist()
+        sent = sums.new_empty(sum(sizes))
+        if len(pieces):
+            strips = strips_of(source=places[pieces], target=starts, rows=1, width=counts[pieces])
+            kernels.copy_strips(sums, sent, strips)
         received = self._comm.send(sent, sizes, sizes).wait()
-        pieces = received.split_with_sizes([len(parts[index]) for index, _, _ in coming])
-
-        # In the order of the columns, so that every shard gets the same bits.
-        totals = {index: torch.zeros_like(part) for index, part in parts.items()}
-        for (index, _, _), piece in sorted(
-            zip(coming, pieces, strict=True), key=lambda item: item[0][2].first_column
-        ):
-            totals[index] += piece
-        for index, total in totals.items():
-            flat[places[index]] = total
+        if len(pieces):
+            pairs, pieces, starts = message(self._coming[0])
+            # In the order of the columns, so that every shard gets the same bits.
+            order = np.lexsort((columns := self._coming[2][pairs], pieces))
+            strips = strips_of(
+                source=starts, target=places[pieces], rows=1, width=counts[pieces], adds=columns > 0
+            )
+            kernels.copy_strips(received, sums, strips[order])

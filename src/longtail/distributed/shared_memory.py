@@ -1,11 +1,11 @@
 """An all-to-all among the ranks of one host, through shared memory.
 
-gloo would go through TCP on threads of its own. Where every core has a rank, those wait for a time
-slice, and even the smallest message takes up to 4 ms.
+gloo would copy each message through TCP, on threads that compete with the ranks for the cores.
 """
 
 import contextlib
 import ctypes
+import io
 import itertools
 import mmap
 import os
@@ -14,7 +14,8 @@ import socket
 import struct
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -22,89 +23,130 @@ from torch import Tensor
 from longtail.core.team import Team
 
 SWITCH = "LONGTAIL_SHARED_MEMORY"
-# Where a rank's part starts in the sender's buffer, and its bytes.
-_NOTICE = struct.Struct("qq")
+# Which of the sender's buffers has a rank's part, where that starts, and its bytes.
+_NOTICE = struct.Struct("qqq")
 _CREDENTIALS = struct.Struct("iII")
 
 
-class _Transfer(NamedTuple):
-    target: Tensor
-    starts: Sequence[int]
-    """In bytes, for each sender, and then the end."""
+@dataclass(slots=True)
+class Transfer:
+    sizes: Sequence[int]
+    """The bytes from each rank."""
+    parts: list[Tensor]
+    """Once it is finished, those bytes where they lie. They last until this rank sends again."""
+    target: Tensor | None
+    """Gets a copy of them."""
 
 
 class SharedMemory:
-    """A rank copies its message into a buffer that the others map, and tells them by a socket.
+    """A rank puts its message in a buffer that the others map, and tells them by a socket.
 
     The sockets order the memory's reads and writes, and close when a rank dies. A rank finishes
-    one transfer before it starts the next, so two buffers that take turns are never overwritten.
+    one transfer before it starts the next, so two buffers that take turns are never overwritten
+    too soon. One pair is for copies of messages, and one for those that are written in place.
     """
 
     def __init__(
         self, rank: int, sockets: dict[int, socket.socket], opened: contextlib.ExitStack
     ) -> None:
-        self._rank, self._sockets, self._turn = rank, sockets, 0
+        self._rank, self._sockets = rank, sockets
+        self._for_copy, self._for_stage = 0, 2
         self._buffers: dict[tuple[int, int], Tensor] = {}
-        """By their owner and turn."""
-        self._unfinished: _Transfer | None = None
+        """By their owner and number."""
+        self._unshared: dict[int, BinaryIO] = {}
+        """The files of this rank's buffers that the others have yet to map."""
+        self._unfinished: Transfer | None = None
         self._close = weakref.finalize(self, opened.close)
+        opened.callback(_close_all, self._unshared)
+
+    def stage(self, size: int) -> Tensor:
+        """Room for a message of `size` bytes, which `start` then need not copy."""
+        return self._buffer(self._for_stage, size)[:size]
 
     def start(
-        self, target: Tensor, source: Tensor, sizes_in: Sequence[int], sizes_out: Sequence[int]
-    ) -> None:
+        self,
+        source: Tensor,
+        sizes_out: Sequence[int],
+        sizes_in: Sequence[int],
+        target: Tensor | None,
+    ) -> Transfer:
         """Both tensors are contiguous. Sizes count their elements, for each rank in turn."""
         self.finish()
-        rank, self._turn = self._rank, 1 - self._turn
-        starts_in, starts = (
-            [0, *itertools.accumulate(size * source.itemsize for size in sizes)]
-            for sizes in (sizes_in, sizes_out)
-        )
-        own, after, origin = starts[rank], starts[rank + 1], source.data_ptr()
-        with contextlib.ExitStack() as files:
-            new_files = []
-            if len(self._buffers.get((rank, self._turn), ())) <= source.nbytes:
-                new_files.append(file := os.memfd_create("longtail"))
-                files.callback(os.close, file)
-                os.ftruncate(file, 2 * source.nbytes + mmap.PAGESIZE)
-                self._map(rank, file)
-            buffer = self._buffers[rank, self._turn].data_ptr()
-            ctypes.memmove(buffer, origin, own)
-            ctypes.memmove(buffer + after, origin + after, source.nbytes - after)
+        rank, origin, number = self._rank, source.data_ptr(), self._for_stage
+        starts = [0, *itertools.accumulate(size * source.itemsize for size in sizes_out)]
+        own, after = starts[rank : rank + 2]
+        transfer = Transfer([size * source.itemsize for size in sizes_in], [], target)
+        if (
+            buffer := self._buffers.get((rank, number))
+        ) is not None and buffer.data_ptr() == origin:
+            self._for_stage ^= 1
+        else:
+            buffer = self._buffer(number := self._for_copy, source.nbytes)
+            self._for_copy ^= 1
+            ctypes.memmove(buffer.data_ptr(), origin, own)
+            ctypes.memmove(buffer.data_ptr() + after, origin + after, source.nbytes - after)
+        with self._unshared.pop(number, contextlib.nullcontext()) as file:
             for peer, connection in self._sockets.items():
-                notice = _NOTICE.pack(starts[peer], starts[peer + 1] - starts[peer])
+                notice = _NOTICE.pack(number, starts[peer], starts[peer + 1] - starts[peer])
                 with contextlib.suppress(ConnectionError):  # `finish` reports a rank that has gone.
-                    socket.send_fds(connection, [notice], new_files)
-        ctypes.memmove(target.data_ptr() + starts_in[rank], origin + own, after - own)
-        self._unfinished = _Transfer(target, starts_in)
+                    socket.send_fds(connection, [notice], [file.fileno()] if file else [])
+        self._unfinished = transfer
+        self._deliver(transfer, rank, source.view(torch.uint8) if after > own else buffer, own)
+        return transfer
 
-    def finish(self, target: Tensor | None = None) -> None:
-        """Waits for the transfer that is under way; with `target`, only if it is that one."""
-        transfer = self._unfinished
-        if transfer is None or not (target is None or target is transfer.target):
+    def finish(self, wanted: Transfer | None = None) -> None:
+        """Waits for the transfer that is under way, unless another is `wanted`."""
+        if (transfer := self._unfinished) is None or not (wanted is None or wanted is transfer):
             return
         try:
-            for peer in self._sockets:
+            for peer in sorted(self._sockets):
                 self._receive(peer, transfer)
         except BaseException:
             self._close()  # Half a transfer cannot be taken up again, and the others must not wait.
             raise
         self._unfinished = None
 
-    def _receive(self, peer: int, transfer: _Transfer) -> None:
+    def _receive(self, peer: int, transfer: Transfer) -> None:
         notice, files, _, _ = socket.recv_fds(self._sockets[peer], _NOTICE.size, 1)
-        for file in files:
-            self._map(peer, file)
-            os.close(file)
         if not notice:
             raise ConnectionError(f"rank {peer} has gone")
-        start, size = _NOTICE.unpack(notice)
-        buffer, (first, stop) = self._buffers[peer, self._turn], transfer.starts[peer : peer + 2]
-        if size != stop - first or start + size > len(buffer):
-            raise ConnectionError(f"rank {peer} sent {size} bytes, not {stop - first}")
-        ctypes.memmove(transfer.target.data_ptr() + first, buffer.data_ptr() + start, size)
+        number, start, size = _NOTICE.unpack(notice)
+        for file in files:
+            with os.fdopen(file, "r+b", 0):
+                self._buffers[peer, number] = _mapped(file)
+        buffer = self._buffers.get((peer, number))
+        if buffer is None or size != transfer.sizes[peer] or start + size > buffer.numel():
+            raise ConnectionError(f"rank {peer}'s message is not the one that was awaited")
+        self._deliver(transfer, peer, buffer, start)
 
-    def _map(self, owner: int, file: int) -> None:
-        self._buffers[owner, self._turn] = torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
+    @staticmethod
+    def _deliver(transfer: Transfer, sender: int, buffer: Tensor, start: int) -> None:
+        size = transfer.sizes[sender]
+        if transfer.target is None:
+            transfer.parts.insert(sender, buffer[start : start + size])
+        else:
+            place = transfer.target.data_ptr() + sum(transfer.sizes[:sender])
+            ctypes.memmove(place, buffer.data_ptr() + start, size)
+
+    def _buffer(self, number: int, size: int) -> Tensor:
+        """Pages take memory only once they are written, so it has room to grow."""
+        self.finish()
+        if (buffer := self._buffers.get((self._rank, number))) is None or buffer.numel() < size:
+            self._unshared.pop(number, io.BytesIO()).close()
+            file = self._unshared[number] = os.fdopen(os.memfd_create("longtail"), "r+b", 0)
+            file.truncate(2 * size + mmap.PAGESIZE)
+            buffer = self._buffers[self._rank, number] = _mapped(file.fileno())
+        return buffer
+
+
+def _mapped(file: int) -> Tensor:
+    with torch.inference_mode(False):  # It outlives the call that made it.
+        return torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
+
+
+def _close_all(files: dict[int, BinaryIO]) -> None:
+    for file in files.values():
+        file.close()
 
 
 def shared_memory_of(team: Team, timeout: float | None) -> SharedMemory | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from longtail.core.connections import connecting
 from longtail.core.team import Team, keeping_in_touch
 from longtail.distributed.shared_memory import SharedMemory, shared_memory_of
-from longtail.kernels.memory import CPU
+from longtail.kernels.memory import CPU, Buffer
 
 # By process group, so that they end with it. Nothing in them may refer to that group.
 _host_ways: "weakref.WeakKeyDictionary[Any, tuple[Any, SharedMemory | None]]"
@@ -30,6 +30,20 @@ class Arrival:
         with keeping_in_touch():
             self._finish()
         return self._tensor
+
+
+class Scratch:
+    """Memory for one large message at a time. Fresh host memory faults in page by page."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.device, self._tensor = device, Buffer((0,), dtype, device).tensor
+
+    def take(self, size: int) -> Tensor:
+        if self.device != CPU:
+            return self._tensor.new_empty(size)  # A GPU's allocator already reuses memory.
+        if size > self._tensor.numel():
+            self._tensor = Buffer((size + size // 8,), self._tensor.dtype).tensor
+        return self._tensor[:size]
 
 
 class Transport:
@@ -66,13 +80,32 @@ class Transport:
         received = tensor.new_empty(sum(sizes_in)) if into is None else into
         with keeping_in_touch():
             if tensor.is_cpu and self._shared is not None and not is_rare:
-                self._shared.start(received, tensor, sizes_in, sizes_out)
-                return Arrival(received, functools.partial(self._shared.finish, received))
+                transfer = self._shared.start(tensor, sizes_out, sizes_in, received)
+                return Arrival(received, functools.partial(self._shared.finish, transfer))
             work: Any = dist.all_to_all_single(
                 *(received, tensor, list(sizes_in), list(sizes_out), self._group_for(tensor)),
                 async_op=True,
             )
         return Arrival(received, work.wait)
+
+    def stage(self, size: int, scratch: Scratch) -> Tensor:
+        """Room for the next large message of float32, from which it is sent soonest."""
+        if self._shared is None or scratch.device != CPU:
+            return scratch.take(size)
+        with keeping_in_touch():
+            return self._shared.stage(4 * size).view(torch.float32)
+
+    def borrow(
+        self, tensor: Tensor, sizes_out: Sequence[int], sizes_in: Sequence[int], scratch: Scratch
+    ) -> Sequence[Tensor]:
+        """A whole all-to-all. Each rank's part lasts only until the next message or `stage`."""
+        if self._shared is None or not tensor.is_cpu:
+            arrival = self.send(tensor, sizes_out, sizes_in, scratch.take(sum(sizes_in)))
+            return arrival.wait().split_with_sizes(sizes_in)
+        with keeping_in_touch():
+            transfer = self._shared.start(tensor, sizes_out, sizes_in, None)
+            self._shared.finish()
+        return [part.view(tensor.dtype) for part in transfer.parts]
 
     def add_up(self, flat: Tensor) -> None:
         """An all-reduce in place. Every rank gets the same bits."""

@@ -87,7 +87,10 @@ class Kernels(Protocol):
         """
 
     def copy_strips(self, source: Tensor, target: Tensor, listed: np.ndarray) -> None:
-        """Both are contiguous float32, and `listed` has `STRIP` records."""
+        """Both are contiguous float32, and `listed` has `STRIP` records.
+
+        A strip's source may lie in other memory of the device, as far from `source` as it says.
+        """
 
     def squared_norm(self, gradients: Sequence[Gradient]) -> Tensor:
         """The sum of the squares of every row's summed gradient, in float64."""
@@ -118,6 +121,13 @@ class Kernels(Protocol):
 
     def has_fault(self) -> Tensor:
         """Whether `check` will raise, as a 0-dim tensor that stays on the device."""
+
+
+def strips_of(**fields: np.ndarray | int) -> np.ndarray:
+    strips = np.zeros(np.size(fields["width"]), STRIP)
+    for name, values in fields.items():
+        strips[name] = values
+    return strips
 
 
 def capturing(device: torch.device) -> bool:
