@@ -23,6 +23,7 @@ SMALL = {"dim": 4, "epochs": 1, "valid_fraction": 0}
 CLICKS = SMALL | {"label": "click", "batch_size": 16, "ignore": ["like", "seen"]}
 EVENTS = SMALL | {"user": "user", "item": "item", "batch_size": 16, "negatives": 4}
 EVENTS |= {"ignore": ["like", "seen", "click", "price"]}
+ORDERED = EVENTS | {"order_by": "price", "ignore": ["like", "seen", "click"]}
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +89,8 @@ RUNS = {
     "several labels": (CLICKS | {"label": "click,like", "ignore": ["seen"], "weight": "price"}, 1),
     "terms": (SMALL | {"label": "c0", "batch_size": 16}, 1),
     "two-tower": (EVENTS, 1),
-    "sasrec": (EVENTS | {"model": "sasrec", "order_by": "price", "buckets": 32}, 0),
-    "hstu": (EVENTS | {"model": "hstu", "order_by": "price"}, 1),
+    "sasrec": (ORDERED | {"model": "sasrec", "buckets": 32}, 0),
+    "hstu": (ORDERED | {"model": "hstu"}, 1),
 }
 
 
@@ -98,13 +99,18 @@ def test_a_step_waits_as_the_manual_says(steps, log, name, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     settings, waits = RUNS[name]
     settings = settings | {"files": [log.terms if name == "terms" else log.file]}
-    if "order_by" in settings:
-        settings["ignore"] = ["like", "seen", "click"]
     counted = steps(**settings, out="gpu")
     assert len(counted) >= 2
     assert {len(own) for own in counted} == {waits}, counted
     train(Config(**settings, out="cpu"))
     assert_same_model(tmp_path / "gpu", tmp_path / "cpu")
+
+
+@pytest.mark.parametrize("name", ["two-tower", "hstu"])
+def test_no_sum_of_a_recommender_depends_on_the_order_of_threads(gpu, log, name, tmp_path):
+    settings = RUNS[name][0] | {"batch_size": 64}
+    train(Config(**settings, files=[log.file], device="cuda", out=tmp_path))
+    assert not gpu.unordered_sums
 
 
 def test_a_graph_is_captured_after_three_full_batches_and_a_short_one(steps, log, tmp_path):
@@ -157,10 +163,8 @@ def test_on_ranks_only_the_tables_wait(gpu, forked_ranks, log, tmp_path, monkeyp
 @pytest.fixture(scope="module")
 def runs(log, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    for name in ("plain", "sequences", "several labels", "two-tower"):
+    for name in ("plain", "sequences", "several labels", "two-tower", "hstu"):
         train(Config(**RUNS[name][0], files=[log.file], out=folder / name))
-    ordered = RUNS["hstu"][0] | {"ignore": ["like", "seen", "click"]}
-    train(Config(**ordered, files=[log.file], out=folder / "hstu"))
     return folder
 
 

@@ -94,6 +94,13 @@ def test_a_use_that_nothing_orders_is_a_race(gpu):
     assert arriving.tolist() == pinned.add_(0).tolist()
 
 
+def test_a_sum_by_atomics_is_noted_where_its_order_matters(gpu):
+    rows = torch.ones(4, device="cuda", requires_grad=True)
+    for places in (numbers(), numbers() // 2):
+        rows.index_select(0, places).sum().backward()
+    assert len(gpu.unordered_sums) == 1
+
+
 def test_a_kernel_takes_no_host_tensor(gpu):
     from longtail.kernels.cuda.grouping import count_runs
 

@@ -11,8 +11,8 @@ replays CUDA graphs, and notices a read that no event or wait orders after its w
 of its own, such as a rank of the command, put `ENTER` in the code that it runs first. It needs
 `TRITON_INTERPRET=1` from before Triton is imported, which `conftest.py` sees to.
 
-It cannot see NCCL, torch.compile, a race inside a kernel or through the catalog's addresses, memory
-that is reused too early, or an operator that CUDA lacks.
+It cannot see NCCL, torch.compile, autocast, a race inside a kernel or through the catalog's
+addresses, memory that is reused too early, or an operator that CUDA lacks.
 """
 
 from tests.stand_in_gpu.gpu import StandInGpu

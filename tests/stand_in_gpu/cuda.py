@@ -55,8 +55,8 @@ class Event:
 
 
 class Graph:
-    def __init__(self, state):
-        self._state, self.calls = state, []
+    def __init__(self):
+        self.calls = []
 
     def replay(self):
         self._state.run_on(None, [], [])
@@ -142,7 +142,7 @@ def replacements(state):
         "current_stream": state.stream,
         "default_stream": lambda device=None: state.default_streams[state.named(device)],
         "synchronize": synchronize,
-        "CUDAGraph": functools.partial(Graph, state),
+        "CUDAGraph": type("CUDAGraph", (Graph,), {"_state": state}),
         "graph": capture,
         "is_current_stream_capturing": lambda: state.capture is not None,
         "default_generators": (torch.default_generator,) * state.count,

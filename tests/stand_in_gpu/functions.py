@@ -25,8 +25,9 @@ class _Moved(torch.autograd.Function):
     def forward(ctx, tensor, functions, device, dtype, non_blocking):
         ctx.back = functions, device_of(tensor), tensor.dtype, False
         pins = device == HOST and non_blocking
-        empty = functions.made(torch.empty_like, (tensor,), {"dtype": dtype}, device, pins)
-        return empty.copy_(tensor, non_blocking)
+        with torch._C.DisableTorchFunction():  # In a backward pass, the mode is on.
+            empty = functions.made(torch.empty_like, (tensor,), {"dtype": dtype}, device, pins)
+            return empty.copy_(tensor, non_blocking)
 
     @staticmethod
     def backward(ctx, grad):

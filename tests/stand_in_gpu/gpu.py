@@ -13,7 +13,7 @@ from tests import interpreter
 from tests.stand_in_gpu import cuda
 from tests.stand_in_gpu.functions import Functions
 from tests.stand_in_gpu.operators import Operators, tensors_in
-from tests.stand_in_gpu.state import HOST, State, caller, device_of, memory_of
+from tests.stand_in_gpu.state import EITHER, HOST, State, caller, device_of, memory_of
 
 
 class StandInGpu(State):
@@ -22,6 +22,7 @@ class StandInGpu(State):
     Attributes:
         waits: Those of the thread that entered it. Others' are in `background_waits`.
         collectives: The name of each, with "gloo" or "nccl".
+        unordered_sums: The operators that added floats to one row by atomics, in any order.
     """
 
     def __init__(self, count=1, memory="16GB"):
@@ -77,6 +78,8 @@ class StandInGpu(State):
 
     def _in_backward(self, run, *args, **kwargs):
         """`backward` is itself a call that the mode handles, and a mode is off inside those."""
+        if self.thread.beside == HOST:
+            self.thread.beside = EITHER
         with Functions(self):
             return run(*args, **kwargs)
 
@@ -106,7 +109,9 @@ class StandInGpu(State):
         tensors, device = list(tensors_in(args, kwargs)), self.named()
         for tensor in tensors:
             memory = memory_of(tensor)
-            if device_of(tensor) != device and not (memory and memory.is_pinned):
+            if device_of(tensor) != device and not (
+                memory and (memory.is_pinned or memory.is_guess)
+            ):
                 with torch._C.DisableTorchFunction():
                     if not tensor.data_ptr():
                         continue

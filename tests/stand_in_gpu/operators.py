@@ -73,12 +73,14 @@ class Operators(TorchDispatchMode):
             state.run_on_host(reads, written)
         elif not is_guess and (kind := _wait_in(name, args, kwargs)):
             state.wait_for(kind, device)
+        elif name.startswith("index_add") and len(args[2].unique()) < len(args[2]):
+            state.unordered_sums.append(f"{name} at {caller()}")
 
         result = func(*args, **kwargs)
         known = [storage_of(own) for own in inputs]
         fresh = [own for own in tensors_in(result) if not any(storage_of(own) is s for s in known)]
         for tensor in fresh + [own for own in written if _is_guess(own)]:
-            if device != HOST or (asked and asked[1]) or memory_of(tensor):
+            if device != HOST or (asked and asked[1]) or is_guess or memory_of(tensor):
                 state.place(tensor, device, is_pinned=bool(asked and asked[1]), is_guess=is_guess)
         if device != HOST:
             state.run_on(device, reads, written + ([] if "empty" in name else fresh))
@@ -89,7 +91,8 @@ class Operators(TorchDispatchMode):
     def _device(self, name, args, inputs, written):
         """Where an operator runs, and whether that is a guess."""
         if not inputs:
-            return self._state.named(self._state.thread.beside), True
+            beside = self._state.thread.beside
+            return self._state.named(beside), beside != HOST
         if name == "set_":
             return device_of(inputs[-1]), _is_guess(inputs[-1])
         indexes = list(tensors_in(args[1])) if name in _INDEXING else []

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 
 HOST = torch.device("cpu")
+EITHER = torch.device("cpu", 0)
+"""As `beside`: in a backward pass from the host, which may lead to a GPU."""
 _SYNCHRONIZING = "called a synchronizing CUDA operation"
 _NOT_A_PLACE = (
     str(Path(torch.__file__).parent),
@@ -81,6 +83,7 @@ class State:
     def __init__(self, count, memory):
         self.count, self.memory = count, memory
         self.waits, self.background_waits, self.collectives = [], [], []
+        self.unordered_sums = []
         self.is_open, self.owner, self.thread = False, None, PerThread()
         self.storages = weakref.WeakSet()
         """Those on a GPU or pinned."""

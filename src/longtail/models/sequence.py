@@ -5,6 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from longtail.core.indexing import rows_at
 from longtail.data.events.batches import PackedHistories
 from longtail.data.schema.columns import Schema
 from longtail.models.causal import attend
@@ -48,8 +49,8 @@ class SequenceNetwork(RetrievalNetwork):
     def queries(
         self, users: Tensor, items: Tensor, histories: PackedHistories, asked: Tensor
     ) -> Tensor:
-        rows = items.index_select(0, histories.events) * self.design.dim**0.5
-        rows = self.drop(rows + users.index_select(0, histories.owners), histories.noise)
+        rows = rows_at(items, histories.events) * self.design.dim**0.5
+        rows = self.drop(rows + rows_at(users, histories.owners), histories.noise)
         for layer in self.layers:
             rows = layer(rows, histories)
         return self.last(rows.index_select(0, asked))  # type: ignore[no-any-return]

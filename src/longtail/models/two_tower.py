@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
+from longtail.core.indexing import added_at, rows_at
 from longtail.data.events.batches import FOLDS, PackedHistories
 from longtail.data.schema.columns import Schema
 from longtail.models.design import Design
@@ -30,15 +31,15 @@ class TwoTowerNetwork(RetrievalNetwork):
         self, users: Tensor, items: Tensor, histories: PackedHistories, asked: Tensor
     ) -> Tensor:
         assert histories.noise is not None
-        folds, rows = histories.folds, items.index_select(0, histories.events)
+        folds, rows = histories.folds, rows_at(items, histories.events)
 
         def in_other_folds(values: Tensor) -> Tensor:
             sums = values.new_zeros(len(users), FOLDS, values.shape[1])
-            sums = sums.flatten(0, 1).index_add(0, folds, values).view_as(sums)
+            sums = added_at(sums.flatten(0, 1), folds, values).view_as(sums)
             return (sums.sum(1, keepdim=True) - sums).flatten(0, 1).index_select(0, folds[asked])
 
         means = in_other_folds(rows) / in_other_folds(rows.new_ones(len(rows), 1)).clamp(min=1)
-        own = users.index_select(0, histories.owners[asked])
+        own = rows_at(users, histories.owners[asked])
         return self._joined(own, means, histories.noise[asked])
 
     def last_queries(self, users: Tensor, items: Tensor, histories: PackedHistories) -> Tensor:

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from longtail.core.errors import InputError
+from longtail.core.indexing import rows_at
 from longtail.data.events.batches import EventBatch
 from longtail.kernels.cpu.softmax import losses_and_gradients
 
@@ -44,7 +45,7 @@ def by_operators(queries: Tensor, items: Tensor, batch: EventBatch, keeps_seen: 
 
 def _wanted_logits(queries: Tensor, items: Tensor, batch: EventBatch) -> Tensor:
     targets = batch.targets
-    return (queries.index_select(0, targets.owners) * items.index_select(0, targets.events)).sum(1)
+    return (rows_at(queries, targets.owners) * rows_at(items, targets.events)).sum(1)
 
 
 class _Fused(torch.autograd.Function):
