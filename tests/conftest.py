@@ -1,6 +1,7 @@
 import fcntl
 import gc
 import os
+import re
 import signal
 import sys
 from types import SimpleNamespace
@@ -15,6 +16,9 @@ from tests.stand_in_gpu import StandInGpu
 # what the other does, and ranks find them compiled. They end together, on short files.
 FIRST = "data/test_reading", "kernels/test_against", "data/", "embeddings/", "kernels/", "stores/"
 LAST = "systems/", "models/", "planner/", "optim/", "rules/", "core/"
+# These use what the stand-in lacks, or would take the interpreter many minutes.
+NEEDS_A_CARD = "compil|autocast|activation_check|large_skewed|growth_does|kernels/|distributed/"
+NEEDS_A_CARD += "|training/|stores/"
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it is set first.
@@ -31,8 +35,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if (mark := item.get_closest_marker("gpu")) and not HAS_GPU:
-            if config.getoption("--stand-in") and not mark.kwargs.get("real"):
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            if config.getoption("--stand-in") and not re.search(NEEDS_A_CARD, item.nodeid):
                 item.fixturenames = ["gpu", *item.fixturenames]
             else:
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

@@ -119,7 +119,6 @@ def test_fixed_tables_never_make_the_host_wait():
     assert model.state_dict()["embeddings.tables.t.step"] == 2
 
 
-@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("dim", [1, 16, 200, 5000])
 def test_large_skewed_batches_agree_with_the_cpu_and_repeat_exactly(dim):
     tables = [lt.Table("a", dim, rows=3000), lt.Table("b", dim, features={"b": "mean"})]
@@ -156,7 +155,6 @@ def test_a_table_that_does_not_fit_is_refused():
         lt.Embeddings([lt.Table("t", 1024, rows=10**9)], None, device="cuda")
 
 
-@pytest.mark.gpu(real=True)
 def test_growth_does_not_need_room_for_two_copies():
     embeddings = lt.Embeddings([lt.Table("t", 1024)], None, device="cuda")
     ones = torch.ones(1, 1024).expand(10_000, -1)
