@@ -101,11 +101,15 @@ def _hastened_interpreter():
 
 
 @pytest.fixture
-def gpu():
-    """While the test runs, "cuda" is a stand-in that counts waits: see `tests.stand_in_gpu`."""
+def interpreting():
     if HAS_GPU:
         pytest.skip("the stand-in needs Triton's interpreter, which is off beside a GPU")
     pytest.importorskip("triton")
+
+
+@pytest.fixture
+def gpu(interpreting):
+    """While the test runs, "cuda" is a stand-in that counts waits: see `tests.stand_in_gpu`."""
     with StandInGpu() as stand_in:
         yield stand_in
 

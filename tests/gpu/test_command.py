@@ -1,6 +1,5 @@
 """The command on a GPU: a step's waits, and its model and scores beside the CPU's."""
 
-import itertools
 import json
 import pickle
 from types import SimpleNamespace
@@ -147,14 +146,13 @@ Learner.step, Team.largest = watched_step, watched_largest
 
 
 @pytest.mark.parametrize("compress", [None, pytest.param("powersgd", marks=pytest.mark.full)])
-def test_on_ranks_only_the_tables_wait(gpu, forked_ranks, log, tmp_path, monkeypatch, compress):
+def test_a_step_on_ranks_waits_once(gpu, forked_ranks, log, tmp_path, monkeypatch, compress):
     monkeypatch.chdir(tmp_path)
     gpu.count, forked_ranks.first = 2, ENTER + _WATCHED
     settings = CLICKS | {"files": [log.file], "model": "dlrm", "nproc": 2, "compress": compress}
     train(Config(**settings, device="cuda", out="gpu"))
     seen = json.loads((tmp_path / "rank-1.json").read_text())
-    places = set(itertools.chain(*seen["waits"][2:]))
-    assert {own.split("/")[0] for own in places} <= {"distributed", "embeddings"}, places
+    assert [len(own) for own in seen["waits"][2:]] == [1, 1], seen["waits"]
     assert set(seen["team"]) == {"gloo"}
     train(Config(**settings | {"nproc": 2 if compress else None}, out="cpu"))
     assert_same_model(tmp_path / "gpu", tmp_path / "cpu")

@@ -50,7 +50,11 @@ def test_a_wait_is_counted_as_a_card_counts_it(counting, request, name):
     with counting() as waits:
         (WAITS | NO_WAITS)[name](x)
     assert bool(waits) == (name in WAITS)
-    assert all("test_stand_in.py" in str(wait) or "stand_in_gpu" in wait for wait in waits)
+
+
+def test_a_wait_names_its_place(gpu):
+    numbers().unique()
+    assert gpu.waits[0].place.endswith(" test_a_wait_names_its_place")
 
 
 def test_tensors_say_where_they_are_and_do_not_mix(gpu):
@@ -126,9 +130,8 @@ def test_a_graph_runs_only_in_replays_and_cannot_wait(gpu):
             refused()
 
 
+@pytest.mark.usefixtures("interpreting")
 def test_memory_runs_out_and_torch_is_left_as_it_was():
-    if torch.cuda.is_available():
-        pytest.skip("there is a GPU")
     with StandInGpu(memory="1MiB"):
         held = torch.empty(3 << 16, device="cuda")
         assert torch.cuda.mem_get_info() == (1 << 18, 1 << 20)
