@@ -1,4 +1,4 @@
-"""The CPU kernels, compiled for Linux on ARM and for Apple silicon. They are not run."""
+"""The CPU kernels, compiled for Linux on ARM and for Apple silicon on any machine."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from llvmlite import binding
 
+from longtail.kernels.cpu import gather
 from tests.systems.compile_for_arm import PACKAGE, PROCESSORS, needs
 
 # Python's and Numba's own, and those of both C libraries. Numba links none of the C compiler's
@@ -61,3 +62,8 @@ def test_what_arm_would_lack_is_seen(triple, body, symbol):
     module = binding.parse_assembly(f"{declared}\ndefine i128 @f(i128 %a, i128 %b) {{ {body}")
     assert needs(module, triple) == {symbol}
     assert not re.fullmatch(EVERYWHERE, symbol)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_table_of_float16_values_is_made_without_arms_warning():
+    assert gather.halves.__wrapped__()[0xC100] == -2.5

@@ -30,7 +30,8 @@ _source_at, _job_at = record_reader(SOURCE), record_reader(JOB)
 @functools.cache
 def halves() -> np.ndarray:
     """Every float16 by its bits, since Numba has no such type."""
-    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore"):  # ARM's conversion reports the signalling NaNs.
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 @helper
