@@ -66,7 +66,7 @@ def test_a_table_grows_through_the_host_until_the_gpu_is_full(gpu):
 
 
 @pytest.mark.usefixtures("interpreting")
-def test_tables_work_on_a_gpu_that_is_not_the_current_one():
+def test_tables_work_on_a_gpu_that_is_not_the_current_one(interpreting):
     with StandInGpu(count=2):
         table = lt.Table("a", 4, storage=lt.HostMemory(cache="4KB"))
         with lt.Embeddings([table], lt.rules.SGD(1), device="cuda:1") as embeddings:

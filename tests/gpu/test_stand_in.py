@@ -131,7 +131,7 @@ def test_a_graph_runs_only_in_replays_and_cannot_wait(gpu):
 
 
 @pytest.mark.usefixtures("interpreting")
-def test_memory_runs_out_and_torch_is_left_as_it_was():
+def test_memory_runs_out_and_torch_is_left_as_it_was(interpreting):
     with StandInGpu(memory="1MiB"):
         held = torch.empty(3 << 16, device="cuda")
         assert torch.cuda.mem_get_info() == (1 << 18, 1 << 20)
