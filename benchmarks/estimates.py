@@ -3,8 +3,8 @@
     python benchmarks/estimates.py steps             # on one host
     python benchmarks/estimates.py link --mbit 1000  # as two hosts; it needs root, ip and tc
 
-The shapes are drawn from `--seed`. The planner's constants were fitted on seed 0 and the three
-named shapes, so any other seed tests them.
+The shapes are drawn from `--seed`. The planner's constants were fitted on 18 of seed 0 and the
+three named ones, so any other seed tests them.
 """
 
 import argparse
@@ -22,10 +22,10 @@ from workloads import LR, SHAPES, drawn_shapes, print_table, race
 
 import longtail as lt
 
-BATCHES = 6
+BATCHES = 8
 RULES = [lt.rules.RowwiseAdagrad(LR), lt.rules.SGD(LR), lt.rules.Adagrad(LR)]
 SHARDINGS = ("table_wise", "row_wise", "column_wise", "replicated")
-TOLERANCE = 1.3
+TOLERANCE = 0.3
 
 
 def problems(seed, count):
@@ -48,7 +48,9 @@ def plan_of(shape, tables, rule, sharding, topology):
         skew=shape.zipf or 0,
     )
     constraints = {
-        table.name: lt.Constraint(sharding, ranks=[at % RANKS] if sharding == "table_wise" else None)
+        table.name: lt.Constraint(
+            sharding, ranks=[at % RANKS] if sharding == "table_wise" else None
+        )
         for at, table in enumerate(tables)
     }
     return lt.plan(tables, rule, topology, workload, constraints, fastest=True)
@@ -104,11 +106,10 @@ def main():
         return
     print_table(f"{processor()}, {RANKS} ranks of 1 thread", results)
     ratios = sorted(own["ratio"] for own in results)
-    close = sum(abs(ratio - 1) <= TOLERANCE - 1 for ratio in ratios)
-    print(
-        f"{close} of {len(ratios)} within {TOLERANCE - 1:.0%}; the ratio is "
-        f"{statistics.geometric_mean(ratios):.2f} on average, from {ratios[0]:.2f} to {ratios[-1]:.2f}"
-    )
+    close = sum(abs(ratio - 1) <= TOLERANCE for ratio in ratios)
+    mean = statistics.geometric_mean(ratios)
+    print(f"{close} of {len(ratios)} within {TOLERANCE:.0%}.", end=" ")
+    print(f"The ratio is {mean:.2f} on average, from {ratios[0]:.2f} to {ratios[-1]:.2f}.")
 
 
 if __name__ == "__main__":

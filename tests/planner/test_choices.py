@@ -19,10 +19,10 @@ def tiers(made):
     return {shard.table: shard.tier for shard in made.shards}
 
 
-def test_tiny_tables_are_replicated_and_one_too_large_for_a_device_is_split():
+def test_a_tiny_table_stays_whole_and_one_too_large_for_a_device_is_split():
     tables = [Table("tiny", 64, rows=10), Table("huge", 64, rows=400_000_000)]
     made = plan(tables, SGD, TWO_HOSTS, Workload(4096))
-    assert {s.sharding for s in made.shards if s.table == "tiny"} == {"replicated"}
+    assert {(s.rows, s.columns) for s in made.shards if s.table == "tiny"} == {(10, 64)}
     assert len(made.table_stats()["huge"].ranks) >= 3
 
 
@@ -165,7 +165,7 @@ def test_a_table_off_the_slowest_rank_does_not_repeat_its_index_for_nothing():
     workload = Workload(4096, {"item": 30}, expected_ids={"user": 200_000_000})
     constraints = {"item": Constraint("table_row_wise")}
     made = plan(tables, SGD, Topology(2, 8, "cuda", "40GB"), workload, constraints)
-    assert made.table_stats()["user"].device_bytes < 1.3 * 200_000_000 * 64 * 4
+    assert {shard.columns for shard in made.shards if shard.table == "user"} == {64}
 
 
 def test_a_shard_in_memory_has_no_more_rows_than_slots():

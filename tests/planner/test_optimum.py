@@ -10,7 +10,7 @@ from longtail.core.errors import CapacityError
 from longtail.core.table import Table
 from longtail.kernels.catalog import signature_of
 from longtail.planner import Topology, Workload, plan
-from longtail.planner.costs import ShardShape, TableModel
+from longtail.planner.costs import ShardShape, TableModel, fixed_ms
 from tests.planner.problems import MB, RULES
 
 
@@ -44,7 +44,9 @@ def usages(model):
             for position, rank in enumerate(site):
                 count = len(range(position % parts, model.rows, parts))
                 columns = min(width, dim - first)
-                cost = model.cost(ShardShape(sharding, count, parts, columns, len(sites), tier))
+                cached = model.least_cache_rows(count) if tier == "host" else 0
+                shape = ShardShape(sharding, count, parts, columns, len(sites), tier, cached)
+                cost = model.cost(shape)
                 row[rank] += cost.total_ms
                 row[world + rank] += cost.device_bytes + cost.buffer_bytes
                 row[2 * world + rank // topology.devices_per_host] += cost.host_bytes
@@ -95,4 +97,4 @@ def test_small_plans_are_within_five_percent_of_the_optimum(seed):
         with pytest.raises(CapacityError):
             plan(*problem)
     else:
-        assert 0.999 * best <= plan(*problem).step_ms <= 1.05 * best
+        assert 0.999 * best <= plan(*problem).step_ms - fixed_ms(problem[2]) <= 1.05 * best

@@ -7,7 +7,6 @@ from longtail.core.storage import HostMemory
 from longtail.core.table import Table
 from longtail.embeddings import Embeddings
 from longtail.planner import Topology, Workload, plan
-from longtail.planner.costs import SHARD_MS
 from longtail.planner.popularity import Popularity
 from tests.planner.problems import GB, MB, SGD, plan_one
 
@@ -75,8 +74,11 @@ def test_each_column_shard_repeats_per_row_state_and_exchanges_its_sums():
         (4, 4, 20_000),
         (8, 2, 12_000),
     ]
-    # One float for each id, to each of the two other shards.
-    assert shards[0].sync_mb * MB == 8 * 4096 * 16 * 4 * 2
+    # One float for each id that arrives, to each of the two other shards. Every rank's batch has
+    # all of so small a table's ids, and sends each once.
+    assert shards[0].sync_mb * MB == pytest.approx(8 * 1000 * 4 * 2, rel=0.01)
+    large = plan_one(Table("t", 10, rows=10**6), "column_wise", 4, rule=rule).shards
+    assert large[0].sync_mb * MB == 8 * 4096 * 16 * 4 * 2
     assert {s.sync_mb for s in plan_one(table, "column_wise", 4).shards} == {0}
 
 
@@ -135,7 +137,7 @@ def test_the_host_tier_pays_for_its_slots_and_its_misses():
     # 2**18 cells of 16 bytes, and for each row 512 bytes and 16 of the cache's own.
     ids, cached = 4096 * 16, (64 * MB - 2**22) // 528
     fetched, host_ms = 512 * Popularity(10**6, 1.05).misses(ids, cached), 1e3 / (10 * GB)
-    index_ms = ids * 64 * 1e3 / topology.memory_bandwidth
+    index_ms = ids * 24 * 1e3 / (20 * GB)
     more = shard.lookup_ms - on_device.lookup_ms, shard.update_ms - on_device.update_ms
     assert more == pytest.approx((index_ms + (12 * ids + fetched) * host_ms, fetched * host_ms))
 
@@ -154,14 +156,28 @@ def test_times_follow_the_documented_equations():
     (shard,) = made.shards
     ids, lengths, output = 8 * 4096 * 16, 8 * 4096 * 4, 16 * MB
     distinct = 1e6 * (1 - (1 - 1e-6) ** ids)
-    memory_ms = 1e3 / (1000 * GB)
-    assert shard.lookup_ms == pytest.approx(SHARD_MS + (ids * 520 + lengths + output) * memory_ms)
-    assert shard.update_ms == pytest.approx((ids * 528 + distinct * 1024) * memory_ms, rel=1e-5)
-    to_each = (ids * 8 + lengths + 2 * output) / 8
-    assert shard.exchange_ms == pytest.approx(1e3 * to_each * (3 / (100 * GB) + 4 / (10 * GB)))
+    memory_ms, host_ms = 1e3 / (1000 * GB), 1e3 / (20 * GB)
+    lookup_ms = 0.002 + (ids * 516 + output) * memory_ms + ids * 37 * host_ms
+    assert shard.lookup_ms == pytest.approx(lookup_ms)
+    update_ms = (ids * 528 + output + distinct * 1024) * memory_ms
+    assert shard.update_ms == pytest.approx(update_ms, rel=1e-5)
+    rows_ms = 1e3 * 2 * output / 8 * (3 / (100 * GB) + 4 / (10 * GB))
+    ids_ms = 1e3 * (ids * 8 + lengths) / 8 * (3 / (2 * GB) + 4 / GB)
+    assert shard.exchange_ms == pytest.approx(rows_ms + ids_ms)
+    own_ms = 4 * output / 8 * memory_ms + ids / 8 * 29 * host_ms
+    assert made.tables[0].local_ms == pytest.approx(own_ms + 0.001 + 2 + 6 * 7 * 0.1)
     times = [stats.total_ms for stats in made.rank_stats()]
     assert made.step_ms == times[shard.rank]
     assert made.imbalance == pytest.approx(max(times) / np.mean(times))
+
+
+def test_short_bags_cost_a_split_table_no_more_traffic_than_a_whole_one():
+    def exchange_ms(sharding, ids):
+        shards = plan_one(TABLE, sharding, ids_per_sample={"t": ids}).shards
+        return sum(shard.exchange_ms for shard in shards)
+
+    assert exchange_ms("row_wise", 1) == pytest.approx(exchange_ms("table_wise", 1))
+    assert exchange_ms("row_wise", 16) > 3 * exchange_ms("table_wise", 16)
 
 
 def test_one_rank_exchanges_nothing():

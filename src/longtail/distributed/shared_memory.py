@@ -29,7 +29,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 @dataclass(slots=True)
-class Transfer:
+class Delivery:
     sizes: Sequence[int]
     """The bytes from each rank."""
     parts: list[Tensor]
@@ -42,7 +42,7 @@ class SharedMemory:
     """A rank puts its message in a buffer that the others map, and tells them by a socket.
 
     The sockets order the memory's reads and writes, and close when a rank dies. A rank finishes
-    one transfer before it starts the next, so two buffers that take turns are never overwritten
+    one delivery before it starts the next, so two buffers that take turns are never overwritten
     too soon. One pair is for copies of messages, and one for those that are written in place.
     """
 
@@ -55,7 +55,7 @@ class SharedMemory:
         """By their owner and number."""
         self._unshared: dict[int, BinaryIO] = {}
         """The files of this rank's buffers that the others have yet to map."""
-        self._unfinished: Transfer | None = None
+        self._unfinished: Delivery | None = None
         self._close = weakref.finalize(self, opened.close)
         opened.callback(_close_all, self._unshared)
 
@@ -69,13 +69,13 @@ class SharedMemory:
         sizes_out: Sequence[int],
         sizes_in: Sequence[int],
         target: Tensor | None,
-    ) -> Transfer:
+    ) -> Delivery:
         """Both tensors are contiguous. Sizes count their elements, for each rank in turn."""
         self.finish()
         rank, origin, number = self._rank, source.data_ptr(), self._for_stage
         starts = [0, *itertools.accumulate(size * source.itemsize for size in sizes_out)]
         own, after = starts[rank : rank + 2]
-        transfer = Transfer([size * source.itemsize for size in sizes_in], [], target)
+        delivery = Delivery([size * source.itemsize for size in sizes_in], [], target)
         if (
             buffer := self._buffers.get((rank, number))
         ) is not None and buffer.data_ptr() == origin:
@@ -90,23 +90,23 @@ class SharedMemory:
                 notice = _NOTICE.pack(number, starts[peer], starts[peer + 1] - starts[peer])
                 with contextlib.suppress(ConnectionError):  # `finish` reports a rank that has gone.
                     socket.send_fds(connection, [notice], [file.fileno()] if file else [])
-        self._unfinished = transfer
-        self._deliver(transfer, rank, source.view(torch.uint8) if after > own else buffer, own)
-        return transfer
+        self._unfinished = delivery
+        self._deliver(delivery, rank, source.view(torch.uint8) if after > own else buffer, own)
+        return delivery
 
-    def finish(self, wanted: Transfer | None = None) -> None:
-        """Waits for the transfer that is under way, unless another is `wanted`."""
-        if (transfer := self._unfinished) is None or not (wanted is None or wanted is transfer):
+    def finish(self, wanted: Delivery | None = None) -> None:
+        """Waits for the delivery that is under way, unless another is `wanted`."""
+        if (delivery := self._unfinished) is None or not (wanted is None or wanted is delivery):
             return
         try:
             for peer in sorted(self._sockets):
-                self._receive(peer, transfer)
+                self._receive(peer, delivery)
         except BaseException:
-            self._close()  # Half a transfer cannot be taken up again, and the others must not wait.
+            self._close()  # Half a delivery cannot be taken up again, and the others must not wait.
             raise
         self._unfinished = None
 
-    def _receive(self, peer: int, transfer: Transfer) -> None:
+    def _receive(self, peer: int, delivery: Delivery) -> None:
         notice, files, _, _ = socket.recv_fds(self._sockets[peer], _NOTICE.size, 1)
         if not notice:
             raise ConnectionError(f"rank {peer} has gone")
@@ -115,17 +115,17 @@ class SharedMemory:
             with os.fdopen(file, "r+b", 0):
                 self._buffers[peer, number] = _mapped(file)
         buffer = self._buffers.get((peer, number))
-        if buffer is None or size != transfer.sizes[peer] or start + size > buffer.numel():
+        if buffer is None or size != delivery.sizes[peer] or start + size > buffer.numel():
             raise ConnectionError(f"rank {peer}'s message is not the one that was awaited")
-        self._deliver(transfer, peer, buffer, start)
+        self._deliver(delivery, peer, buffer, start)
 
     @staticmethod
-    def _deliver(transfer: Transfer, sender: int, buffer: Tensor, start: int) -> None:
-        size = transfer.sizes[sender]
-        if transfer.target is None:
-            transfer.parts.insert(sender, buffer[start : start + size])
+    def _deliver(delivery: Delivery, sender: int, buffer: Tensor, start: int) -> None:
+        size = delivery.sizes[sender]
+        if delivery.target is None:
+            delivery.parts.insert(sender, buffer[start : start + size])
         else:
-            place = transfer.target.data_ptr() + sum(transfer.sizes[:sender])
+            place = delivery.target.data_ptr() + sum(delivery.sizes[:sender])
             ctypes.memmove(place, buffer.data_ptr() + start, size)
 
     def _buffer(self, number: int, size: int) -> Tensor:

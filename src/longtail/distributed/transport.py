@@ -80,8 +80,8 @@ class Transport:
         received = tensor.new_empty(sum(sizes_in)) if into is None else into
         with keeping_in_touch():
             if tensor.is_cpu and self._shared is not None and not is_rare:
-                transfer = self._shared.start(tensor, sizes_out, sizes_in, received)
-                return Arrival(received, functools.partial(self._shared.finish, transfer))
+                delivery = self._shared.start(tensor, sizes_out, sizes_in, received)
+                return Arrival(received, functools.partial(self._shared.finish, delivery))
             work: Any = dist.all_to_all_single(
                 *(received, tensor, list(sizes_in), list(sizes_out), self._group_for(tensor)),
                 async_op=True,
@@ -103,9 +103,9 @@ class Transport:
             arrival = self.send(tensor, sizes_out, sizes_in, scratch.take(sum(sizes_in)))
             return arrival.wait().split_with_sizes(sizes_in)
         with keeping_in_touch():
-            transfer = self._shared.start(tensor, sizes_out, sizes_in, None)
+            delivery = self._shared.start(tensor, sizes_out, sizes_in, None)
             self._shared.finish()
-        return [part.view(tensor.dtype) for part in transfer.parts]
+        return [part.view(tensor.dtype) for part in delivery.parts]
 
     def add_up(self, flat: Tensor) -> None:
         """An all-reduce in place. Every rank gets the same bits."""

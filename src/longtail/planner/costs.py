@@ -10,6 +10,7 @@ from longtail.core.layout import RowLayout
 from longtail.core.storage import SSD
 from longtail.core.table import Table
 from longtail.kernels.catalog import Signature
+from longtail.planner import rates
 from longtail.planner.inputs import (
     ASSUMED_IDS,
     ASSUMED_SKEW,
@@ -18,6 +19,7 @@ from longtail.planner.inputs import (
     Tier,
     Topology,
     Workload,
+    usual_bandwidths,
 )
 from longtail.planner.popularity import Popularity
 from longtail.stores.footprint import (
@@ -32,8 +34,6 @@ LINE_BYTES = 64
 LENGTH_BYTES = 4
 # A slot and a bag for each id, twice over for the sort that groups them by row.
 SCRATCH_BYTES_PER_ID = 16
-# Even an idle shard has to be visited, so nothing is split for no gain.
-SHARD_MS = 0.002
 KEY_BYTES = 8
 SLOT_BYTES = 4
 SMALLEST_CACHE_ROWS = 1024
@@ -92,6 +92,32 @@ class SsdFolder(NamedTuple):
     buffer_bytes: int
 
 
+class Requests(NamedTuple):
+    """What one rank's batch asks of a table."""
+
+    pooled_ids: float
+    pooled_bags: float
+    """These two are for the features that the shards pool."""
+    row_ids: float
+    distinct: float
+    """These two are for those whose rows travel."""
+
+
+def fixed_ms(topology: Topology) -> float:
+    """What a step costs every rank, whatever the tables and their plan."""
+    if topology.world_size == 1:
+        return 0.0
+    message_ms = rates.NEAR_MESSAGE_MS if topology.hosts == 1 else rates.FAR_MESSAGE_MS
+    messages = rates.MESSAGES_A_STEP * (topology.world_size - 1)
+    return rates.DEVICE_RATES[topology.device].step_ms + messages * message_ms
+
+
+def _broadcast_ms(topology: Topology, near: float, far: float) -> float:
+    """The time to send one byte to each other rank."""
+    neighbours = topology.devices_per_host - 1
+    return 1e3 * (neighbours / near + (topology.world_size - 1 - neighbours) / far)
+
+
 class TableModel:
     """The costs of any block of one table, on one cluster under one workload."""
 
@@ -111,37 +137,39 @@ class TableModel:
         self.row_sums = len(signature.program.sums) if signature.program else 0
 
         # Counts for one rank's batch.
-        means = [
-            (workload.ids_per_sample.get(feature, 1.0), pooling)
+        self._batch = batch = workload.batch_size
+        # A maximum is taken where the batch is, so its rows travel as a sequence's do.
+        self._features = [
+            (batch * workload.ids_per_sample.get(feature, 1.0), pooling in ("sum", "mean"))
             for feature, pooling in table.features.items()
         ]
-        batch = workload.batch_size
-        self._bags = batch * len(means)
-        self._ids = batch * sum(mean for mean, _ in means)
-        self._pooled_rows = batch * sum(pooling in ("sum", "mean") for _, pooling in means)
-        # A maximum is taken where the batch is, so its rows travel one by one.
-        self._sequence_rows = batch * sum(mean for mean, how in means if how in ("max", None))
+        self._bags, self._ids = batch * len(self._features), sum(n for n, _ in self._features)
+        self._pooled_rows = batch * sum(is_pooled for _, is_pooled in self._features)
+        self._sequence_rows = sum(ids for ids, is_pooled in self._features if not is_pooled)
         self._id_bytes = workload.id_dtype.itemsize
         self._output_bytes = (workload.output_dtype or table.dtype).itemsize
 
         skew = workload.skew
         skew = skew if isinstance(skew, float) else skew.get(table.name, ASSUMED_SKEW)
         self._popularity = Popularity(self.rows, skew)
-        world, per_host = topology.world_size, topology.devices_per_host
-        self._local_distinct = self._popularity.distinct(self._ids)
+        world, self._rates = topology.world_size, rates.DEVICE_RATES[topology.device]
         self._distinct = self._popularity.distinct(world * self._ids)
-        # The time to send one byte to each other rank.
-        self._broadcast_ms = 1e3 * (
-            (per_host - 1) / topology.intra_host_bandwidth
-            + (world - per_host) / topology.inter_host_bandwidth
-        )
-        self._memory_ms = 1e3 / topology.memory_bandwidth
+        near, far = topology.intra_host_bandwidth, topology.inter_host_bandwidth
+        self._broadcast_ms = self._ids_broadcast_ms = _broadcast_ms(topology, near, far)
+        self._memory_ms = self._host_work_ms = 1e3 / topology.memory_bandwidth
+        if topology.device != "cpu":  # Ids go from host to host, as they do between CPUs.
+            usual = usual_bandwidths("cpu", topology.hosts)
+            far = min(far, usual["inter_host_bandwidth"])
+            near = min(near, usual["intra_host_bandwidth"])
+            self._ids_broadcast_ms = _broadcast_ms(topology, near, far)
+            self._host_work_ms = 1e3 / usual["memory_bandwidth"]
 
         self.input_mb = world * self._ids * self._id_bytes / MB
         output_rows = world * (self._pooled_rows + self._sequence_rows)
         self.output_mb = output_rows * table.dim * self._output_bytes / MB
 
         self.cost = functools.cache(self._cost)
+        self._requests = functools.cache(self._requests_to)
         self.layout = functools.cache(lambda columns: RowLayout(columns, self.fields))
         self._row_lines = functools.cache(self._lines_by_field)
         self._misses = functools.cache(self._popularity.misses)
@@ -181,44 +209,80 @@ class TableModel:
 
     def local(self, sharding: Sharding, parts: int, column_blocks: int) -> tuple[int, float]:
         """The bytes and the milliseconds that the table costs every rank, for its own batch."""
-        row = self.table.dim * self._output_bytes
+        row, own = self.table.dim * self._output_bytes, self._rates
         directions = 1 + self.trains
         result = (self._pooled_rows + self._sequence_rows) * row * directions
         size = self._ids * self._id_bytes + self._bags * LENGTH_BYTES + result
-        if sharding == "replicated" or self.topology.world_size == 1:
+        if self.topology.world_size == 1:
             return math.ceil(size), 0.0
-        sent = (self._ids * self._id_bytes + parts * self._bags * LENGTH_BYTES) * column_blocks
-        answers = (parts * self._pooled_rows + self._sequence_rows) * row * directions
-        return math.ceil(size + sent + answers), (sent + answers + result) * self._memory_ms
+        asked = self._requests(sharding == "replicated", parts)
+        sent = (asked.pooled_ids + asked.distinct) * self._id_bytes
+        sent = (sent + parts * asked.pooled_bags * LENGTH_BYTES) * column_blocks
+        answers = (parts * asked.pooled_bags + asked.distinct) * row * directions
+        # Whole rows that one shard gives are used where they lie in the message.
+        is_split = parts * column_blocks > 1
+        copies = result + answers + 2 * is_split * asked.distinct * row * directions
+        line = _whole_lines(row)
+        work = own.copy * copies + asked.row_ids * (own.lookup_id + own.repeat * line)
+        work += self.trains * asked.row_ids * (own.update_id + own.repeat * line)
+        work += self.trains * asked.distinct * (own.update_row + own.copy * 2 * line)
+        dealing = asked.pooled_ids * (rates.POOLED_ID + rates.SPLIT_ID * (parts > 1))
+        dealing += asked.row_ids * rates.DISTINCT_ID
+        links = self.topology.world_size if sharding == "replicated" else parts * column_blocks
+        ms = work * self._memory_ms + dealing * self._host_work_ms + links * rates.LINK_MS
+        return math.ceil(size + sent + answers), ms
+
+    def _requests_to(self, is_replicated: bool, parts: int) -> Requests:
+        """One rank alone is taken to use `Embeddings`, which sends nothing."""
+        pooled = [
+            ids
+            for ids, is_pooled in self._features
+            if is_pooled
+            and not is_replicated
+            and not rows_travel(min(ids, self.table.rows or ids), self._batch, parts)
+        ]
+        if self.topology.world_size == 1:
+            return Requests(self._ids, self._pooled_rows + self._sequence_rows, 0, 0)
+        row_ids = max(0, self._ids - sum(pooled))
+        distinct = self._popularity.distinct(row_ids)
+        return Requests(sum(pooled), self._batch * len(pooled), row_ids, distinct)
 
     def _cost(self, block: ShardShape) -> Cost:
-        topology, world = self.topology, self.topology.world_size
-        batches = 1 if block.sharding == "replicated" else world
+        topology, world, own = self.topology, self.topology.world_size, self._rates
+        is_replica = block.sharding == "replicated"
+        asked, batches = self._requests(is_replica, block.parts), 1 if is_replica else world
         share = 1 / block.parts if self.grows else block.rows / self.rows
-        ids, bags = batches * self._ids * share, batches * self._bags
+        row = block.columns * self._output_bytes
+        # From each rank. Each part of a pooled table answers for every bag.
+        ids = (asked.pooled_ids + asked.distinct) * share
+        answer = (asked.pooled_bags + asked.distinct * share) * row
+        request = ids * self._id_bytes + asked.pooled_bags * LENGTH_BYTES
         distinct = self._distinct * share
-        received = ids * self._id_bytes
-        # Each part of a pooled table answers for every bag; a sequence's rows are shared out.
-        answered = batches * (self._pooled_rows + self._sequence_rows * share)
-        output = answered * block.columns * self._output_bytes
-        traffic = received + bags * LENGTH_BYTES + output * (1 + self.trains)
         sync, sync_ms = self._sync(block, ids)
 
         lines = self._row_lines(block.columns)
-        index = LINE_BYTES if self.grows or block.tier != "device" else 0
-        lookup_ms = SHARD_MS + ids * (lines[0] + index) * self._memory_ms
-        lookup_ms += (received + bags * LENGTH_BYTES + output) * self._memory_ms
+        looked_up = min(distinct, batches * ids)
+        work = batches * (ids * (own.lookup_id + own.repeat * lines[0]) + own.copy * answer)
+        work += looked_up * (1 - own.repeat) * lines[0]
+        host_work = world * ids * rates.RECEIVED_ID * (world > 1)
+        if self.grows or block.tier != "device":
+            host_work += (world if self.trains else batches) * ids * rates.INDEXED_ID
+        lookup_ms = own.shard_ms + work * self._memory_ms + host_work * self._host_work_ms
         update_ms = 0.0
         if self.trains:
-            gradient = _whole_lines(block.columns * self._output_bytes) + SCRATCH_BYTES_PER_ID
-            update_ms = (ids * gradient + sync) * self._memory_ms
-            update_ms += distinct * 2 * sum(lines) * self._memory_ms
+            work = world * (
+                ids * (own.update_id + own.repeat * _whole_lines(row)) + own.copy * answer
+            )
+            work += distinct * (own.update_row + own.written_row * sum(lines))
+            if block.column_blocks > 1:
+                work += world * ids * self.row_sums * rates.SUMMED_ID[topology.device]
+            update_ms = work * self._memory_ms
         ssd_ms = 0.0
         if block.tier != "device" and block.rows:
             cached = block.cache_rows / block.rows * self.rows
             misses = share * self._misses(world * self._ids, cached)
-            # The host finds the slots, so ids go there and slots come back.
-            crossing = ids * (KEY_BYTES + SLOT_BYTES) if topology.device != "cpu" else 0
+            # The host finds the slots, so ids and slots go to the GPU.
+            crossing = batches * ids * (KEY_BYTES + SLOT_BYTES) if topology.device != "cpu" else 0
             host_ms = 1e3 / topology.host_bandwidth
             fetched = misses * sum(lines)
             lookup_ms += (crossing + fetched) * host_ms
@@ -226,30 +290,38 @@ class TableModel:
             if block.tier == "ssd":
                 ssd_ms = 1e3 * misses / topology.ssd_reads_per_second / READ_SPEEDS[self.engine]
 
-        exchanged = traffic if batches > 1 else 0
+        exchanged, exchange_ms = 0.0, sync_ms
+        if batches > 1:
+            exchanged = world * (request + answer * (1 + self.trains))
+            exchange_ms += request * self._ids_broadcast_ms
+            exchange_ms += answer * (1 + self.trains) * self._broadcast_ms
+        unmerged = self._pooled_rows + self._sequence_rows * share
         return Cost(
             *self._memory(block),
-            buffer_bytes=math.ceil(exchanged + ids * SCRATCH_BYTES_PER_ID + 2 * sync),
-            input_mb=received / MB,
-            output_mb=output / MB,
+            buffer_bytes=math.ceil(exchanged + batches * ids * SCRATCH_BYTES_PER_ID + 2 * sync),
+            input_mb=batches * self._ids * share * self._id_bytes / MB,
+            output_mb=batches * unmerged * row / MB,
             sync_mb=sync / MB,
             lookup_ms=lookup_ms,
             update_ms=update_ms,
-            exchange_ms=exchanged / world * self._broadcast_ms + sync_ms,
+            exchange_ms=exchange_ms,
             ssd_ms=ssd_ms,
         )
 
     def _sync(self, block: ShardShape, ids: float) -> tuple[float, float]:
-        """The bytes that a shard sends to the table's other shards, and how long that takes."""
+        """The bytes that a shard sends to the table's other shards, and how long that takes.
+
+        `ids` come to it from each rank.
+        """
         others = self.topology.world_size - 1
         if not (self.trains and others):
             return 0.0, 0.0
         if block.sharding == "replicated":
-            # The id and the summed float32 gradient of each of this rank's rows go to all others.
-            size = others * self._local_distinct * (4 * block.columns + KEY_BYTES)
+            # The id and the summed gradient of each of this rank's rows go to all others.
+            size = others * ids * (block.columns * self._output_bytes + KEY_BYTES)
         else:
             # Sums travel at their ids' places, so that blocks need not agree on the distinct rows.
-            size = (block.column_blocks - 1) * ids * self.row_sums * 4
+            size = (block.column_blocks - 1) * (others + 1) * ids * self.row_sums * 4
         if block.sharding == "table_column_wise":
             return size, 1e3 * size / self.topology.intra_host_bandwidth
         if block.sharding == "grid" and self.topology.hosts > 1:

@@ -49,11 +49,18 @@ ASSUMED_SKEW = 1.05
 _ID_DTYPES = torch.int64, torch.int32
 _FLOATS = "torch.float32, bfloat16, float16, or None for each table's own"
 _BANDWIDTHS = {
-    "memory_bandwidth": {"cuda": 1500 * GB, "cpu": 10 * GB},
+    "memory_bandwidth": {"cuda": 1500 * GB, "cpu": 20 * GB},
     "host_bandwidth": {"cuda": 16 * GB, "cpu": 10 * GB},
     "intra_host_bandwidth": {"cuda": 200 * GB, "cpu": 2 * GB},
     "inter_host_bandwidth": {"cuda": 12 * GB, "cpu": 1 * GB},
 }
+
+
+def usual_bandwidths(device: str, hosts: int) -> dict[str, int]:
+    usual = {name: rates[device] for name, rates in _BANDWIDTHS.items()}
+    if device == "cpu" and hosts == 1:  # Its ranks then share memory.
+        usual["intra_host_bandwidth"] = 16 * GB
+    return usual
 
 
 def _is_amount(value: Any) -> bool:
@@ -145,7 +152,9 @@ class Topology:
     ) -> None:
         device = device.type if isinstance(device, torch.device) else device
         given, kind = locals(), "cuda" if device == "cuda" else "cpu"
-        usual = {name: rates[kind] for name, rates in _BANDWIDTHS.items() if given[name] is None}
+        usual = {
+            key: own for key, own in usual_bandwidths(kind, hosts).items() if given[key] is None
+        }
         set_checked(self, given | usual, "Topology")
         ranks, most = self.world_size, f"at most {MAX_RANKS:,}"
         require(ranks <= MAX_RANKS, "Topology", "the number of ranks", ranks, most)

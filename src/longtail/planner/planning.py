@@ -11,7 +11,7 @@ from longtail.core.sizes import format_bytes
 from longtail.core.table import Table
 from longtail.kernels.catalog import Signature, signature_of
 from longtail.planner.caches import grow_caches, share_given_caches
-from longtail.planner.costs import ShardShape, TableModel
+from longtail.planner.costs import ShardShape, TableModel, fixed_ms
 from longtail.planner.inputs import ASSUMED_IDS, Constraint, Topology, Workload
 from longtail.planner.packing import Budget, Solution
 from longtail.planner.plans import Plan
@@ -134,7 +134,7 @@ def _tables(solution: Solution) -> Iterable[PlannedTable]:
             input_mb=model.input_mb,
             output_mb=model.output_mb,
             local_bytes=option.local_bytes,
-            local_ms=option.local_ns / 1e6,
+            local_ms=option.local_ns / 1e6 + fixed_ms(model.topology) / len(solution.assignments),
         )
 
 

@@ -57,7 +57,10 @@ class PlannedTable:
     local_bytes: Count = 0
     """Buffers that every rank needs for its own batch's use of the table, wherever that lies."""
     local_ms: Amount = 0.0
-    """The time in which every rank sorts out its own ids and gathers the shards' answers."""
+    """The time in which every rank sorts out its own ids and gathers the shards' answers.
+
+    It includes an even share of what a step costs whatever the tables.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
