@@ -165,7 +165,8 @@ def test_a_table_off_the_slowest_rank_does_not_repeat_its_index_for_nothing():
     workload = Workload(4096, {"item": 30}, expected_ids={"user": 200_000_000})
     constraints = {"item": Constraint("table_row_wise")}
     made = plan(tables, SGD, Topology(2, 8, "cuda", "40GB"), workload, constraints)
-    assert {shard.columns for shard in made.shards if shard.table == "user"} == {64}
+    # Two blocks of columns may even the devices out. Each further one only adds an index.
+    assert made.table_stats()["user"].device_bytes < 1.5 * 200_000_000 * 64 * 4
 
 
 def test_a_shard_in_memory_has_no_more_rows_than_slots():

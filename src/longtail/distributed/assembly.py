@@ -87,14 +87,18 @@ class Assembly:
             local.kernels.pool(self._of_rows, output, False)
         return output
 
-    def with_zeros(self, pooled: Tensor | None = None, sequences: Tensor | None = None) -> Outputs:
-        """The output's gradient, with zeros for a part that has none."""
+    def with_zeros(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
+        """The gradients of the pooled output and of each sequence, with zeros for none."""
         routing, zeros = self.routing, self._local.minus_one.new_zeros
-        shapes = (routing.batch_size, routing.pooled_width), (routing.sequence_elements,)
-        parts = zip((pooled, sequences), shapes, strict=True)
-        return Outputs(*(zeros(shape) if own is None else with_memory(own) for own, shape in parts))
+        sequences = routing.routes[routing.sequence_routes]
+        sizes = sequences["length"] * self._local.catalog.entries["dim"][sequences["table"]]
+        shapes = (routing.batch_size, routing.pooled_width), *sizes.tolist()
+        both = zip(grads, shapes, strict=True)
+        return [zeros(shape) if own is None else with_memory(own) for own, shape in both]
 
-    def scatter(self, grads: Outputs, message: Tensor, health: Tensor) -> None:
+    def scatter(
+        self, grads: Outputs, parts: Sequence[Tensor], message: Tensor, health: Tensor
+    ) -> None:
         """Fills the message of gradients. Those of empty bags stay unset: no kernel reads them."""
         local, links, batch = self._local, self._links, self.batch
         kernels, layout = local.kernels, self._dispatch.layouts.gradients
@@ -110,7 +114,7 @@ class Assembly:
             moved = self.routing.routes["packed"].copy()
             moved[links.first_features[~self._has_rows]] = places[~self._has_rows] - _place(packed)
             batch = dataclasses.replace(batch, routing=self.routing.with_fields(packed=moved))
-        kernels.pack(batch, grads, health, packed=packed)
+        kernels.pack(batch, grads, health, parts, packed)
         if rows_train.any():
             sums.zero_()
             self._point_at(places)

@@ -159,22 +159,23 @@ class ShardedEngine:
         return trip.assembly.gather(asked, trip.weights_learn)
 
     def backward(
-        self, trip: Trip, grads: Outputs | None, tables_learn: bool
+        self, trip: Trip, given: Sequence[Tensor | None], tables_learn: bool
     ) -> tuple[Tensor | None, Tensor | None]:
         """Keeps the shards' gradients. Returns the marker's, and that of this rank's weights.
 
-        `grads` is `None` where this rank's loss did not use the lookup.
+        `given` has the pooled output's, then each sequence's; `None` if the loss did not use it.
         """
         self.check()
         comm, dispatch, replicas = self.comm, trip.dispatch, self._replicas
         out, back = dispatch.layouts.gradients, dispatch.requests.layouts.gradients
         lookups = {self._host: trip.hosted} if self._host and trip.hosted else {}
         with comm.together("backward", 2 * trip.number + tables_learn) as meeting:
-            meeting.own = [grads is not None]
-            grads = grads or trip.assembly.with_zeros()
+            meeting.own = [any(own is not None for own in given)]
+            pooled, *parts = trip.assembly.with_zeros(given)
+            grads = Outputs(pooled, pooled)  # `parts` stand for the second.
             if tables_learn:
                 sent, health = comm.stage(out.total, self._outgoing), self.pending.new_health()
-                trip.assembly.scatter(grads, sent, health)
+                trip.assembly.scatter(grads, parts, sent, health)
                 sent[self._places(out.notes)] = health
                 arrived = self._gradients.empty((back.total,), torch.float32)
                 if (
@@ -186,7 +187,9 @@ class ShardedEngine:
             return torch.zeros_like(self.pending.probe) if tables_learn else None, None
         if tables_learn:
             self._carry(sent, out, back, arrived)
-        weight_grad = self._weight_gradient(trip, grads) if trip.weights_learn else None
+        weight_grad = None
+        if trip.weights_learn:
+            weight_grad = self._weight_gradient(trip, grads.with_parts(parts))
         if not tables_learn:
             return None, weight_grad
         # An overflow anywhere has to skip the step everywhere, and lower every rank's loss scale.

@@ -159,9 +159,10 @@ class ShardedEmbeddings(TableModule):
         weights = as_ids(ids).weights
         # Where only other ranks' weights learn, this makes backward come here all the same.
         anchor = torch.empty(0, requires_grad=trip.weights_learn)
-        *outputs, tie = _Lookup.apply(self._marker, weights, anchor, self._engine, trip)  # type: ignore[no-untyped-call]
+        inputs = self._marker, weights, anchor, self._engine, trip, selection
+        tie, *outputs = _Lookup.apply(*inputs)  # type: ignore[no-untyped-call]
         ddp.tie_to_outputs(tie)
-        pooled, sequences = (output.to(dtype) for output in outputs)
+        pooled, *sequences = (output.to(dtype) for output in outputs)
         given = trip.dispatch.dealt.batch
         bags = BagOffsets(given.features, trip.assembly.batch.offsets, given.offsets)
         return Embedded(selection, pooled, sequences, trip.assembly.routing.sequence_lengths, bags)
@@ -211,6 +212,8 @@ def _no_state_dict() -> InputError:
 
 
 class _Lookup(torch.autograd.Function):
+    """Each sequence feature is an output of its own, so that autograd need not join them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -219,24 +222,25 @@ class _Lookup(torch.autograd.Function):
         anchor: Tensor,
         engine: ShardedEngine,
         trip: Trip,
+        selection: Selection,
     ) -> tuple[Tensor, ...]:
         ctx.engine, ctx.trip = engine, trip
         ctx.weights_device = None if weights is None else weights.device
         ctx.set_materialize_grads(False)
-        return *engine.finish(trip), marker.new_empty(0)
+        pooled, flat = engine.finish(trip)
+        return (
+            marker.new_empty(0),
+            pooled,
+            *selection.split(flat, trip.assembly.routing.sequence_lengths),
+        )
 
     @staticmethod
     @once_differentiable
-    def backward(
-        ctx: Any, pooled: Tensor | None, sequences: Tensor | None, _tie: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        grads = None
-        if pooled is not None or sequences is not None:
-            grads = ctx.trip.assembly.with_zeros(pooled, sequences)
+    def backward(ctx: Any, _tie: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         marker_grad, weight_grad = ctx.engine.backward(ctx.trip, grads, ctx.needs_input_grad[0])
         if weight_grad is not None:
             weight_grad = weight_grad.to(ctx.weights_device) if ctx.needs_input_grad[1] else None
-        return marker_grad, weight_grad, None, None, None
+        return marker_grad, weight_grad, *[None] * 4
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
