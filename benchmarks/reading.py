@@ -90,12 +90,13 @@ def with_shuffled(path: Path) -> int:
     from longtail.core.team import Team
     from longtail.data.feed.batches import Batcher
     from longtail.data.feed.feeding import Feeder
+    from longtail.kernels.memory import CPU
 
     with dataset_of(path) as data:
         feeder = Feeder(
             data, Batcher(data.estimates.schema, None), BATCH, lambda b: b, Team(), Progress()
         )
-        return sum(len(batch) for batch, _ in feeder.epoch(1, 0, 0, "cpu", idle=lambda: None))
+        return sum(len(batch) for batch, _ in feeder.epoch(1, 0, 0, CPU, idle=lambda: None))
 
 
 def with_pandas_chunks(path: Path) -> int:

@@ -3,6 +3,7 @@ import re
 import shutil
 import signal
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
@@ -198,3 +199,9 @@ def test_a_model_on_ssd_is_not_written_after_every_better_epoch(
     assert written() == ("weights-2", 3)
     assert outcome(tmp_path / "ssd") == outcome(tmp_path / "ram")
     assert saved_position(tmp_path / "ssd", Team(), "checkpoint/best").epoch == 3  # for --init
+
+
+def test_a_disk_that_may_be_too_small_is_warned_of(longtail, long_tail, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=300_000))
+    flags = ["--epochs", 1, "--no-refit", "--ssd", tmp_path, "--out", tmp_path / "run"]
+    assert f"in {tmp_path}, which has 293 KB free" in longtail(*long_tail, *flags).err

@@ -128,3 +128,28 @@ def test_a_mistake_is_told_once(longtail, long_tail, forked_ranks, tmp_path):
     assert (done.out, len(done.err.splitlines()), of_ranks.read_text()) == ("", 1, "")
     assert "Did you mean 'click'" in done.err
     assert list(tmp_path.iterdir()) == [of_ranks]
+
+
+FULL_DISK = """
+import errno, os
+from longtail.training import gathering
+
+def written(file, target, real=gathering.written):
+    if os.environ["RANK"] == "1" and target.name == "weights-2":
+        next(iter(file.pieces))
+        raise OSError(errno.ENOSPC, "No space left on device")
+    return real(file, target)
+
+gathering.written, gathering._MOST_ROWS = written, 100
+"""
+
+
+def test_a_rank_that_cannot_write_its_file_ends_the_run_and_the_old_model_stays(
+    longtail, long_tail, forked_ranks, tmp_path
+):
+    forked_ranks.first = FULL_DISK
+    flags = ["--batch-size", 2000, "--no-refit", "--valid-fraction", 0, "--memory", "1GB"]
+    said = longtail(*long_tail, *flags, "--nproc", 2, "--out", tmp_path, code=1).err
+    assert "Error: On rank 1: [Errno 28] No space left" in said
+    assert [path.name for path in tmp_path.glob("weights-*")] == ["weights-1"]
+    longtail("inspect", tmp_path, "--verify")

@@ -96,7 +96,7 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(longtail, clicks
         ("--label click --buckets 1000000000000000 --memory 1MB", "The saved tables would take"),
         ("--label click --memory lots", "--memory must be a size such as 8GB"),
         ("--label click --memory 100", "too small a cache"),
-        ("--label click --memory 1MB --cuda-graph", "Leave out --ssd, --memory and --nproc"),
+        ("--label click --memory 1MB --cuda-graph", "Leave out --ssd, --memory, --host-memory"),
         ("--label click --resume --overwrite", "only one of --resume and --overwrite"),
         ("--label click --checkpoint-every -1", "must be 0 or more"),
         ("--label click --nproc 0", "--nproc must be from 1"),

@@ -51,7 +51,8 @@ Account = tuple[str, str, dict[str, Any]]
 def account_of(error: Exception) -> Account:
     if isinstance(error, LongtailError):
         return type(error).__name__, str(error), vars(error)
-    return "StorageError" if isinstance(error, OSError) else type(error).__name__, str(error), {}
+    name = "StorageError" if isinstance(error, OSError) else type(error).__name__
+    return "CapacityError" if name == "OutOfMemoryError" else name, str(error), {}
 
 
 def relayed(account: Account, rank: int | None = None) -> LongtailError:

@@ -250,7 +250,12 @@ class Config(Reading):
     max_rows: Annotated[_Count | None, _daily("N", "The most rows in each table of ids.")] = None
 
     memory: Annotated[
-        _Size | None, _scale("SIZE", "The tables' memory, such as 8GB. The rest goes on disk.")
+        _Size | None, _scale("SIZE", "The tables' memory on the device, such as 8GB.")
+    ] = None
+    host_memory: Annotated[
+        Word | None,
+        Within("a size such as 64GB, or 0", lambda text: text == "0" or _is_size(text)),
+        _scale("SIZE", "On each host, for tables that outgrow its GPUs.", "half of its memory"),
     ] = None
     ssd: Annotated[
         Text | None,
@@ -323,6 +328,15 @@ class Config(Reading):
     @property
     def recommends(self) -> bool:
         return bool(self.user or self.item) and not self.label
+
+    @property
+    def is_all_on_ssd(self) -> bool:
+        """Beside --host-memory, --ssd only says where the rest goes."""
+        return bool(self.ssd) and (self.host_memory is None or self.device == "cpu")
+
+    @property
+    def counts_all_ids(self) -> bool:
+        return bool(self.memory) and not self.is_all_on_ssd
 
     @property
     def is_bounded(self) -> bool:

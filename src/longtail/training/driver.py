@@ -1,14 +1,14 @@
 """Sets a run up around the loop: its ranks, its folder, its data and the place of its tables."""
 
 import errno
+import gc
+import math
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ import torch
 from longtail.core.disk import as_path
 from longtail.core.errors import CapacityError, InputError, StorageError
 from longtail.core.progress import Progress
-from longtail.core.settings import flag_of
 from longtail.core.team import Team
 from longtail.embeddings.base import TableModule
 from longtail.models.design import NETWORKS
@@ -26,20 +25,23 @@ from longtail.runs.writer import RunWriter, claim
 from longtail.training import charts
 from longtail.training.best_epoch import KeptEpoch
 from longtail.training.bounds import bounded
-from longtail.training.capacity import check_room, explained
-from longtail.training.config import DEFAULT_CACHE, Config
+from longtail.training.budgets import check_disk, emptied, scratch_folder
+from longtail.training.capacity import check_room, explained, outgrown_warning
+from longtail.training.config import Config
 from longtail.training.devices import find_device
 from longtail.training.inheriting import inherited
 from longtail.training.learner import Learner
 from longtail.training.origin import Origin
-from longtail.training.placement import Placement, Placer, scratch_folder
+from longtail.training.placement import Full, Placement, Placer
 from longtail.training.ranking import open_rows
+from longtail.training.ranks.agreement import check_agreement
+from longtail.training.ranks.hosts import Hosts
 from longtail.training.ranks.joining import is_leader, joined, launched_ranks
 from longtail.training.ranks.launch import launch
 from longtail.training.recipe import plain_rule
 from longtail.training.recommending import open_events
 from longtail.training.refit import Refitter
-from longtail.training.resuming import FIXED_SETTINGS, Position, remove_checkpoint, saved_position
+from longtail.training.resuming import Position, remove_checkpoint, saved_position
 from longtail.training.setup import Setup
 from longtail.training.stopping import Stop, catching_signals
 from longtail.training.trainer import Outgrown, Trainer
@@ -64,6 +66,8 @@ def train(
     _check(config, ranks, overwrite and resume)
     device = find_device(config, ranks)
     progress = progress if progress and is_leader() else Progress()
+    if config.host_memory and device.type == "cpu" and (ranks == 1 or launched_ranks()):
+        progress.note("Warning: --host-memory has no effect on a CPU. There, give --memory.")
     started = time.perf_counter()
     with catching_signals() as stop:
         if ranks > 1 and launched_ranks() is None:
@@ -90,11 +94,12 @@ def _check(config: Config, ranks: int, conflict: bool) -> None:
         raise InputError("Give only one of --resume and --overwrite.")
     if config.compress and ranks == 1:
         raise InputError("--compress is for gradients sent between ranks. Add --nproc 2 or more.")
-    if config.cuda_graph and (config.ssd or config.memory or ranks > 1):
+    if config.cuda_graph and (config.ssd or config.memory or config.host_memory or ranks > 1):
         raise InputError(
-            "--cuda-graph needs every table on one GPU. Leave out --ssd, --memory and --nproc."
+            "--cuda-graph needs every table on one GPU. Leave out --ssd, --memory, --host-memory "
+            "and --nproc."
         )
-    if config.ssd_engine and not (config.ssd or config.memory):
+    if config.ssd_engine and not (config.ssd or config.memory or config.host_memory):
         raise InputError("--ssd-engine is for tables on disk. Add --ssd DIR or --memory SIZE.")
     plain_rule(config)
     charts.prepare(config)
@@ -133,7 +138,8 @@ def _run(
 ) -> dict[str, Any]:
     assert config.out is not None
     folder, writer = as_path(config.out), RunWriter(as_path(config.out))
-    _check_agreement(config, resume, team)
+    check_agreement(config, resume, team)
+    team.run(check_disk, config, folder, hosts := Hosts.of(team))
     with ExitStack() as stack:
 
         def take_folder() -> None:
@@ -156,7 +162,7 @@ def _run(
         )
         data = stack.enter_context(opener(config, folder, position, origin, progress, stop, team))
         writer.constants = data.constants
-        if position is not None or (config.memory and not config.ssd):
+        if position is not None or config.counts_all_ids:
             data.await_all()  # to check the rows, or to count their ids
         if position is not None:
             position.check_data(data.identity, folder)
@@ -164,7 +170,19 @@ def _run(
         recipe = data.recipe(network)
         device = find_device(config, team.size)
         setup = Setup(
-            config, data, run, network, device, recipe, writer, kept, team, progress, stop, origin
+            config,
+            data,
+            run,
+            network,
+            device,
+            recipe,
+            writer,
+            kept,
+            team,
+            hosts,
+            progress,
+            stop,
+            origin,
         )
         if position is None:
             team.lead(remove_checkpoint, folder / Refitter.CHECKPOINT)
@@ -183,62 +201,52 @@ def _run(
 
 
 def _fit(
-    setup: Setup,
-    trainer_for: Callable[..., Trainer],
-    saved: Position | None,
-    has_outgrown: bool = False,
+    setup: Setup, trainer_for: Callable[..., Trainer], saved: Position | None
 ) -> tuple[Position, dict[str, Any]]:
+    """Tables that outgrow their tier are placed again, and loaded from a checkpoint."""
     config, team, folder, recipe = setup.config, setup.team, setup.writer.folder, setup.recipe
-    tables, placement = (
-        bounded(recipe.tables(setup.network, setup.run.objective), setup),
-        Placement(),
-    )
-    rule = recipe.rule(setup.network, setup.run.objective)
-    if config.ssd or config.memory:
-        team.lead(check_room, tables, folder)
-    with _scratch(team.lead(scratch_folder, config, folder), team) as scratch, ExitStack() as stack:
-        try:
-            placement = Placer(setup, tables, rule, scratch).place(has_outgrown)
+    tables = bounded(recipe.tables(setup.network, setup.run.objective), setup)
+    rule, full = recipe.rule(setup.network, setup.run.objective), Full.NONE
+    scratch = team.run(scratch_folder, config, folder, setup.hosts)
+
+    def fit(placement: Placement, stack: ExitStack) -> tuple[Position, dict[str, Any]]:
+        with _or_outgrown(placement):
             embeddings = placement.build(tables, rule, config.seed, setup.device)
-            stack.callback(_discard, embeddings)
-            trainer = trainer_for(setup, Learner(setup, embeddings), placement, saved)
-            engine = {"ssd_engine": placement.ssd.engine} if placement.ssd else {}
-            return trainer.position, trainer.fit() | engine
-        except (CapacityError, torch.OutOfMemoryError) as error:
-            raise explained(error, config, placement) from error
-        except Outgrown:
-            setup.progress.note(
-                f"Warning: the tables outgrew their estimate. To keep within --memory "
-                f"{config.memory or DEFAULT_CACHE}, they are placed again, all on SSD."
-            )
-    saved = saved_position(folder, team, trainer.CHECKPOINT)
-    return _fit(setup, trainer_for, saved, has_outgrown=True)
+        stack.callback(_discard, embeddings)
+        learner = Learner(setup, embeddings)
+        with _or_outgrown(placement) if saved or team.size == 1 else nullcontext():
+            trainer = trainer_for(setup, learner, placement, saved)
+        engine = {"ssd_engine": placement.ssd.engine} if placement.ssd else {}
+        return trainer.position, trainer.fit() | engine
+
+    while True:
+        placement = Placement()
+        with emptied(scratch, team), ExitStack() as stack:
+            try:
+                placement = Placer(setup, tables, rule, scratch).place(full)
+                if config.memory or placement.ssd or placement.host:
+                    team.lead(check_room, tables, folder)
+                return fit(placement, stack)
+            except (CapacityError, torch.OutOfMemoryError) as error:
+                raise explained(error, config, placement) from error
+            except Outgrown as outgrown:
+                full, checkpoint = outgrown.full, outgrown.checkpoint
+        setup.progress.note(outgrown_warning(full, config, placement))
+        saved = saved_position(folder, team, checkpoint) if checkpoint else saved
+        gc.collect()  # so that the device has its memory back
+
+
+@contextmanager
+def _or_outgrown(placement: Placement) -> Iterator[None]:
+    """Around what fails on all ranks or none. It may meet more rows than were estimated."""
+    try:
+        yield
+    except (CapacityError, torch.OutOfMemoryError) as error:
+        if placement.allowance == math.inf or vars(error).keys() & {"least_cache", "most_cache"}:
+            raise
+        raise Outgrown(Full.DEVICE) from error
 
 
 def _discard(embeddings: TableModule) -> None:
     with suppress(StorageError):  # the live rows are about to be removed
         embeddings.close()
-
-
-@contextmanager
-def _scratch(folder: Path, team: Team) -> Iterator[Path]:
-    """Only checkpoints are resumed from, so live rows are worth nothing once their run ends."""
-    team.gather(None)
-    shutil.rmtree(folder, ignore_errors=True)
-    team.gather(None)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _check_agreement(config: Config, resume: bool, team: Team) -> None:
-    names = (*FIXED_SETTINGS, "epochs", "patience", "memory", "ssd", "ssd_engine", "compress")
-    settings = {name: getattr(config, name) for name in names} | {"resume": resume}
-    first, *others = team.gather(settings)
-    for rank, other in enumerate(others, 1):
-        if differing := [name for name in first if first[name] != other[name]]:
-            raise InputError(
-                f"Ranks 0 and {rank} differ in {flag_of(differing[0])}. "
-                "Run the same command on every host."
-            )

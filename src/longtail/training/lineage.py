@@ -16,7 +16,7 @@ _OF_ONE_COMMAND = frozenset(
     (
         *("files", "out", "init", "join", "ssd", "tensorboard", "plot", "checkpoint_every"),
         *("valid", "valid_fraction", "valid_last", "valid_after", "no_refit", "patience", "epochs"),
-        *("device", "cuda_graph", "nproc", "compress"),
+        *("device", "host_memory", "cuda_graph", "nproc", "compress"),
     )
 )
 _Count = Annotated[Whole, Within("0 or more", lambda count: count >= 0)]

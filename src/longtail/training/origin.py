@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from longtail.checkpoint import manifest
 from longtail.core.disk import as_path
-from longtail.core.errors import StorageError
+from longtail.core.errors import InputError, StorageError
 from longtail.core.team import Team
 from longtail.data.schema.joined import JoinedRows
 from longtail.models.design import NETWORKS
@@ -45,6 +45,11 @@ class Origin:
         folder = as_path(str(config.init))
         run, weights = team.run(open_run, folder)
         origin = cls(folder, run, weights, Lineage.of(folder, run))
+        if team.size > 1 and len(set(team.each(lambda: origin.identity))) > 1:
+            raise InputError(
+                f"The hosts have different models at --init {folder}. Copy it again, or give every "
+                "host the same one."
+            )
         is_refitted = run.training.get("refit")
         for name in [REFIT_CHECKPOINT] if is_refitted else [CHECKPOINT, BEST_CHECKPOINT]:
             with origin.reading_state():

@@ -12,6 +12,7 @@ from longtail.runs.writer import RunWriter
 from longtail.training.best_epoch import KeptEpoch
 from longtail.training.config import Config
 from longtail.training.origin import Origin
+from longtail.training.ranks.hosts import Hosts
 from longtail.training.recipe import Recipe
 from longtail.training.stopping import Stop
 from longtail.training.training_set import TrainingSet
@@ -30,6 +31,7 @@ class Setup:
     writer: RunWriter
     kept: KeptEpoch
     team: Team
+    hosts: Hosts
     progress: Progress
     stop: Stop
     origin: Origin | None

@@ -17,7 +17,7 @@ from longtail.runs.run import CHECKPOINT
 from longtail.training.bounds import Evictor
 from longtail.training.graph import GraphedStep
 from longtail.training.learner import Learner
-from longtail.training.placement import Placement
+from longtail.training.placement import Full, Placement
 from longtail.training.resuming import POSITION, Position
 from longtail.training.saving import Saver
 from longtail.training.setup import Setup
@@ -27,12 +27,16 @@ from longtail.training.training_set import Validation, finite
 from longtail.training.warm_start import take_over, warm_up
 
 _STEPS_BETWEEN_WEIGHINGS = 8
+_SECONDS_BETWEEN_MEETINGS = 0.1
 _SECONDS_AT_RISK = 10
 _LEAST_GAIN = 3e-4  # of the loss. A smaller one is noise, and not worth another epoch in each fit.
 
 
 class Outgrown(Exception):
-    """The tables' memory passed its allowance. A checkpoint holds them."""
+    """The tables' memory passed its allowance. A `checkpoint` holds them, if they have learnt."""
+
+    def __init__(self, full: Full, checkpoint: str | None = None) -> None:
+        self.full, self.checkpoint = full, checkpoint
 
 
 class Trainer:
@@ -88,6 +92,7 @@ class Trainer:
     def fit(self) -> dict[str, Any]:
         self._traffic.start()
         self._setup.stop.waits, self._saved = True, time.perf_counter()
+        self._met, self._steps_apart, self._steps_to_meeting = self._saved, 0, 0
         try:
             self._run_epochs()
         except Interrupted as interrupted:
@@ -176,17 +181,27 @@ class Trainer:
 
     def _attend(self, total: torch.Tensor, is_last: bool = False) -> None:
         """Between two steps, the ranks agree on whether to save, and whether to go on."""
-        weighs = self._placement.allowance < math.inf and (
-            is_last or self.position.steps % _STEPS_BETWEEN_WEIGHINGS == 0
+        self._steps_apart += 1
+        if self._steps_apart < self._steps_to_meeting and not is_last:
+            return
+        weighs = self._placement.may_outgrow and (
+            is_last or self.position.steps % _STEPS_BETWEEN_WEIGHINGS < self._steps_apart
         )
-        signal, is_due, has_outgrown = self._team.largest(
+        now, every = time.perf_counter(), self._config.checkpoint_every
+        # Ranks meet only after as many steps as the slowest thinks will take a moment.
+        quick_steps = (
+            min(_SECONDS_BETWEEN_MEETINGS, every) * self._steps_apart / (now - self._met + 1e-9)
+        )
+        signal, is_due, full, fewest = self._team.largest(
             self._setup.stop.number,
-            int(time.perf_counter() - self._saved >= self._config.checkpoint_every),
-            int(weighs and self._placement.is_outgrown(self._learner.embeddings)),
+            int(now - self._saved >= every),
+            self._placement.outgrown(self._learner.embeddings) if weighs else Full.NONE,
+            -int(min(quick_steps, _STEPS_BETWEEN_WEIGHINGS)) if self._team.size > 1 else 0,
         )
+        self._met, self._steps_apart, self._steps_to_meeting = now, 0, -fewest
         if signal:
             self._progress.note("Saving a checkpoint. Press Ctrl-C again to stop without it.")
-        if signal or is_due or has_outgrown or is_last:
+        if signal or is_due or full or is_last:
             self._note_loss(total)
             self.position.seconds = time.perf_counter() - self._started
             self.position.data = self._setup.data.identity()
@@ -198,8 +213,8 @@ class Trainer:
             self._saved = time.perf_counter()
         if signal:
             raise Interrupted(signal, saved=True)
-        if has_outgrown:
-            raise Outgrown
+        if full:
+            raise Outgrown(Full(full), self.CHECKPOINT)
 
     def _validate(self) -> Validation:
         learner = self._learner

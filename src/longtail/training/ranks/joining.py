@@ -1,6 +1,7 @@
 """Joins the ranks that a launcher started."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -59,11 +60,14 @@ def joined(device: torch.device) -> Iterator[Team]:
         yield Team(group)
     except RuntimeError as error:
         # gloo reports a closed connection as a bare RuntimeError.
-        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+        cause = error.__cause__ if isinstance(error, PeerError) else error
+        is_lost = isinstance(cause, dist.DistError | ConnectionError) or "gloo" in str(cause)
+        if not is_lost:
             raise
+        peer = re.search(r"\[(?!127\.|::1\])([\da-f.:]+)\]:\d+", str(cause))
         raise PeerError(
-            "Another rank ended or cannot be reached. Look for its message, then go on with "
-            "--resume."
+            f"Another rank{f', at {peer[1]},' if peer else ''} ended or cannot be reached. Look "
+            "for its message, then go on with --resume, on any number of hosts."
         ) from error
     if is_ours:
         dist.destroy_process_group()
