@@ -97,6 +97,15 @@ def finished(processes, code=0):
     return "".join(printed), said
 
 
+def said_until(process, beginning):
+    said = ""
+    for line in process.stderr:
+        said += line
+        if line.startswith(beginning):
+            return said
+    raise AssertionError(said)
+
+
 def told(said, what):
     return re.findall(rf"^> {what} (.*)", said, re.M)
 
@@ -128,19 +137,14 @@ def test_two_hosts_lose_one_and_any_number_go_on_to_what_one_process_learns(
     longtail("train", tmp_path / "log.csv", *FLAGS, *on_ssd, "--out", tmp_path / "one")
     cluster, flags = cluster(), ["--ssd-engine", engine, "--resume"]
     processes = launch(cluster, [0, 1], *flags, stalling=lost, ranks_each=ranks_each)
-    victim, survivor, heard = processes[lost], processes[1 - lost], ""
-    while not heard.endswith("> stalls\n"):
-        assert (line := victim.stderr.readline()), heard
-        heard += line
+    victim, survivor = processes[lost], processes[1 - lost]
+    heard = said_until(victim, "> stalls")
     if cluster.is_isolated:
         time.sleep(3)  # A host that is only slow is not lost, whatever the time-out.
         assert survivor.poll() is None
         cluster.plug(lost, False)
     hosts.kill(victim)
-    said = ""
-    while "Error: " not in said:
-        assert (line := survivor.stderr.readline()), said
-        said += line
+    said = said_until(survivor, "Error: ")
     assert re.search(r"Error: Another rank.* cannot be reached.* --resume", said), said
     assert survivor.wait(60) == 1
     for what in ("parses", "writes"):

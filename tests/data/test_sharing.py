@@ -273,7 +273,7 @@ def test_copies_that_differ_are_refused(read, tmp_path, change, cause):
     ],
 )
 def test_a_run_of_the_first_release_keeps_its_order(read, tmp_path, columns, settings, released):
-    """The numbers are that release's: its checksums of both kinds of rows, and that of its steps."""
+    """That release gave the numbers: checksums of both kinds of rows, and of its steps."""
     changes = {"in_lots": False, "reading_version": 1}
     found = read(2, saved(tmp_path / "log", **columns), changes, **settings)
     sums = [own[-1].checksum for own in (found.data.train_chunks, found.data.valid_chunks)]

@@ -27,7 +27,7 @@ _HOST_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Budget:
+class RankBudget:
     device: int = 0
     """For the tables of ids, their indexes and their caches."""
     host: int = 0
@@ -38,7 +38,7 @@ class Budget:
     @classmethod
     def of(
         cls, config: Config, device: torch.device, tables: Sequence[Table], hosts: Hosts
-    ) -> "Budget":
+    ) -> "RankBudget":
         sharing, is_gpu = len(hosts.own), device.type == "cuda"
         whole = int(min(device_memory(device) / (1 if is_gpu else sharing), NO_LIMIT))
         own = parse_bytes(config.memory or DEFAULT_CACHE)
@@ -49,7 +49,7 @@ class Budget:
         return cls(own, int(host / sharing) if is_gpu else 0, whole)
 
     @classmethod
-    def least(cls, budgets: Sequence["Budget"]) -> "Budget":
+    def least(cls, budgets: Sequence["RankBudget"]) -> "RankBudget":
         return cls(*map(min, zip(*(vars(own).values() for own in budgets), strict=True)))
 
 

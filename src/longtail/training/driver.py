@@ -208,6 +208,8 @@ def _fit(
     tables = bounded(recipe.tables(setup.network, setup.run.objective), setup)
     rule, full = recipe.rule(setup.network, setup.run.objective), Full.NONE
     scratch = team.run(scratch_folder, config, folder, setup.hosts)
+    if config.ssd or config.memory or setup.device.type == "cuda":
+        team.lead(check_room, tables, folder)
 
     def fit(placement: Placement, stack: ExitStack) -> tuple[Position, dict[str, Any]]:
         with _or_outgrown(placement):
@@ -224,8 +226,6 @@ def _fit(
         with emptied(scratch, team), ExitStack() as stack:
             try:
                 placement = Placer(setup, tables, rule, scratch).place(full)
-                if config.memory or placement.ssd or placement.host:
-                    team.lead(check_room, tables, folder)
                 return fit(placement, stack)
             except (CapacityError, torch.OutOfMemoryError) as error:
                 raise explained(error, config, placement) from error

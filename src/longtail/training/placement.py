@@ -23,7 +23,7 @@ from longtail.kernels.catalog import signature_of
 from longtail.planner import Constraint, Plan, Topology, Workload, plan
 from longtail.rules.rule import Rule
 from longtail.stores.footprint import ENGINE_FOOTPRINTS, cache_bytes, fixed_bytes, growing_bytes
-from longtail.training.budgets import NO_LIMIT, Budget, claim_scratch
+from longtail.training.budgets import NO_LIMIT, RankBudget, claim_scratch
 from longtail.training.setup import Setup
 
 _MARGIN = 1.05  # over an estimated count of ids: six of its standard errors
@@ -46,7 +46,7 @@ class Placement:
     host: HostMemory | None = None
     allowance: float = math.inf
     """What the tables of ids may take on the device, with their indexes and their caches."""
-    budget: Budget = field(default_factory=Budget)
+    budget: RankBudget = field(default_factory=RankBudget)
     plan: Plan | None = None
     weighed: frozenset[str] = frozenset()
     """The tables of ids."""
@@ -61,7 +61,7 @@ class Placement:
     def may_outgrow(self) -> bool:
         return self.allowance < math.inf or self.host is not None
 
-    def for_rank(self, budget: Budget, scratch: Path) -> "Placement":
+    def for_rank(self, budget: RankBudget, scratch: Path) -> "Placement":
         """It was made for the least of the ranks' budgets. What one has more goes to its cache."""
         more, ssd, host = budget.device - self.budget.device, self.ssd, self.host
         if ssd:
@@ -99,8 +99,8 @@ class Placer:
         self._team, self._ranks, self._hosts = setup.team, setup.team.size, setup.hosts
         self._device, self._batch_size = setup.device, setup.recipe.batch_size
         self._rule, self._scratch, self._tables = rule, scratch, tables
-        self._own = Budget.of(setup.config, setup.device, tables, setup.hosts)
-        self._budget = Budget.least(setup.team.gather(self._own))
+        self._own = RankBudget.of(setup.config, setup.device, tables, setup.hosts)
+        self._budget = RankBudget.least(setup.team.gather(self._own))
         self._recipe, features = setup.recipe, setup.run.schema.features
         named, hosts = {own.name: own for own in features}, setup.network.companions()
         self._served: dict[Table, dict[str, Feature]] = {}
