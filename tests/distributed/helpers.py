@@ -121,17 +121,19 @@ class Message(NamedTuple):
 
 def sent_in_a_step(sharded, ids):
     """The all-to-alls of a forward pass, and those of its backward pass and step."""
-    calls, send = [], Transport.send
+    calls = []
 
-    def counted(self, tensor, sizes_out, sizes_in, *args):
-        calls.append(Message(tensor.dtype, tensor.nbytes, sum(sizes_in) * tensor.itemsize))
-        return send(self, tensor, sizes_out, sizes_in, *args)
+    def counting(name):
+        run = getattr(Transport, name)
 
-    # Without shared memory, every message goes through `send`.
-    with (
-        mock.patch.object(Transport, "send", counted),
-        mock.patch.object(sharded.comm, "_shared", None),
-    ):
+        def counted(self, tensor, sizes_out, sizes_in, *args):
+            calls.append(Message(tensor.dtype, tensor.nbytes, sum(sizes_in) * tensor.itemsize))
+            return run(self, tensor, sizes_out, sizes_in, *args)
+
+        return mock.patch.object(Transport, name, counted)
+
+    # Without shared memory, every message goes through just one of these.
+    with counting("send"), counting("carry"), mock.patch.object(sharded.comm, "_shared", None):
         out = sharded(ids)
         forward = len(calls)
         sum(part.sum() for part in out.values()).backward()

@@ -22,6 +22,7 @@ from tests.distributed.helpers import (
     WIDE,
     assert_trains_like_one_process,
     global_batch,
+    gloo_group,
     plan_of,
     tables_like,
 )
@@ -257,17 +258,21 @@ def test_one_ranks_mistake_raises_on_all_and_they_can_go_on(tmp_path):
     ranks.run(2, mistakes, tmp_path)
 
 
-def one_rank_dies():
-    sharded = lt.ShardedEmbeddings([lt.Table("t", 20, rows=50)], RULE)
+def one_rank_dies(has_shared_memory, method):
+    group = None if has_shared_memory else gloo_group()
+    sharded = lt.ShardedEmbeddings([lt.Table("t", 20, rows=50)], RULE, process_group=group)
     if dist.get_rank():
-        os._exit(3)
+        setattr(sharded.comm, method, lambda *_: os._exit(3))
     sharded(lt.Ids.from_dict({"t": [1]}))
 
 
-def test_a_dead_rank_ends_the_others_with_a_message(monkeypatch):
+@pytest.mark.parametrize(
+    ("has_shared_memory", "method"), [(True, "borrow"), (False, "agree"), (False, "borrow")]
+)
+def test_a_dead_rank_ends_the_others_with_a_message(monkeypatch, has_shared_memory, method):
     monkeypatch.setattr(ranks, "GRACE_SECONDS", 30)
     with pytest.raises(ranks.RankError) as error:
-        ranks.run(2, one_rank_dies)
+        ranks.run(2, one_rank_dies, has_shared_memory, method)
     assert "PeerError: Lost touch with another rank" in error.value.failures[0]
 
 

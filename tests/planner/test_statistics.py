@@ -165,7 +165,7 @@ def test_times_follow_the_documented_equations():
     ids_ms = 1e3 * (ids * 8 + lengths) / 8 * (3 / (2 * GB) + 4 / GB)
     assert shard.exchange_ms == pytest.approx(rows_ms + ids_ms)
     own_ms = 4 * output / 8 * memory_ms + ids / 8 * 29 * host_ms
-    assert made.tables[0].local_ms == pytest.approx(own_ms + 0.001 + 2 + 6 * 7 * 0.1)
+    assert made.tables[0].local_ms == pytest.approx(own_ms + 0.001 + 2 + 6 * (7 * 0.03 + 0.1))
     times = [stats.total_ms for stats in made.rank_stats()]
     assert made.step_ms == times[shard.rank]
     assert made.imbalance == pytest.approx(max(times) / np.mean(times))

@@ -297,8 +297,9 @@ class ShardedEngine:
 
     def _carry(self, message: Tensor, out: Layout, back: Layout, into: Tensor) -> Tensor:
         if self._dtype == torch.float32:
-            return self.comm.send(message, out.sizes, back.sizes, into).wait()
-        return into.copy_(self.comm.send(message.to(self._dtype), out.sizes, back.sizes).wait())
+            return self.comm.carry(message, out.sizes, back.sizes, into)
+        narrow = torch.empty_like(into, dtype=self._dtype)
+        return into.copy_(self.comm.carry(message.to(self._dtype), out.sizes, back.sizes, narrow))
 
     def _borrow(self, message: Tensor, out: Layout, back: Layout) -> Sequence[Tensor]:
         if self._dtype == torch.float32:

@@ -14,6 +14,8 @@ from longtail.core.team import Team, keeping_in_touch
 from longtail.distributed.shared_memory import SharedMemory, shared_memory_of
 from longtail.kernels.memory import CPU, Buffer
 
+_TAG = 0x6C74  # Apart from any messages of the user's own in the group.
+
 # By process group, so that they end with it. Nothing in them may refer to that group.
 _host_ways: "weakref.WeakKeyDictionary[Any, tuple[Any, SharedMemory | None]]"
 _host_ways = weakref.WeakKeyDictionary()
@@ -95,13 +97,31 @@ class Transport:
         with keeping_in_touch():
             return self._shared.stage(4 * size).view(torch.float32)
 
+    def carry(
+        self, tensor: Tensor, sizes_out: Sequence[int], sizes_in: Sequence[int], into: Tensor
+    ) -> Tensor:
+        """A whole all-to-all of a large message, of which every rank gets a part."""
+        if self._shared is not None or not tensor.is_cpu:
+            return self.send(tensor, sizes_out, sizes_in, into).wait()
+        # gloo's own sends first. Its word that it is ready to receive then waits behind its data,
+        # and a link carries one direction at a time.
+        leaving, coming = tensor.split_with_sizes(sizes_out), into.split_with_sizes(sizes_in)
+        peers, way = [(self.rank + at) % self.size for at in range(1, self.size)], self._host_group
+        with keeping_in_touch():
+            works = [dist.irecv(coming[at], group=way, tag=_TAG, group_src=at) for at in peers]
+            works += [dist.isend(leaving[at], group=way, tag=_TAG, group_dst=at) for at in peers]
+            coming[self.rank].copy_(leaving[self.rank])
+            for work in filter(None, works):
+                work.wait()
+        return into
+
     def borrow(
         self, tensor: Tensor, sizes_out: Sequence[int], sizes_in: Sequence[int], scratch: Scratch
     ) -> Sequence[Tensor]:
-        """A whole all-to-all. Each rank's part lasts only until the next message or `stage`."""
+        """As `carry`, but each rank's part lasts only until the next message or `stage`."""
         if self._shared is None or not tensor.is_cpu:
-            arrival = self.send(tensor, sizes_out, sizes_in, scratch.take(sum(sizes_in)))
-            return arrival.wait().split_with_sizes(sizes_in)
+            arrived = self.carry(tensor, sizes_out, sizes_in, scratch.take(sum(sizes_in)))
+            return arrived.split_with_sizes(sizes_in)
         with keeping_in_touch():
             delivery = self._shared.start(tensor, sizes_out, sizes_in, None)
             self._shared.finish()

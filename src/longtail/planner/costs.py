@@ -107,9 +107,11 @@ def fixed_ms(topology: Topology) -> float:
     """What a step costs every rank, whatever the tables and their plan."""
     if topology.world_size == 1:
         return 0.0
-    message_ms = rates.NEAR_MESSAGE_MS if topology.hosts == 1 else rates.FAR_MESSAGE_MS
-    messages = rates.MESSAGES_A_STEP * (topology.world_size - 1)
-    return rates.DEVICE_RATES[topology.device].step_ms + messages * message_ms
+    others = topology.world_size - 1
+    message_ms = others * rates.NEAR_MESSAGE_MS
+    if topology.hosts > 1:
+        message_ms = others * rates.FAR_MESSAGE_MS + rates.LATENCY_MS
+    return rates.DEVICE_RATES[topology.device].step_ms + rates.MESSAGES_A_STEP * message_ms
 
 
 def _broadcast_ms(topology: Topology, near: float, far: float) -> float:
