@@ -1,6 +1,7 @@
 """What sharded tables send, in how many messages, and how often a GPU's host waits."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import longtail as lt
+from longtail.distributed.dispatch import Dispatch
 from longtail.planner.inputs import SHARDINGS
 from tests.distributed import ranks
 from tests.distributed.helpers import (
@@ -103,14 +105,17 @@ def test_prefetching_changes_no_bit():
 
 
 def between_hosts():
-    tables = [table for name in SHARDINGS for table in tables_like(name)]
-    plan = plan_of(tables, [name for name in SHARDINGS for _ in range(2)])
-    sharded = lt.ShardedEmbeddings(tables, RULE, plan=plan, seed=5, process_group=gloo_group())
-    assert_trains_like_one_process(sharded, RULE)
+    group = gloo_group()
+    for shardings in (SHARDINGS, ["table_wise"]):  # The second leaves ranks idle.
+        tables = [table for name in shardings for table in tables_like(name)]
+        plan = plan_of(tables, [name for name in shardings for _ in range(2)])
+        sharded = lt.ShardedEmbeddings(tables, RULE, plan=plan, seed=5, process_group=group)
+        assert_trains_like_one_process(sharded, RULE)
 
 
-def test_it_is_the_same_without_shared_memory():
-    ranks.run(2, between_hosts)
+@pytest.mark.parametrize("size", [2, 4])
+def test_it_is_the_same_without_shared_memory(size):
+    ranks.run(size, between_hosts)
 
 
 def repeated_ids():
@@ -140,6 +145,30 @@ def counting_messages():
 
 def test_a_step_has_six_collectives_whatever_the_tables():
     ranks.run(2, counting_messages)
+
+
+def overlapping():
+    """Rank 1 posts its ids late, so rank 0's prefetch must not need them."""
+    table = lt.Table("t", 20, rows=50)
+    for group in (None, gloo_group()):
+        sharded = lt.ShardedEmbeddings(
+            [table], ADAGRAD, plan=plan_of([table], ["row_wise"]), process_group=group
+        )
+        ids, start = lt.Ids.from_dict({"t": [1, 2]}), Dispatch.__init__
+
+        def late(*args, start=start):
+            dist.barrier()
+            start(*args)
+
+        with mock.patch.object(Dispatch, "__init__", late if dist.get_rank() else start):
+            sharded.prefetch(ids)
+        if dist.get_rank() == 0:
+            dist.barrier()
+        assert_same_bits(sharded(ids).pooled.detach(), sharded.read_rows("t", [1, 2])["weight"])
+
+
+def test_prefetch_returns_while_the_ids_travel():
+    ranks.run(2, overlapping, timeout=60)
 
 
 class Model(nn.Module):

@@ -14,7 +14,7 @@ from longtail.distributed import messages
 from longtail.distributed.communicator import Call, Communicator
 from longtail.distributed.dealing import Dealt, HostBatch
 from longtail.distributed.links import POOLED, REPLICA, ROWS, LinkChoices
-from longtail.distributed.transport import Scratch
+from longtail.distributed.transport import Arrival, Scratch
 from longtail.embeddings.selection import Selection
 from longtail.kernels.memory import CPU
 from longtail.kernels.routing import FLOATS_A_CACHE_LINE, TableRead
@@ -35,14 +35,19 @@ class Requests(NamedTuple):
 
 
 class Dispatch:
-    """Building it is collective, and starts one message to each rank without waiting for any.
+    """Building it is collective, and sends each rank one message. An early one is not awaited.
 
-    That has its links' counts, the pooled ones' bag lengths, and their ids. Batches are padded with
+    It has its links' counts, the pooled ones' bag lengths, and their ids. Batches are padded with
     empty bags to the largest of any rank.
     """
 
     def __init__(
-        self, dealt: Dealt, comm: Communicator, largest_batch: int, ids_in: Sequence[int]
+        self,
+        dealt: Dealt,
+        comm: Communicator,
+        largest_batch: int,
+        ids_in: Sequence[int],
+        is_early: bool,
     ) -> None:
         self.dealt, self.links, links = dealt, dealt.links, dealt.links
         self.bags = bags = largest_batch + -largest_batch % FLOATS_A_CACHE_LINE
@@ -58,7 +63,8 @@ class Dispatch:
             sizes.append(len(head[0]) + len(head[1]) + int(dealt.by_rank[rank]))
         self._head = len(links.own) + int(links.of_kind[ROWS]) * bags // 2
         self._sizes_in = [self._head + count for count in ids_in]
-        self.arrival = comm.send(torch.from_numpy(np.concatenate(pieces)), sizes, self._sizes_in)
+        message = torch.from_numpy(np.concatenate(pieces)), sizes, self._sizes_in
+        self.arrival = comm.send(*message) if is_early else Arrival(comm.carry(*message))
         self.layouts = messages.asking(links, dealt.counts, bags)
 
     @functools.cached_property
@@ -147,4 +153,4 @@ class Dispatcher:
                     dealt = Dealt(own, choices.links(by_rows), self._scratch)
                 meeting.own = [dealt.by_rank]
             (ids_in,) = meeting.numbers
-        return Dispatch(dealt, comm, max(sizes), ids_in), *of_weights
+        return Dispatch(dealt, comm, max(sizes), ids_in, call == "prefetch"), *of_weights

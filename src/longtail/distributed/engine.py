@@ -298,8 +298,7 @@ class ShardedEngine:
     def _carry(self, message: Tensor, out: Layout, back: Layout, into: Tensor) -> Tensor:
         if self._dtype == torch.float32:
             return self.comm.carry(message, out.sizes, back.sizes, into)
-        narrow = torch.empty_like(into, dtype=self._dtype)
-        return into.copy_(self.comm.carry(message.to(self._dtype), out.sizes, back.sizes, narrow))
+        return into.copy_(self.comm.carry(message.to(self._dtype), out.sizes, back.sizes))
 
     def _borrow(self, message: Tensor, out: Layout, back: Layout) -> Sequence[Tensor]:
         if self._dtype == torch.float32:
@@ -318,7 +317,7 @@ class ShardedEngine:
             sent = self.pending.probe.new_ones(sum(sizes_out))
         else:
             sent = functional.pad(weights, (0, 1), value=1)[on_device(origins, weights.device)]
-        return self.comm.send(sent, sizes_out, sizes_in).wait()
+        return self.comm.carry(sent, sizes_out, sizes_in)
 
     def _weight_gradient(self, trip: Trip, grads: Outputs) -> Tensor:
         """Of this rank's weights. Where shards pooled, they work it out and send it back."""
@@ -334,7 +333,7 @@ class ShardedEngine:
                 hosted = self._host.operator.weight_gradient(trip.hosted, both, trip.training)
             total = functional.pad(assembly.weight_gradient(grads), (0, 1))
         origins, sizes_out, sizes_in = dispatch.weighted()
-        returned = comm.send(hosted, sizes_in, sizes_out).wait()
+        returned = comm.carry(hosted, sizes_in, sizes_out)
         if origins is not None:
             total.index_put_((on_device(origins, comm.device),), returned, accumulate=True)
         return total[:-1]

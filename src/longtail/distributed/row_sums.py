@@ -76,7 +76,7 @@ class RowSums:
         if len(pieces):
             strips = strips_of(source=places[pieces], target=starts, rows=1, width=counts[pieces])
             kernels.copy_strips(sums, sent, strips)
-        received = self._comm.send(sent, sizes, sizes).wait()
+        received = self._comm.carry(sent, sizes, sizes)
         if len(pieces):
             pairs, pieces, starts = message(self._coming[0])
             # In the order of the columns, so that every shard gets the same bits.

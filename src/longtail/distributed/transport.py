@@ -24,7 +24,7 @@ _host_ways = weakref.WeakKeyDictionary()
 class Arrival:
     """A tensor on its way here."""
 
-    def __init__(self, tensor: Tensor, finish: Callable[[], object]) -> None:
+    def __init__(self, tensor: Tensor, finish: Callable[[], object] = lambda: None) -> None:
         self._tensor, self._finish = tensor, finish
 
     def wait(self) -> Tensor:
@@ -98,18 +98,31 @@ class Transport:
             return self._shared.stage(4 * size).view(torch.float32)
 
     def carry(
-        self, tensor: Tensor, sizes_out: Sequence[int], sizes_in: Sequence[int], into: Tensor
+        self,
+        tensor: Tensor,
+        sizes_out: Sequence[int],
+        sizes_in: Sequence[int],
+        into: Tensor | None = None,
     ) -> Tensor:
-        """A whole all-to-all of a large message, of which every rank gets a part."""
+        """As `send`, for a large message that is awaited at once."""
         if self._shared is not None or not tensor.is_cpu:
             return self.send(tensor, sizes_out, sizes_in, into).wait()
         # gloo's own sends first. Its word that it is ready to receive then waits behind its data,
         # and a link carries one direction at a time.
+        into = tensor.new_empty(sum(sizes_in)) if into is None else into
         leaving, coming = tensor.split_with_sizes(sizes_out), into.split_with_sizes(sizes_in)
         peers, way = [(self.rank + at) % self.size for at in range(1, self.size)], self._host_group
         with keeping_in_touch():
-            works = [dist.irecv(coming[at], group=way, tag=_TAG, group_src=at) for at in peers]
-            works += [dist.isend(leaving[at], group=way, tag=_TAG, group_dst=at) for at in peers]
+            works = [
+                dist.irecv(coming[at], group=way, tag=_TAG, group_src=at)
+                for at in peers
+                if sizes_in[at]
+            ]
+            works += [
+                dist.isend(leaving[at], group=way, tag=_TAG, group_dst=at)
+                for at in peers
+                if sizes_out[at]
+            ]
             coming[self.rank].copy_(leaving[self.rank])
             for work in filter(None, works):
                 work.wait()
