@@ -29,6 +29,7 @@ from longtail.core.settings import read_toml
 from longtail.core.table import Table
 from longtail.planner import Topology, Workload, plan
 from longtail.planner.config import read_config
+from longtail.planner.costs import rows_travel
 from longtail.rules import RowwiseAdagrad
 
 CRITEO = Path(__file__).parents[1] / "examples" / "criteo-8-gpus.toml"
@@ -47,8 +48,11 @@ class Block(NamedTuple):
     replica: bool
 
 
-def score(blocks, tables, ids_per_sample, world):
-    """The most that any rank moves in a step, and the most that any holds."""
+def score(blocks, tables, ids_per_sample, world, sends_rows):
+    """The most that any rank moves in a step, and the most that any holds, if no id is repeated.
+
+    `sends_rows` is for longtail, whose shards answer short bags with rows and not with sums.
+    """
     by_name = {table.name: table for table in tables}
     in_and_out, links, rows, buffers = np.zeros((4, world))
     for block in blocks:
@@ -56,10 +60,16 @@ def score(blocks, tables, ids_per_sample, world):
         samples = BATCH_SIZE * (1 if block.replica else world)
         ids = samples * ids_per_sample[table.name] * block.rows / table.rows
         output = samples * block.columns * 4
+        most = min(BATCH_SIZE * ids_per_sample[table.name], table.rows)
+        if sends_rows and rows_travel(most, BATCH_SIZE, round(table.rows / max(block.rows, 1))):
+            ids = samples / BATCH_SIZE * most * block.rows / table.rows
+            output = ids * block.columns * 4
         in_and_out[block.rank] += ids * 8 + output
         rows[block.rank] += block.rows * (block.columns + 1) * 4
         buffers[block.rank] += ids * 8 + 2 * output
-        if block.replica:  # It answers its own rank, and all-reduces its gradient.
+        if block.replica and sends_rows:  # Its rows' gradients go to every other rank.
+            links[block.rank] += (world - 1) * most * (8 + block.columns * 4)
+        elif block.replica:  # It answers its own rank, and all-reduces its gradient.
             links[block.rank] += 2 * block.rows * block.columns * 4
         else:  # Column shards all-reduce a sum for each row; here no id is taken to repeat.
             sums = 2 * 4 * min(ids, block.rows) if block.columns < table.dim else 0
@@ -88,7 +98,7 @@ def with_longtail(tables, ids_per_sample, topology, rounds, fastest=False):
         Block(shard.table, shard.rank, shard.rows, shard.columns, shard.sharding == "replicated")
         for shard in made.shards
     ]
-    scores = score(blocks, tables, ids_per_sample, made.world_size)
+    scores = score(blocks, tables, ids_per_sample, made.world_size, True)
     return {"seconds": seconds, **scores, "step_ms": made.step_ms, "imbalance": made.imbalance}
 
 
@@ -138,7 +148,7 @@ def with_torchrec(tables, ids_per_sample, topology, rounds):
             continue
         for rank, shard in zip(sharding.ranks, sharding.sharding_spec.shards, strict=True):
             blocks.append(Block(table.name, rank, *shard.shard_sizes, False))
-    return {"seconds": seconds, **score(blocks, tables, ids_per_sample, world)}
+    return {"seconds": seconds, **score(blocks, tables, ids_per_sample, world, False)}
 
 
 def many_tables(count):

@@ -181,7 +181,7 @@ class Model(nn.Module):
         return self.scale * (out.pooled.sum() + out.padded("0 list")[0].sum() + rows.sum())
 
 
-def on_stand_in_gpus():
+def on_stand_in_gpus(all_fixed):
     shardings = ["row_wise", "table_wise", "column_wise", "replicated", "table_wise"]
     with StandInGpu(count=2) as gpu:
         torch.cuda.set_device(dist.get_rank())
@@ -191,6 +191,8 @@ def on_stand_in_gpus():
         tables = [
             dataclasses.replace(t, dim=dim) for t, dim in zip(tables, (4, 3, 8, 4, 4), strict=True)
         ]
+        if all_fixed:
+            tables = [dataclasses.replace(t, rows=ROWS, storage=None) for t in tables]
         plan = plan_of(tables, shardings, device="cuda")
         sharded = lt.ShardedEmbeddings(
             tables, ADAGRAD, plan=plan, device="cuda", process_group=group
@@ -215,9 +217,11 @@ def on_stand_in_gpus():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in needs Triton's interpreter")
-def test_a_gpus_host_waits_once_in_a_step_and_only_floats_go_through_nccl():
+@pytest.mark.parametrize("all_fixed", [False, True])
+def test_a_gpus_host_waits_once_in_a_step_and_status_stays_off_nccl(all_fixed):
     pytest.importorskip("triton")
-    for waits, through_nccl in ranks.run(2, on_stand_in_gpus):
+    for waits, through_nccl in ranks.run(2, on_stand_in_gpus, all_fixed):
         assert len(waits) == 1, waits
-        # Rows and gradients for two lookups, the weights, and the blocks' sums over the row.
-        assert through_nccl.count("alltoall_base_") == 6
+        # For two lookups rows and gradients, and ids that no host needs. Then the weights, and
+        # the blocks' sums over the row.
+        assert through_nccl.count("alltoall_base_") == 2 * (2 + all_fixed) + 2

@@ -62,6 +62,26 @@ def test_it_delivers_what_gloo_does_and_adds_up_alike_on_every_rank():
     assert_same_bits(others, [first] * 3)
 
 
+def in_rounds():
+    transport, size = Transport(gloo_group(), CPU), dist.get_world_size()
+    every = np.arange(size * size * 3).reshape(size, size, 3)
+    with (
+        mock.patch("longtail.distributed.transport.MOST_DIRECT_RANKS", 1),
+        mock.patch.object(dist, "isend", wraps=dist.isend) as sent,
+    ):
+        assert (transport.swap(every[transport.rank].copy()) == every[:, transport.rank]).all()
+    return sent.call_count
+
+
+@pytest.mark.parametrize(("size", "rounds"), [(3, 2), (4, 2), (11, 4)])
+def test_many_hosts_swap_their_status_in_few_rounds(size, rounds):
+    try:
+        assert ranks.run(size, in_rounds) == [rounds] * size
+    finally:
+        if size > 4:
+            ranks.shutdown()
+
+
 def falling_back():
     def uses_gloo(group):
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sent:

@@ -97,4 +97,6 @@ def test_small_plans_are_within_five_percent_of_the_optimum(seed):
         with pytest.raises(CapacityError):
             plan(*problem)
     else:
-        assert 0.999 * best <= plan(*problem).step_ms - fixed_ms(problem[2]) <= 1.05 * best
+        made = plan(*problem)
+        on_host = any(shard.tier == "host" for shard in made.shards)
+        assert 0.999 * best <= made.step_ms - fixed_ms(made.topology, on_host) <= 1.05 * best

@@ -6,7 +6,7 @@ from longtail import rules
 from longtail.core.storage import HostMemory
 from longtail.core.table import Table
 from longtail.embeddings import Embeddings
-from longtail.planner import Topology, Workload, plan
+from longtail.planner import Constraint, Topology, Workload, plan
 from longtail.planner.popularity import Popularity
 from tests.planner.problems import GB, MB, SGD, plan_one
 
@@ -157,13 +157,12 @@ def test_times_follow_the_documented_equations():
     ids, lengths, output = 8 * 4096 * 16, 8 * 4096 * 4, 16 * MB
     distinct = 1e6 * (1 - (1 - 1e-6) ** ids)
     memory_ms, host_ms = 1e3 / (1000 * GB), 1e3 / (20 * GB)
-    lookup_ms = 0.002 + (ids * 516 + output) * memory_ms + ids * 37 * host_ms
+    lookup_ms = 0.002 + (ids * 516 + output) * memory_ms
     assert shard.lookup_ms == pytest.approx(lookup_ms)
     update_ms = (ids * 528 + output + distinct * 1024) * memory_ms
     assert shard.update_ms == pytest.approx(update_ms, rel=1e-5)
-    rows_ms = 1e3 * 2 * output / 8 * (3 / (100 * GB) + 4 / (10 * GB))
-    ids_ms = 1e3 * (ids * 8 + lengths) / 8 * (3 / (2 * GB) + 4 / GB)
-    assert shard.exchange_ms == pytest.approx(rows_ms + ids_ms)
+    to_each = (ids * 8 + lengths + 2 * output) / 8
+    assert shard.exchange_ms == pytest.approx(1e3 * to_each * (3 / (100 * GB) + 4 / (10 * GB)))
     own_ms = 4 * output / 8 * memory_ms + ids / 8 * 29 * host_ms
     assert made.tables[0].local_ms == pytest.approx(own_ms + 0.001 + 2 + 6 * (7 * 0.03 + 0.1))
     times = [stats.total_ms for stats in made.rank_stats()]
@@ -171,11 +170,24 @@ def test_times_follow_the_documented_equations():
     assert made.imbalance == pytest.approx(max(times) / np.mean(times))
 
 
+def test_one_growing_table_sends_every_id_from_host_to_host():
+    def exchange_ms(rows):
+        tables, workload = [TABLE, Table("other", 8, rows=rows)], Workload(4096, {"t": 16})
+        wishes = {"t": Constraint("table_wise")}
+        made = plan(tables, SGD, Topology(2, 1, "cuda", "40GB"), workload, wishes)
+        return made.table_stats()["t"].exchange_ms
+
+    slower = 1e3 * 4096 * (16 * 8 + 4) * (1 / GB - 1 / (12 * GB))
+    assert exchange_ms(None) - exchange_ms(100) == pytest.approx(slower)
+
+
 def test_short_bags_cost_a_split_table_no_more_traffic_than_a_whole_one():
     def exchange_ms(sharding, ids):
         shards = plan_one(TABLE, sharding, ids_per_sample={"t": ids}).shards
         return sum(shard.exchange_ms for shard in shards)
 
+    (output_mb,) = {s.output_mb for s in plan_one(TABLE, "row_wise", ids_per_sample={}).shards}
+    assert output_mb == 16 / 8
     assert exchange_ms("row_wise", 1) == pytest.approx(exchange_ms("table_wise", 1))
     assert exchange_ms("row_wise", 16) > 3 * exchange_ms("table_wise", 16)
 

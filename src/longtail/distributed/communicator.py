@@ -63,10 +63,10 @@ class Communicator(Transport):
 
     def gather(self, numbers: Sequence[int | np.ndarray]) -> list[list[int]]:
         """Every rank's numbers. Each rank gives as many, and an array has one for each rank."""
-        sizes, sent = [len(numbers)] * self.size, np.empty((self.size, len(numbers)), np.int64)
+        sent = np.empty((self.size, len(numbers)), np.int64)
         for at, number in enumerate(numbers):
             sent[:, at] = number
-        return self.send(torch.from_numpy(sent), sizes, sizes).wait().view(self.size, -1).tolist()
+        return self.swap(sent).tolist()  # type: ignore[no-any-return]
 
     def exchange(self, objects: Sequence[Any]) -> list[Any]:
         """Sends plain data and host tensors, an object to each rank, and returns one from each."""

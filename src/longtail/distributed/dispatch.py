@@ -1,4 +1,4 @@
-"""Sends a batch's ids to the shards that hold their rows, from host to host."""
+"""Sends a batch's ids to the shards that hold their rows."""
 
 import functools
 import operator
@@ -16,7 +16,7 @@ from longtail.distributed.dealing import Dealt, HostBatch
 from longtail.distributed.links import POOLED, REPLICA, ROWS, LinkChoices
 from longtail.distributed.transport import Arrival, Scratch
 from longtail.embeddings.selection import Selection
-from longtail.kernels.memory import CPU
+from longtail.kernels.memory import CPU, on_device
 from longtail.kernels.routing import FLOATS_A_CACHE_LINE, TableRead
 
 _MOST_PREFETCHES = 4
@@ -27,9 +27,9 @@ class Requests(NamedTuple):
 
     counts: np.ndarray
     """[ranks, links]"""
-    lengths: np.ndarray
+    lengths: Tensor | None
     """[ranks, pooled links, bags]"""
-    ids: list[np.ndarray]
+    ids: list[Tensor]
     """Each rank's, link after link."""
     layouts: messages.Layouts
 
@@ -38,7 +38,7 @@ class Dispatch:
     """Building it is collective, and sends each rank one message. An early one is not awaited.
 
     It has its links' counts, the pooled ones' bag lengths, and their ids. Batches are padded with
-    empty bags to the largest of any rank.
+    empty bags to the largest of any rank. It goes from host to host if ids are resolved there.
     """
 
     def __init__(
@@ -63,22 +63,34 @@ class Dispatch:
             sizes.append(len(head[0]) + len(head[1]) + int(dealt.by_rank[rank]))
         self._head = len(links.own) + int(links.of_kind[ROWS]) * bags // 2
         self._sizes_in = [self._head + count for count in ids_in]
-        message = torch.from_numpy(np.concatenate(pieces)), sizes, self._sizes_in
-        self.arrival = comm.send(*message) if is_early else Arrival(comm.carry(*message))
+        message, self._counts = torch.from_numpy(np.concatenate(pieces)), None
+        if comm.device != CPU and not links.needs_host:
+            # The host needs the counts all the same, and must not wait for its GPU to get them.
+            ranks, counts = (
+                links.all["rank"],
+                np.zeros((comm.size, np.diff(links.bounds).max()), np.int64),
+            )
+            counts[ranks, np.arange(len(ranks)) - links.bounds[ranks]] = dealt.counts
+            message, self._counts = (
+                on_device(message, comm.device),
+                comm.swap(counts)[:, : len(links.own)],
+            )
+        both = message, sizes, self._sizes_in
+        self.arrival = comm.send(*both) if is_early else Arrival(comm.carry(*both))
         self.layouts = messages.asking(links, dealt.counts, bags)
 
     @functools.cached_property
     def requests(self) -> Requests:
         links, pooled = len(self.links.own), self.links.of_kind[ROWS]
-        parts = [own.numpy() for own in self.arrival.wait().split_with_sizes(self._sizes_in)]
-        counts = np.array([part[:links] for part in parts])
-        lengths = np.array([part[links : self._head] for part in parts]).view(np.int32)
-        return Requests(
-            counts,
-            lengths.reshape(len(parts), pooled, self.bags),
-            [part[self._head :] for part in parts],
-            messages.answering(self.links, counts, self.bags),
+        parts, lengths = self.arrival.wait().split_with_sizes(self._sizes_in), None
+        heads = torch.stack([part[: self._head] for part in parts])
+        counts = np.ascontiguousarray(
+            heads[:, :links].numpy() if self._counts is None else self._counts
         )
+        if pooled and self.bags:
+            lengths = heads[:, links:].view(torch.int32).view(len(parts), pooled, self.bags)
+        layouts = messages.answering(self.links, counts, self.bags)
+        return Requests(counts, lengths, [part[self._head :] for part in parts], layouts)
 
     def weighted(self) -> tuple[Tensor | None, list[int], list[int]]:
         """The origins of the ids that go to shards but not replicas, and the sizes out and in."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from longtail.distributed.dispatch import Dispatch
 from longtail.distributed.links import POOLED, REPLICA, ROWS, Links
 from longtail.embeddings.operator import Operator
+from longtail.kernels.memory import on_device
 from longtail.kernels.routing import SEQUENCE, SUM, UNDECLARED, Routing, TableRead
 from longtail.stores.store import Lookup
 
@@ -56,14 +57,17 @@ class ShardHost:
         own, ranks = self.links_of(links), slice(senders.start, senders.stop)
         pooled = max(0, links.of_kind[ROWS] - own.start)
         bags, counts = dispatch.bags if pooled else 1, requests.counts[ranks, own.start : own.stop]
-        lengths = np.zeros(1 + counts.size * bags, np.int64)
-        by_link = lengths[1:].reshape(*counts.shape, bags)
-        if pooled:
-            by_link[:, :pooled] = requests.lengths[ranks]
-        by_link[:, pooled:, :1] = counts[:, pooled:, None]
         starts = requests.counts[ranks, : own.start].sum(axis=1)
-        spans = zip(requests.ids[ranks], starts, starts + counts.sum(axis=1), strict=True)
-        ids = np.concatenate([part[start:stop] for part, start, stop in spans])
+        spans = zip(requests.ids[ranks], starts.tolist(), counts.sum(axis=1).tolist(), strict=True)
+        ids = torch.cat([part.narrow(0, start, count) for part, start, count in spans])
+        lengths = ids.new_zeros(1 + counts.size * bags)
+        by_link = lengths[1:].view(*counts.shape, bags)
+        if pooled and requests.lengths is not None:
+            by_link[:, :pooled] = requests.lengths[ranks]
+        if pooled < len(own):
+            by_link[:, pooled:, :1] = on_device(
+                torch.from_numpy(counts[:, pooled:, None]), ids.device
+            )
 
         routing, places, is_pooled = self._routing(links, own, senders, bags)
         routing = routing.with_fields(
@@ -72,7 +76,7 @@ class ShardHost:
             packed=requests.layouts.gradients.starts[places],
         )
         routing.packed_elements = requests.layouts.gradients.total
-        return routing, torch.from_numpy(ids), torch.from_numpy(lengths).cumsum_(0)
+        return routing, ids, lengths.cumsum_(0)
 
 
 def _routing(

@@ -35,11 +35,15 @@ class Shards(NamedTuple):
     by_rank: list[list[Shard]]
     replicas: list[Shard]
     """This rank's."""
+    need_host: frozenset[str]
+    """The tables whose ids are resolved on the host."""
 
     @classmethod
     def of(cls, tables: Sequence[Table], plan: Plan, rank: int) -> "Shards":
         numbers = {table.name: number for number, table in enumerate(tables)}
-        shards = cls([[] for _ in range(plan.world_size)], [])
+        need_host = {t.name for t in tables if t.rows is None or t.storage is not None}
+        need_host |= {shard.table for shard in plan.shards if shard.tier != "device"}
+        shards = cls([[] for _ in range(plan.world_size)], [], frozenset(need_host))
         for shard in sorted(plan.shards, key=lambda s: (numbers[s.table], s.part, s.first_column)):
             if shard.sharding != "replicated":
                 shards.by_rank[shard.rank].append(shard)
@@ -87,6 +91,7 @@ class Links:
     def __init__(self, choices: LinkChoices, by_rows: np.ndarray) -> None:
         self.readings, self.by_rows, self.rank = choices.readings, by_rows, choices.rank
         self.digest = digest(by_rows.tobytes())
+        self.needs_host = any(table.name in choices.shards.need_host for table in choices.tables)
         members = self._sources_of(choices)
         self.members = np.concatenate(members)
         """The features, source by source."""

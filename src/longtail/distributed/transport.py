@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -13,6 +14,7 @@ from longtail.core.connections import connecting
 from longtail.core.team import Team, keeping_in_touch
 from longtail.distributed.shared_memory import SharedMemory, shared_memory_of
 from longtail.kernels.memory import CPU, Buffer
+from longtail.planner.rates import MOST_DIRECT_RANKS
 
 _TAG = 0x6C74  # Apart from any messages of the user's own in the group.
 
@@ -89,6 +91,28 @@ class Transport:
                 async_op=True,
             )
         return Arrival(received, work.wait)
+
+    def swap(self, rows: np.ndarray) -> np.ndarray:
+        """An all-to-all of a few int64 for each rank, between hosts."""
+        size, sizes = self.size, [rows.shape[1]] * self.size
+        if self._shared is not None or size <= MOST_DIRECT_RANKS:
+            return (
+                self.send(torch.from_numpy(rows), sizes, sizes).wait().numpy().reshape(rows.shape)
+            )
+        # Bruck's algorithm: row `at` has `at` ranks to go, and each round takes one bit of that.
+        rows, distances, way = np.roll(rows, -self.rank, 0), np.arange(size), self._host_group
+        for bit in range((size - 1).bit_length()):
+            hop, moving = 1 << bit, distances >> bit & 1 == 1
+            arrived = torch.empty_like(leaving := torch.from_numpy(rows[moving]))
+            with keeping_in_touch():
+                works = (
+                    dist.irecv(arrived, group=way, tag=_TAG, group_src=(self.rank - hop) % size),
+                    dist.isend(leaving, group=way, tag=_TAG, group_dst=(self.rank + hop) % size),
+                )
+                for work in filter(None, works):
+                    work.wait()
+            rows[moving] = arrived.numpy()
+        return np.asarray(rows[(self.rank - distances) % size])
 
     def stage(self, size: int, scratch: Scratch) -> Tensor:
         """Room for the next large message of float32, from which it is sent soonest."""

@@ -103,15 +103,18 @@ class Requests(NamedTuple):
     """These two are for those whose rows travel."""
 
 
-def fixed_ms(topology: Topology) -> float:
+def fixed_ms(topology: Topology, ids_on_host: bool) -> float:
     """What a step costs every rank, whatever the tables and their plan."""
-    if topology.world_size == 1:
+    if not (others := topology.world_size - 1):
         return 0.0
-    others = topology.world_size - 1
-    message_ms = others * rates.NEAR_MESSAGE_MS
+    direct_ms = small_ms = others * rates.NEAR_MESSAGE_MS
     if topology.hosts > 1:
-        message_ms = others * rates.FAR_MESSAGE_MS + rates.LATENCY_MS
-    return rates.DEVICE_RATES[topology.device].step_ms + rates.MESSAGES_A_STEP * message_ms
+        direct_ms = small_ms = others * rates.FAR_MESSAGE_MS + rates.LATENCY_MS
+        if others >= rates.MOST_DIRECT_RANKS:
+            small_ms = others.bit_length() * (rates.FAR_MESSAGE_MS + rates.LATENCY_MS)
+    # Of six messages, hosts carry three large ones between CPUs, and at most the ids between GPUs.
+    large = 3 if topology.device == "cpu" else ids_on_host
+    return rates.DEVICE_RATES[topology.device].step_ms + large * direct_ms + (6 - large) * small_ms
 
 
 def _broadcast_ms(topology: Topology, near: float, far: float) -> float:
@@ -124,9 +127,16 @@ class TableModel:
     """The costs of any block of one table, on one cluster under one workload."""
 
     def __init__(
-        self, table: Table, signature: Signature, topology: Topology, workload: Workload
+        self,
+        table: Table,
+        signature: Signature,
+        topology: Topology,
+        workload: Workload,
+        ids_on_host: bool = False,
     ) -> None:
+        """With `ids_on_host`, some table resolves its ids on the host, so all ids travel there."""
         self.table, self.topology = table, topology
+        self.ids_on_host = ids_on_host or topology.device == "cpu"
         self.cache_share = 1.0
         """The part of its storage's cache that counts as this table's, where tables share one."""
         given = table.storage
@@ -159,7 +169,7 @@ class TableModel:
         near, far = topology.intra_host_bandwidth, topology.inter_host_bandwidth
         self._broadcast_ms = self._ids_broadcast_ms = _broadcast_ms(topology, near, far)
         self._memory_ms = self._host_work_ms = 1e3 / topology.memory_bandwidth
-        if topology.device != "cpu":  # Ids go from host to host, as they do between CPUs.
+        if topology.device != "cpu":  # Its hosts are taken to be usual CPUs.
             usual = usual_bandwidths("cpu", topology.hosts)
             far = min(far, usual["inter_host_bandwidth"])
             near = min(near, usual["intra_host_bandwidth"])
@@ -266,7 +276,8 @@ class TableModel:
         looked_up = min(distinct, batches * ids)
         work = batches * (ids * (own.lookup_id + own.repeat * lines[0]) + own.copy * answer)
         work += looked_up * (1 - own.repeat) * lines[0]
-        host_work = world * ids * rates.RECEIVED_ID * (world > 1)
+        on_host = self.ids_on_host or block.tier != "device"
+        host_work = world * ids * rates.RECEIVED_ID * (on_host and world > 1)
         if self.grows or block.tier != "device":
             host_work += (world if self.trains else batches) * ids * rates.INDEXED_ID
         lookup_ms = own.shard_ms + work * self._memory_ms + host_work * self._host_work_ms
@@ -295,9 +306,15 @@ class TableModel:
         exchanged, exchange_ms = 0.0, sync_ms
         if batches > 1:
             exchanged = world * (request + answer * (1 + self.trains))
-            exchange_ms += request * self._ids_broadcast_ms
+            exchange_ms += request * (self._ids_broadcast_ms if on_host else self._broadcast_ms)
             exchange_ms += answer * (1 + self.trains) * self._broadcast_ms
-        unmerged = self._pooled_rows + self._sequence_rows * share
+        # As if no id were repeated. A shard gives no more rows than it has, or a part than its ids.
+        bags = min(self._batch, block.rows) if world > 1 and not self.grows else self._batch
+        unmerged = self._sequence_rows * share + sum(
+            min(bags, count * share) if block.parts > 1 else bags
+            for count, is_pooled in self._features
+            if is_pooled
+        )
         return Cost(
             *self._memory(block),
             buffer_bytes=math.ceil(exchanged + batches * ids * SCRATCH_BYTES_PER_ID + 2 * sync),

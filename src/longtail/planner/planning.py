@@ -56,7 +56,10 @@ def plan(
         )
 
     pairs = zip(listed, _signatures(listed, rule), strict=True)
-    models = [TableModel(table, signature, topology, workload) for table, signature in pairs]
+    on_host = any(table.rows is None or table.storage is not None for table in listed)
+    models = [
+        TableModel(table, signature, topology, workload, on_host) for table, signature in pairs
+    ]
     wishes = [constraints.get(table.name, Constraint()) for table in listed]
     share_given_caches(models, wishes)
     solution = search(models, wishes, Budget.of(topology, dense_bytes), fastest)
@@ -124,7 +127,9 @@ def _signatures(tables: Sequence[Table], rule: Rule | None) -> Iterable[Signatur
 
 
 def _tables(solution: Solution) -> Iterable[PlannedTable]:
-    for option, _ in solution.assignments:
+    options = [option for option, _ in solution.assignments]
+    on_host = any(option.model.ids_on_host or option.tier != "device" for option in options)
+    for option in options:
         model = option.model
         yield PlannedTable(
             name=model.table.name,
@@ -134,7 +139,7 @@ def _tables(solution: Solution) -> Iterable[PlannedTable]:
             input_mb=model.input_mb,
             output_mb=model.output_mb,
             local_bytes=option.local_bytes,
-            local_ms=option.local_ns / 1e6 + fixed_ms(model.topology) / len(solution.assignments),
+            local_ms=option.local_ns / 1e6 + fixed_ms(model.topology, on_host) / len(options),
         )
 
 

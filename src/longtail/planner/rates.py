@@ -37,6 +37,7 @@ SUMMED_ID = {"cpu": 550, "cuda": 48}
 POOLED_ID, SPLIT_ID, DISTINCT_ID, RECEIVED_ID, INDEXED_ID = 29, 94, 240, 37, 24
 LINK_MS = 0.001
 """For each shard that a batch's ids go to."""
-MESSAGES_A_STEP = 6
+MOST_DIRECT_RANKS = 8
+"""Beyond it, hosts pass small messages on in log2(ranks) rounds."""
 # The work of a small message to one rank, by shared memory and by gloo, and a network's delay.
 NEAR_MESSAGE_MS, FAR_MESSAGE_MS, LATENCY_MS = 0.02, 0.03, 0.1
