@@ -24,6 +24,7 @@ NO_LIMIT = 1 << 56
 # Of a GPU. The rest is for the network, and for a quarter more rows than a growing table has.
 _FIXED_SHARE, _GROWING_SHARE = 0.9, 0.7
 _HOST_SHARE = 0.5
+_IN_THE_RUN = ".ssd-rows"
 
 
 @dataclass(frozen=True)
@@ -69,17 +70,18 @@ def scratch_folder(config: Config, run: Path, hosts: Hosts) -> Path:
     """
     place = run.resolve()
     if config.ssd is None and not hosts.are_several:
-        return place / ".ssd-rows"
+        return place / _IN_THE_RUN
     disk = as_path(config.ssd or tempfile.gettempdir()).resolve()
     identity = b"%d %s" % (run.stat().st_ino, os.fsencode(place))
     return disk / f"longtail-{hashlib.sha256(identity).hexdigest()[:16]}"
 
 
 @contextmanager
-def emptied(scratch: Path, team: Team) -> Iterator[None]:
+def emptied(scratch: Path, run: Path, team: Team) -> Iterator[None]:
     """Only checkpoints are resumed from, so live rows are worth nothing once their run ends."""
     team.gather(None)
-    shutil.rmtree(scratch, ignore_errors=True)
+    for left_by_a_kill in (scratch, run / _IN_THE_RUN):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
     team.gather(None)
     try:
         yield

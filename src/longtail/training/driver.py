@@ -223,7 +223,7 @@ def _fit(
 
     while True:
         placement = Placement()
-        with emptied(scratch, team), ExitStack() as stack:
+        with emptied(scratch, folder, team), ExitStack() as stack:
             try:
                 placement = Placer(setup, tables, rule, scratch).place(full)
                 return fit(placement, stack)

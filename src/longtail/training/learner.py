@@ -29,7 +29,9 @@ class Learner:
         )
         self.network, self.embeddings = network.to(self.device), embeddings
         self._batches: tuple[Batch | None, Batch | None] = None, None
-        if team.size > 1 or any(table.storage for table in embeddings.tables):
+        # Among one host's CPUs ids arrive at once, so sending them early only costs a message.
+        has_far_ranks = team.size > 1 and (setup.hosts.are_several or self.device.type != "cpu")
+        if has_far_ranks or any(table.storage for table in embeddings.tables):
             embeddings.register_forward_hook(self._prefetch, with_kwargs=True)
 
         lr = recipe.dense_lr

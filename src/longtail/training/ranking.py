@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ from longtail.training.resuming import Position
 from longtail.training.stopping import Interrupted, Stop
 from longtail.training.training_set import Validation, finite
 
-_EPOCHS_OF_AN_UPDATE = 1
+_EPOCHS_OF_AN_UPDATE, _BATCHES_GATHERED_AT_ONCE = 1, 8
 _ROWS_JUDGED, _IDS_TO_JUDGE = 4096, 20
 
 
@@ -215,18 +216,21 @@ class RowFit:
         device: torch.device,
     ) -> Validation:
         metrics, team = self._task.metrics(), self._rows.team
+
+        def scored(batch: Batch, upcoming: Batch | None) -> tuple[np.ndarray, ...]:
+            targets = (own for own in (batch.labels, batch.weights) if own is not None)
+            linked = self._task.linked(outputs(batch, upcoming).cpu().numpy())
+            return linked, *(target.cpu().numpy() for target in targets)
+
         with closing(self._feeder.validation(device)) as pairs:
-            for batch, upcoming in pairs:
-                targets = (own for own in (batch.labels, batch.weights) if own is not None)
-                linked = self._task.linked(outputs(batch, upcoming).cpu().numpy())
-                own = linked, *(target.cpu().numpy() for target in targets)
-                parts, *labels_and_weights, signals = zip(
-                    *team.gather((*own, self._rows.stop.number)), strict=True
-                )
+            while own := list(starmap(scored, islice(pairs, _BATCHES_GATHERED_AT_ONCE))):
+                by_rank, signals = zip(*team.gather((own, self._rows.stop.number)), strict=True)
                 if max(signals):
                     raise Interrupted(max(signals), saved=True)
-                finite((joined := np.concatenate(parts)).sum())
-                metrics.add(joined, *map(np.concatenate, labels_and_weights))
+                for shares in zip(*by_rank, strict=True):
+                    linked, *targets = map(np.concatenate, zip(*shares, strict=True))
+                    finite(linked.sum())
+                    metrics.add(linked, *targets)
         figures = metrics.result()
         if not self._recipe.is_legacy:
             figures["calibrated_loss"] = metrics.calibrated_loss()
