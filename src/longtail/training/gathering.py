@@ -54,7 +54,8 @@ class Gatherer:
         """A table that has `suspects` differs from the earlier run's in no other ids."""
         shards, team = module.local_shards(), setup.team
         self._setup, self._team, self._suspects = setup, team, suspects
-        self._hosts = {name: host for name, (host, _) in setup.network.companions().items()}
+        self._companions = {place: name for name, place in setup.network.companions().items()}
+        self._hosts = {name: host for (host, _), name in self._companions.items()}
         among = (suspects.get(self._hosts.get(own.table.name, own.table.name)) for own in shards)
         self._streams = list(map(_ascending, shards, among))
         own = [
@@ -129,11 +130,10 @@ class Gatherer:
         return WeightFile.of(DENSE, {key: own.numpy() for key, own in (dense | wide).items()})
 
     def _files(self, name: str, shapes: Shapes) -> Sequence[WeightFile | LinkedFile]:
-        setup, companions = self._setup, self._setup.network.companions()
-        tables = {key: table for table, (host, key) in companions.items() if host == name}
+        setup = self._setup
 
         def rows(key: str) -> Pieces:
-            return self._rows(tables.get(key, name))
+            return self._rows(self._companions.get((name, key), name))
 
         def pieces() -> Iterator[tuple[str, np.ndarray]]:
             """A table and its companions learn the same ids, so their rows line up."""

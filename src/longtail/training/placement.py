@@ -183,13 +183,13 @@ class Placer:
     ) -> Placement:
         """Off the device, where `kept` bytes of the budget are for the tables that stay."""
         in_host = self._fitting_host(tables) if has_host and self._budget.host else []
-        on_ssd = [table for table in tables if table not in in_host]
+        names = frozenset(table.name for table in in_host)
+        on_ssd = [table for table in tables if table.name not in names]
         room, placement = self._budget.device - kept, Placement()
         if in_host:
             if on_ssd:
                 room = room * self._least_cache(in_host) // self._least_cache(tables)
-            names, kept = frozenset(table.name for table in in_host), kept + room
-            allowance = self._budget.device
+            kept, allowance = kept + room, self._budget.device
             placement = Placement(in_host=names, host=HostMemory(cache=room), allowance=allowance)
         return self._with_ssd(placement, on_ssd, kept, engine) if on_ssd else placement
 
@@ -199,7 +199,8 @@ class Placer:
         chosen, room = list[Table](), self._budget.host
         for table in sorted(tables, key=lambda own: -sum(self._per_row(own).values()) / sizes[own]):
             if sizes[table] <= room:
-                chosen, room = [*chosen, table], room - sizes[table]
+                chosen.append(table)
+                room -= sizes[table]
         return chosen
 
     def _with_ssd(
