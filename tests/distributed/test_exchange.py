@@ -206,8 +206,10 @@ def on_stand_in_gpus(all_fixed):
             gpu.collectives.clear()
             with gpu.counting() as waits:
                 model(batches[dist.get_rank()]).backward()
+                lt.clip_grad_norm_(sharded, 1.0)
                 sharded.optimizer.step()
             (sum(map(single, batches)) / 2).backward()
+            lt.clip_grad_norm_(single.embeddings, 1.0)
             single.embeddings.optimizer.step()
         through_nccl = [name for name, backend in gpu.collectives if backend == "nccl"]
         found = all_rows(sharded, 20), all_rows(single.embeddings, 20)

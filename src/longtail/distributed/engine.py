@@ -213,18 +213,14 @@ class ShardedEngine:
         self._row_sums = self._new_row_sums()
 
     def squared_norm(self, waiting: Waiting) -> Tensor:
-        def own(owner: ShardHost | None) -> float:
-            if owner is not None and (gradients := _waiting_for(owner, waiting)):
-                return owner.operator.squared_norm(gradients).item()
-            return 0.0
-
         self.check()
-        with self.comm.together("clip_grad_norm_", len(waiting)) as meeting:
-            norms = np.array([own(self._host), own(self._replicas)])
-            meeting.own = norms.view(np.int64).tolist()
-        hosted, replicated = np.array(meeting.numbers, np.int64).view(np.float64).tolist()
-        total = (sum(hosted) + replicated[0]) / self.comm.size**2
-        return torch.tensor(total, dtype=torch.float64, device=self.comm.device)
+        total = torch.zeros(1, dtype=torch.float64, device=self.comm.device)
+        with self.comm.together("clip_grad_norm_", len(waiting)):
+            for host in filter(None, (self._host, None if self.comm.rank else self._replicas)):
+                if gradients := _waiting_for(host, waiting):
+                    total += host.operator.squared_norm(gradients)
+        self.comm.add_up(total)
+        return total[0] / self.comm.size**2
 
     def before_step(self) -> None:
         """With nothing to apply the optimizer skips `step`, while others may be in backward."""
