@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import threading
 import time
 
 import numpy as np
@@ -98,12 +99,15 @@ def finished(processes, code=0):
 
 
 def said_until(process, beginning):
-    said = ""
+    said, deadline = "", threading.Timer(120, hosts.kill, [process])
+    deadline.start()
     for line in process.stderr:
         said += line
         if line.startswith(beginning):
-            return said
-    raise AssertionError(said)
+            break
+    deadline.cancel()
+    assert beginning in said, said
+    return said
 
 
 def told(said, what):
