@@ -92,7 +92,7 @@ class SsdFolder(NamedTuple):
     buffer_bytes: int
 
 
-class Requests(NamedTuple):
+class Demand(NamedTuple):
     """What one rank's batch asks of a table."""
 
     pooled_ids: float
@@ -181,7 +181,7 @@ class TableModel:
         self.output_mb = output_rows * table.dim * self._output_bytes / MB
 
         self.cost = functools.cache(self._cost)
-        self._requests = functools.cache(self._requests_to)
+        self._demand = functools.cache(self._demand_on)
         self.layout = functools.cache(lambda columns: RowLayout(columns, self.fields))
         self._row_lines = functools.cache(self._lines_by_field)
         self._misses = functools.cache(self._popularity.misses)
@@ -227,7 +227,7 @@ class TableModel:
         size = self._ids * self._id_bytes + self._bags * LENGTH_BYTES + result
         if self.topology.world_size == 1:
             return math.ceil(size), 0.0
-        asked = self._requests(sharding == "replicated", parts)
+        asked = self._demand(sharding == "replicated", parts)
         sent = (asked.pooled_ids + asked.distinct) * self._id_bytes
         sent = (sent + parts * asked.pooled_bags * LENGTH_BYTES) * column_blocks
         answers = (parts * asked.pooled_bags + asked.distinct) * row * directions
@@ -244,7 +244,7 @@ class TableModel:
         ms = work * self._memory_ms + dealing * self._host_work_ms + links * rates.LINK_MS
         return math.ceil(size + sent + answers), ms
 
-    def _requests_to(self, is_replicated: bool, parts: int) -> Requests:
+    def _demand_on(self, is_replicated: bool, parts: int) -> Demand:
         """One rank alone is taken to use `Embeddings`, which sends nothing."""
         pooled = [
             ids
@@ -254,15 +254,15 @@ class TableModel:
             and not rows_travel(min(ids, self.table.rows or ids), self._batch, parts)
         ]
         if self.topology.world_size == 1:
-            return Requests(self._ids, self._pooled_rows + self._sequence_rows, 0, 0)
+            return Demand(self._ids, self._pooled_rows + self._sequence_rows, 0, 0)
         row_ids = max(0, self._ids - sum(pooled))
         distinct = self._popularity.distinct(row_ids)
-        return Requests(sum(pooled), self._batch * len(pooled), row_ids, distinct)
+        return Demand(sum(pooled), self._batch * len(pooled), row_ids, distinct)
 
     def _cost(self, block: ShardShape) -> Cost:
         topology, world, own = self.topology, self.topology.world_size, self._rates
         is_replica = block.sharding == "replicated"
-        asked, batches = self._requests(is_replica, block.parts), 1 if is_replica else world
+        asked, batches = self._demand(is_replica, block.parts), 1 if is_replica else world
         share = 1 / block.parts if self.grows else block.rows / self.rows
         row = block.columns * self._output_bytes
         # From each rank. Each part of a pooled table answers for every bag.
