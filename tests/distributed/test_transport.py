@@ -1,6 +1,7 @@
 """Shared memory among one host's ranks, against gloo."""
 
 import os
+import signal
 import time
 from datetime import timedelta
 from unittest import mock
@@ -94,6 +95,9 @@ def falling_back():
         group = dist.new_group()
         with mock.patch(refused, side_effect=OSError) if dist.get_rank() else mock.MagicMock():
             assert uses_gloo(group)
+    group = dist.new_group()
+    with mock.patch("os.sysconf", return_value=3):  # Too few open files for two ranks' buffers.
+        assert uses_gloo(group)
 
 
 def test_all_use_gloo_if_one_cannot_share_memory():
@@ -103,6 +107,10 @@ def test_all_use_gloo_if_one_cannot_share_memory():
 def kept_waiting():
     dist.barrier()
     transport = Transport(dist.new_group(timeout=timedelta(seconds=2)), CPU)
+    # As a DataLoader's worker, it has inherited the sockets.
+    if (loader := os.fork()) == 0:
+        time.sleep(20)
+        os._exit(0)
     if transport.rank == 0:
         with pytest.raises(lt.PeerError, match="timed out"):
             transport.send(torch.ones(2), [1, 1], [1, 1]).wait()
@@ -110,8 +118,55 @@ def kept_waiting():
     started = time.monotonic()
     with pytest.raises(lt.PeerError, match="Lost touch"):
         [transport.send(torch.ones(2), [1, 1], [1, 1]).wait() for _ in range(2)]
-    return time.monotonic() - started < 2
+    is_prompt = time.monotonic() - started < 2
+    dist.barrier()
+    os.kill(loader, signal.SIGKILL)
+    os.waitpid(loader, 0)
+    return is_prompt
 
 
 def test_a_time_out_ends_the_exchange_for_all():
     assert ranks.run(2, kept_waiting) == [True, True]
+
+
+def out_of_files():
+    import resource  # Windows has none.
+
+    transport, limits = Transport(dist.new_group(), CPU), resource.getrlimit(resource.RLIMIT_NOFILE)
+    for _ in range(2):
+        transport.send(torch.zeros(2), [1, 1], [1, 1]).wait()
+    # Rank 1 needs a new buffer, but the part for rank 0 would lie within the old one.
+    sizes = [1, 1 + 10_000 * transport.rank]
+    arrival = transport.send(torch.ones(sum(sizes)), sizes, sizes)
+    if transport.rank == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        return arrival.wait().unique().tolist()
+    except lt.PeerError as error:
+        return "too many open files" in str(error)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        dist.barrier()
+
+
+def test_a_rank_that_cannot_open_a_buffer_does_not_read_the_old_one():
+    assert ranks.run(2, out_of_files) == [True, [1]]
+
+
+def in_groups_that_overlap():
+    """Rank 1 is in more groups than the others."""
+    totals = []
+    for group in [dist.new_group([0, 1]), dist.new_group([1, 2])]:
+        if isinstance(group, dist.ProcessGroup):
+            with mock.patch.object(dist, "get_backend", return_value="nccl"):
+                transport = Transport(group, torch.device("cuda"))
+            sent = torch.full((2,), dist.get_rank())
+            totals.append(transport.send(sent, [1, 1], [1, 1], is_rare=True).wait().tolist())
+            with mock.patch.object(transport, "_shared", None):
+                assert transport.carry(sent, [1, 1], [1, 1]).tolist() == totals[-1]
+    return totals
+
+
+def test_the_hosts_of_any_nccl_group_find_each_other():
+    found = ranks.run(3, in_groups_that_overlap, timeout=60)
+    assert found == [[[0, 1]], [[0, 1], [1, 2]], [[1, 2]]]

@@ -5,7 +5,6 @@ gloo would copy each message through TCP, on threads that compete with the ranks
 
 import contextlib
 import ctypes
-import io
 import itertools
 import mmap
 import os
@@ -13,7 +12,7 @@ import secrets
 import socket
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -56,12 +55,14 @@ class SharedMemory:
         self._unshared: dict[int, BinaryIO] = {}
         """The files of this rank's buffers that the others have yet to map."""
         self._unfinished: Delivery | None = None
-        self._close = weakref.finalize(self, opened.close)
+        weakref.finalize(self, opened.close)
         opened.callback(_close_all, self._unshared)
 
     def stage(self, size: int) -> Tensor:
         """Room for a message of `size` bytes, which `start` then need not copy."""
-        return self._buffer(self._for_stage, size)[:size]
+        self.finish()
+        with self._hanging_up_on_failure():
+            return self._buffer(self._for_stage, size)[:size]
 
     def start(
         self,
@@ -72,44 +73,63 @@ class SharedMemory:
     ) -> Delivery:
         """Both tensors are contiguous. Sizes count their elements, for each rank in turn."""
         self.finish()
-        rank, origin, number = self._rank, source.data_ptr(), self._for_stage
         starts = [0, *itertools.accumulate(size * source.itemsize for size in sizes_out)]
-        own, after = starts[rank : rank + 2]
+        own, after = starts[self._rank : self._rank + 2]
         delivery = Delivery([size * source.itemsize for size in sizes_in], [], target)
-        if (
-            buffer := self._buffers.get((rank, number))
-        ) is not None and buffer.data_ptr() == origin:
-            self._for_stage ^= 1
-        else:
-            buffer = self._buffer(number := self._for_copy, source.nbytes)
-            self._for_copy ^= 1
-            ctypes.memmove(buffer.data_ptr(), origin, own)
-            ctypes.memmove(buffer.data_ptr() + after, origin + after, source.nbytes - after)
-        with self._unshared.pop(number, contextlib.nullcontext()) as file:
-            for peer, connection in self._sockets.items():
-                notice = _NOTICE.pack(number, starts[peer], starts[peer + 1] - starts[peer])
-                with contextlib.suppress(ConnectionError):  # `finish` reports a rank that has gone.
-                    socket.send_fds(connection, [notice], [file.fileno()] if file else [])
+        with self._hanging_up_on_failure():
+            number = self._buffer_with(source, own, after)
+            self._notify(number, starts)
         self._unfinished = delivery
-        self._deliver(delivery, rank, source.view(torch.uint8) if after > own else buffer, own)
+        own_bytes = source.view(torch.uint8) if after > own else self._buffers[self._rank, number]
+        self._deliver(delivery, self._rank, own_bytes, own)
         return delivery
 
     def finish(self, wanted: Delivery | None = None) -> None:
         """Waits for the delivery that is under way, unless another is `wanted`."""
         if (delivery := self._unfinished) is None or not (wanted is None or wanted is delivery):
             return
-        try:
+        with self._hanging_up_on_failure():
             for peer in sorted(self._sockets):
                 self._receive(peer, delivery)
-        except BaseException:
-            self._close()  # Half a delivery cannot be taken up again, and the others must not wait.
-            raise
         self._unfinished = None
 
+    @contextlib.contextmanager
+    def _hanging_up_on_failure(self) -> Iterator[None]:
+        """Half a delivery cannot be taken up again, and the others must not wait for it."""
+        try:
+            yield
+        except BaseException:
+            for connection in self._sockets.values():
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)  # A forked loader may hold it open.
+                connection.close()
+            raise
+
+    def _buffer_with(self, source: Tensor, own: int, after: int) -> int:
+        """The number of one that has the message, but perhaps not this rank's own bytes of it."""
+        origin, staged = source.data_ptr(), self._buffers.get((self._rank, self._for_stage))
+        if staged is not None and staged.data_ptr() == origin:
+            number, self._for_stage = self._for_stage, self._for_stage ^ 1
+            return number
+        number, self._for_copy = self._for_copy, self._for_copy ^ 1
+        copy = self._buffer(number, source.nbytes).data_ptr()
+        ctypes.memmove(copy, origin, own)
+        ctypes.memmove(copy + after, origin + after, source.nbytes - after)
+        return number
+
+    def _notify(self, number: int, starts: Sequence[int]) -> None:
+        with self._unshared.pop(number, contextlib.nullcontext()) as file:
+            for peer, connection in self._sockets.items():
+                notice = _NOTICE.pack(number, starts[peer], starts[peer + 1] - starts[peer])
+                with contextlib.suppress(ConnectionError):  # `finish` reports a rank that has gone.
+                    socket.send_fds(connection, [notice], [file.fileno()] if file else [])
+
     def _receive(self, peer: int, delivery: Delivery) -> None:
-        notice, files, _, _ = socket.recv_fds(self._sockets[peer], _NOTICE.size, 1)
+        notice, files, flags, _ = socket.recv_fds(self._sockets[peer], _NOTICE.size, 1)
         if not notice:
             raise ConnectionError(f"rank {peer} has gone")
+        if flags & socket.MSG_CTRUNC:  # The buffer that it replaces would give an old message.
+            raise OSError("this rank has too many open files; raise `ulimit -n`")
         number, start, size = _NOTICE.unpack(notice)
         for file in files:
             with os.fdopen(file, "r+b", 0):
@@ -130,9 +150,9 @@ class SharedMemory:
 
     def _buffer(self, number: int, size: int) -> Tensor:
         """Pages take memory only once they are written, so it has room to grow."""
-        self.finish()
         if (buffer := self._buffers.get((self._rank, number))) is None or buffer.numel() < size:
-            self._unshared.pop(number, io.BytesIO()).close()
+            if outgrown := self._unshared.get(number):
+                outgrown.close()
             file = self._unshared[number] = os.fdopen(os.memfd_create("longtail"), "r+b", 0)
             file.truncate(2 * size + mmap.PAGESIZE)
             buffer = self._buffers[self._rank, number] = _mapped(file.fileno())
@@ -152,8 +172,11 @@ def _close_all(files: dict[int, BinaryIO]) -> None:
 def shared_memory_of(team: Team, timeout: float | None) -> SharedMemory | None:
     """Collective. `None` unless every rank reaches every other, as on one Linux host."""
     is_wanted = hasattr(os, "memfd_create") and os.environ.get(SWITCH) != "0"
+    # Every rank may send a file to every other at once, and Linux counts them all against one.
+    is_wanted = is_wanted and team.size**2 <= os.sysconf("SC_OPEN_MAX")
     # An abstract address is known to one network namespace alone, and leaves no file behind.
-    addresses = team.gather(f"\0longtail-{secrets.token_hex(16)}" if is_wanted else "")
+    address = f"\0longtail-{secrets.token_hex(16)}" if is_wanted else ""
+    addresses = team.exchange([address] * team.size)
     if not all(addresses):
         return None
     with contextlib.ExitStack() as opened:
@@ -192,6 +215,6 @@ def shared_memory_of(team: Team, timeout: float | None) -> SharedMemory | None:
             with contextlib.suppress(OSError):
                 stage()
                 is_done = True
-            if not all(team.gather(is_done)):
+            if not all(team.exchange([is_done] * team.size)):
                 return None
         return SharedMemory(team.rank, sockets, opened.pop_all())

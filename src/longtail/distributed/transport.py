@@ -60,11 +60,10 @@ class Transport:
             with keeping_in_touch():
                 lacks_gloo = device != CPU and "gloo" not in dist.get_backend(group)
                 twin = _gloo_twin(group) if lacks_gloo else None
-                team, timeout = Team(twin or group), timeout_of(group)
-                _host_ways[group] = (
-                    twin,
-                    shared_memory_of(team, timeout and timeout.total_seconds()),
-                )
+                team, timeout = Team(group), timeout_of(group)
+                team.group = twin or group
+                shared = shared_memory_of(team, timeout and timeout.total_seconds())
+            _host_ways[group] = twin, shared
         twin, self._shared = _host_ways[group]
         self._host_group = twin or group
 
@@ -96,9 +95,8 @@ class Transport:
         """An all-to-all of a few int64 for each rank, between hosts."""
         size, sizes = self.size, [rows.shape[1]] * self.size
         if self._shared is not None or size <= MOST_DIRECT_RANKS:
-            return (
-                self.send(torch.from_numpy(rows), sizes, sizes).wait().numpy().reshape(rows.shape)
-            )
+            arrived = self.send(torch.from_numpy(rows), sizes, sizes).wait()
+            return arrived.numpy().reshape(rows.shape)
         # Bruck's algorithm: row `at` has `at` ranks to go, and each round takes one bit of that.
         rows, distances, way = np.roll(rows, -self.rank, 0), np.arange(size), self._host_group
         for bit in range((size - 1).bit_length()):
@@ -188,9 +186,15 @@ def timeout_of(group: Any) -> Any:
 
 
 def _gloo_twin(group: Any) -> Any:
-    ranks = dist.get_process_group_ranks(group)
-    is_part = len(ranks) < dist.get_world_size()
+    """Its ranks meet in the group's own store, and torch's lists of groups do not have it.
+
+    `new_group` needs ranks outside the group too, or else that all have made as many groups.
+    """
+    store = dist.PrefixStore("longtail", group.get_group_store())  # type: ignore[attr-defined]
+    twin: Any = dist.ProcessGroup(store, group.rank(), group.size())
+    timeout, kind = timeout_of(group) or dist.default_pg_timeout, dist.ProcessGroup.BackendType.GLOO
     with connecting():
-        return dist.new_group(
-            ranks, timeout_of(group), backend="gloo", use_local_synchronization=is_part
-        )
+        backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    twin._set_default_backend(kind)
+    twin._register_backend(CPU, kind, backend)
+    return twin
