@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -23,6 +24,16 @@ def test_a_graph_refuses_ids_on_the_host(counting, on_host):
     setattr(ids, on_host, getattr(ids, on_host).cpu())
     with pytest.raises(lt.InputError, match="every replay"):
         capture(lambda: model(ids))
+
+
+def test_only_a_graphs_route_groups_are_kept_for_good(counting):
+    model, ids = Ours("cuda"), two_ids_a_bag(0)
+    kernels = model.embeddings._engine.operator.kernels
+    capture(lambda: model(ids))
+    first, *_ = readings = model.embeddings._select(None).readings
+    others = [(first._replace(feature=at),) for at in range(1000)]
+    members = [weakref.ref(kernels._route_groups(own)[0].members) for own in (readings, *others)]
+    assert [own() is not None for own in members[:2]] == [True, False]
 
 
 def test_a_graph_refuses_a_rate_on_the_host(counting):

@@ -18,10 +18,12 @@ from longtail.kernels.cuda.runs import Runs
 from longtail.kernels.cuda.toolchain import explain_failed_build
 from longtail.kernels.interface import STRIP, Gradient, KernelBatch, capturing
 from longtail.kernels.memory import CPU, copy_to
-from longtail.kernels.routing import Outputs, Routing
+from longtail.kernels.routing import Outputs, Routing, TableRead
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_READINGS_REMEMBERED, _MORE_FOR_EACH_TABLE = 256, 8
 
 
 def _on_own_device(
@@ -52,7 +54,13 @@ class CudaKernels:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self.device = catalog, catalog.device
-        self._route_groups = functools.cache(functools.partial(launches.route_groups, catalog))
+        # A shard's readings vary with the batches' bags, so it cannot keep them all.
+        most = _READINGS_REMEMBERED + _MORE_FOR_EACH_TABLE * len(catalog.tables)
+        self._groups_of = functools.lru_cache(most)(
+            functools.partial(launches.route_groups, catalog)
+        )
+        self._captured: list[list[RouteGroup]] = []
+        """A graph replays with the addresses that it captured."""
         self._table_groups = launches.table_groups(catalog)
         self._go = torch.zeros(1, dtype=torch.int32, device=self.device)
         self._fault = torch.zeros(4, dtype=torch.int64, device=self.device)
@@ -213,6 +221,12 @@ class CudaKernels:
 
     def has_fault(self) -> Tensor:
         return self._fault[0] != 0
+
+    def _route_groups(self, readings: tuple[TableRead, ...]) -> list[RouteGroup]:
+        groups = self._groups_of(readings)
+        if capturing(self.device):
+            self._captured.append(groups)
+        return groups
 
     def _here(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous() if tensor.device == self.device else copy_to(tensor, self.device)
