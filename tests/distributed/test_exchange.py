@@ -1,6 +1,7 @@
 """What sharded tables send, in how many messages, and how often a GPU's host waits."""
 
 import dataclasses
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -132,6 +133,22 @@ def test_each_distinct_id_of_a_table_travels_once():
     ranks.run(2, repeated_ids)
 
 
+def replicas_without_gradients():
+    table, ids = lt.Table("t", 16, rows=ROWS), lt.Ids.from_dict({"t": torch.arange(100)})
+    sharded = lt.ShardedEmbeddings([table], ADAGRAD, plan=plan_of([table], ["replicated"]))
+    sizes = []
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode(), mock.patch.object(sharded.comm, "carry", wraps=sharded.comm.carry) as carry:
+            rows = sharded(ids).pooled.detach()
+        assert_same_bits(rows, sharded.read_rows("t", ids.values)["weight"])
+        sizes.append(carry.call_args_list[0].args[1][1 - dist.get_rank()])
+    return sizes
+
+
+def test_a_replicas_ids_travel_only_if_a_gradient_may_follow():
+    assert ranks.run(2, replicas_without_gradients) == [[101, 1]] * 2  # with their count
+
+
 def counting_messages():
     for copies in (1, 3):
         tables = [t for at in range(copies * 7) for t in tables_like(str(at))]
@@ -169,6 +186,36 @@ def overlapping():
 
 def test_prefetch_returns_while_the_ids_travel():
     ranks.run(2, overlapping, timeout=60)
+
+
+def after_a_step():
+    tables = tables_of(shardings := ["row_wise", "replicated", "replicated"])
+    sharded = lt.ShardedEmbeddings(tables, RULE, plan=plan_of(tables, shardings))
+    for step in range(3):
+        loss_of(sharded(batch_of((step, 0), tables, 9, False))).backward()
+    gradients = [weakref.ref(own) for _, own in sharded._engine.pending.waiting()]
+    sharded.optimizer.step()
+    return [own() is None for own in gradients]
+
+
+def test_a_step_lets_go_of_its_gradients():
+    assert ranks.run(2, after_a_step) == [[True] * 3] * 2
+
+
+def unreadable_weights():
+    tables, group = tables_of(["row_wise"]), gloo_group()
+    sharded = lt.ShardedEmbeddings(
+        tables, RULE, plan=plan_of(tables, ["row_wise"]), process_group=group
+    )
+    bad, good = (batch_of((1, 0), tables, 9, True) for _ in range(2))
+    bad.weights = bad.weights.to("meta")
+    with pytest.raises(lt.InputError, match="holds no values"):
+        sharded(bad if dist.get_rank() else good)
+    torch.testing.assert_close(dict(sharded(good)), dict(lt.Embeddings(tables, RULE)(good)))
+
+
+def test_weights_that_one_rank_cannot_read_raise_on_all():
+    ranks.run(2, unreadable_weights, timeout=60)
 
 
 class Model(nn.Module):
@@ -227,3 +274,14 @@ def test_a_gpus_host_waits_once_in_a_step_and_status_stays_off_nccl(all_fixed):
         # For two lookups rows and gradients, and ids that no host needs. Then the weights, and
         # the blocks' sums over the row.
         assert through_nccl.count("alltoall_base_") == 2 * (2 + all_fixed) + 2
+
+
+def on_a_cpu_and_a_gpu():
+    with StandInGpu(), pytest.raises(lt.InputError, match="different devices"):
+        lt.ShardedEmbeddings([lt.Table("t", 4)], RULE, device=("cpu", "cuda")[dist.get_rank()])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in needs Triton's interpreter")
+def test_ranks_must_have_one_kind_of_device():
+    pytest.importorskip("triton")
+    ranks.run(2, on_a_cpu_and_a_gpu, timeout=60)

@@ -34,7 +34,8 @@ class HostBatch:
         self.is_weighted = ids.weights is not None
         if len(self.ids) > MAX_SLOTS:
             raise InputError(f"A batch can hold at most {MAX_SLOTS:,} ids; use smaller batches.")
-        if ids.weights is not None and ids.weights.shape != self.ids.shape:
+        # Weights that cannot be read have to fail now, while the other ranks will hear of it.
+        if ids.weights is not None and with_memory(ids.weights.detach()).shape != self.ids.shape:
             raise InputError(
                 f"There are {ids.weights.numel()} weights for {len(self.ids)} ids; give one each."
             )
@@ -65,7 +66,7 @@ class HostBatch:
 class Dealt:
     """The lists of `buckets`, and for each link where its list starts and how long it is."""
 
-    def __init__(self, batch: HostBatch, links: Links, scratch: Scratch) -> None:
+    def __init__(self, batch: HostBatch, links: Links, scratch: Scratch, may_learn: bool) -> None:
         self.batch, self.links = batch, links
         self.sources = sources = links.sources.view(np.int64).copy().view(buckets.SOURCE)
         sizes = np.add.reduceat(batch.id_counts[links.members], sources["first_member"])
@@ -103,8 +104,9 @@ class Dealt:
         threads.run(compiled(buckets.deal_ids), job, count)
         if job["bad_member"] >= 0:
             raise batch.bad_id(links.members[job["bad_member"]])
-        lists = links.all["list"]
-        self.starts, self.counts = starts[lists], counts[lists] * links.carries_ids
+        # Other ranks' replicas need the ids only for the gradient.
+        lists, is_sent = links.all["list"], links.answers | (may_learn & (links.all["trains"] != 0))
+        self.starts, self.counts = starts[lists], counts[lists] * is_sent
         self.listed = np.add.reduceat(counts, sources["first_list"])
         """The ids in each source's lists."""
         self.by_rank = np.diff(np.append(0, self.counts.cumsum())[links.bounds])

@@ -66,15 +66,7 @@ class Dispatch:
         message, self._counts = torch.from_numpy(np.concatenate(pieces)), None
         if comm.device != CPU and not links.needs_host:
             # The host needs the counts all the same, and must not wait for its GPU to get them.
-            ranks, counts = (
-                links.all["rank"],
-                np.zeros((comm.size, np.diff(links.bounds).max()), np.int64),
-            )
-            counts[ranks, np.arange(len(ranks)) - links.bounds[ranks]] = dealt.counts
-            message, self._counts = (
-                on_device(message, comm.device),
-                comm.swap(counts)[:, : len(links.own)],
-            )
+            message, self._counts = on_device(message, comm.device), _counts_in(dealt, comm)
         both = message, sizes, self._sizes_in
         self.arrival = comm.send(*both) if is_early else Arrival(comm.carry(*both))
         self.layouts = messages.asking(links, dealt.counts, bags)
@@ -106,6 +98,14 @@ class Dispatch:
     def _lists(self, values: np.ndarray, links: slice | np.ndarray) -> list[np.ndarray]:
         starts, counts = self.dealt.starts[links].tolist(), self.dealt.counts[links].tolist()
         return [values[start : start + count] for start, count in zip(starts, counts, strict=True)]
+
+
+def _counts_in(dealt: Dealt, comm: Communicator) -> np.ndarray:
+    """Collective. As `Requests.counts`, but between hosts and apart from the ids."""
+    bounds, ranks = dealt.links.bounds, dealt.links.all["rank"]
+    counts = np.zeros((comm.size, np.diff(bounds).max()), np.int64)
+    counts[ranks, np.arange(len(ranks)) - bounds[ranks]] = dealt.counts
+    return comm.swap(counts)[:, : len(dealt.links.own)]
 
 
 class Dispatcher:
@@ -141,6 +141,7 @@ class Dispatcher:
     ) -> tuple[Dispatch, bool, bool]:
         comm, choices = self._comm, self._choices_for(selection.readings)
         mode, dealt = 4 * choices.digest + mode, None
+        may_learn = call == "prefetch" or torch.is_grad_enabled()
         with comm.together(call, mode) as meeting:
             if self.held_errors:
                 raise self.held_errors.pop()
@@ -150,7 +151,7 @@ class Dispatcher:
             # All that match: a rank's batches may be alike, as empty ones are.
             mask = sum(other.dealt.batch.serves(own) << at for at, other in enumerate(earlier))
             if not mask:
-                dealt = Dealt(own, choices.links(own.wishes), self._scratch)
+                dealt = Dealt(own, choices.links(own.wishes), self._scratch, may_learn)
             wish, by_rank = (dealt.links.digest, dealt.by_rank) if dealt else (-1, 0)
             meeting.own = mask, own.size, own.is_weighted + learns, wish, by_rank
         masks, sizes, weighting, wishes, ids_in = meeting.numbers
@@ -162,7 +163,7 @@ class Dispatcher:
             by_rows = np.all(comm.gather(own.wishes.tolist()), axis=0)
             with comm.together(call, mode) as meeting:
                 if dealt is None or (by_rows != own.wishes).any():
-                    dealt = Dealt(own, choices.links(by_rows), self._scratch)
+                    dealt = Dealt(own, choices.links(by_rows), self._scratch, may_learn)
                 meeting.own = [dealt.by_rank]
             (ids_in,) = meeting.numbers
         return Dispatch(dealt, comm, max(sizes), ids_in, call == "prefetch"), *of_weights

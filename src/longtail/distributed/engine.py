@@ -110,7 +110,7 @@ class ShardedEngine:
         choices = functools.partial(LinkChoices, self.tables, self._shards, comm.rank)
         self._dispatcher = Dispatcher(functools.lru_cache(_SELECTIONS_REMEMBERED)(choices), comm)
         self._outgoing, self._incoming = (Scratch(torch.float32, comm.device) for _ in range(2))
-        self._gradients = Recycler(comm.device)
+        self._gradients = Recycler(comm.device, None)  # As many as have waited for one step.
         self._everyone, self._itself = range(comm.size), range(comm.rank, comm.rank + 1)
         self._trips, self._is_closed = itertools.count(), False
 
@@ -178,10 +178,7 @@ class ShardedEngine:
                 trip.assembly.scatter(grads, parts, sent, health)
                 sent[self._places(out.notes)] = health
                 arrived = self._gradients.empty((back.total,), torch.float32)
-                if (
-                    replicas
-                    and dispatch.links.own["trains"][replicas.links_of(dispatch.links)].any()
-                ):
+                if replicas and replicas.trains(dispatch.links):
                     lookups[replicas] = replicas.resolve(dispatch, self._everyone)
         if not any(meeting.numbers[0]):
             return torch.zeros_like(self.pending.probe) if tables_learn else None, None

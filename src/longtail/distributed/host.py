@@ -30,6 +30,9 @@ class ShardHost:
             functools.partial(_routing, operator)
         )
 
+    def trains(self, links: Links) -> bool:
+        return bool(links.own["trains"][self.links_of(links)].any())
+
     def links_of(self, links: Links) -> range:
         """Among this rank's own."""
         return range(*links.of_kind[self._kinds])

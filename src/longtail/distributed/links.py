@@ -59,7 +59,8 @@ class LinkChoices:
         self, tables: Sequence[Table], shards: Shards, rank: int, readings: tuple[TableRead, ...]
     ) -> None:
         self.readings, self.shards, self.rank = readings, shards, rank
-        self.tables, self.digest = [tables[own.table] for own in readings], digest(readings)
+        self.digest = digest(readings)
+        self.tables = [tables[own.table] for own in readings]
         """The table of each feature."""
         parts = {shard.table: shard.parts for own in shards.by_rank for shard in own}
         self.parts = np.array([parts.get(table.name, 1) for table in self.tables])
@@ -101,14 +102,12 @@ class Links:
         """Where each rank's links start."""
         self.own = self.all[self.bounds[self.rank] : self.bounds[self.rank + 1]]
         self.answers = (kinds != REPLICA) | (ranks == self.rank)
-        self.carries_ids = self.answers | (self.all["trains"] != 0)
 
         pooled = np.flatnonzero(kinds == POOLED)
         sums = np.append(0, (self.all["columns"] * (kinds == POOLED)).cumsum())
-        self.all["column"], self.widths = (
-            sums[:-1] - sums[self.bounds[ranks]],
-            np.diff(sums[self.bounds]),
-        )
+        self.all["column"] = sums[:-1] - sums[self.bounds[ranks]]
+        self.widths = np.diff(sums[self.bounds])
+        """Of all that each rank pools."""
         keys = [self.all[name][pooled] for name in ("part", "first_column", "feature")]
         self.pooled = pooled[np.lexsort(keys)]
         """The pooled links. Those whose sums are added up follow each other."""

@@ -84,6 +84,7 @@ class ShardedEmbeddings(TableModule):
             seeds=seed,
             plans=plan and plan.shards,
             dtypes=exchange_dtype,
+            devices=comm.device.type,  # Messages between GPUs go another way.
         )
         if plan is None:
             topology = topology_of(comm)

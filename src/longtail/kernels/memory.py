@@ -99,10 +99,10 @@ class Recycler:
     malloc gives such blocks back to the system, and their page faults outlast the lookup itself.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, most_spares: int | None = 2) -> None:
         self._device = device
         self._recycles = device.type == "cpu" and sys.platform != "win32"
-        self._spare: collections.deque[tuple[mmap.mmap, int]] = collections.deque(maxlen=2)
+        self._spare = collections.deque[tuple[mmap.mmap, int]](maxlen=most_spares)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

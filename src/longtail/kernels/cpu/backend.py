@@ -69,6 +69,7 @@ class CpuKernels:
         # Fresh memory faults in page by page, which takes longer than the work done in it.
         self._scratch = Buffer((0,), torch.uint8).tensor
         self._spare_gradients: list[Tensor] = []
+        self._owns_gradients = False
 
     def use_ids_as_slots(self, batch: KernelBatch, ids: Tensor) -> None:
         limits = self._catalog.entries["rows"]
@@ -135,6 +136,7 @@ class CpuKernels:
         )
         size = batch.routing.packed_elements
         if packed is None:
+            self._owns_gradients = True
             packed = self._spare_gradients.pop() if self._spare_gradients else None
             if packed is None or not size <= packed.numel() <= 4 * size:
                 packed = Buffer((size + size // 8,), torch.float32).tensor
@@ -192,7 +194,8 @@ class CpuKernels:
         )
         self._each_part(kernels, gradients, scale.data_ptr(), sums)
         # The next step's gradients will come in the same order, and so find their own sizes.
-        self._spare_gradients = [gradient.packed for gradient in reversed(gradients)]
+        if self._owns_gradients:
+            self._spare_gradients = [gradient.packed for gradient in reversed(gradients)]
 
     def has_fault(self) -> Tensor:
         return torch.zeros((), dtype=torch.bool, device=CPU)
