@@ -14,7 +14,7 @@ from longtail.distributed.transport import Scratch
 from longtail.embeddings.router import Router
 from longtail.kernels import kernels_for
 from longtail.kernels.catalog import Catalog
-from longtail.kernels.interface import Gradient, KernelBatch, strips_of
+from longtail.kernels.interface import KernelBatch, strips_of
 from longtail.kernels.memory import CPU, Recycler, copy_to, on_device, with_memory
 from longtail.kernels.routing import Outputs, whole_lines
 from longtail.rules import SGD
@@ -23,7 +23,7 @@ from longtail.rules import SGD
 class BatchTables:
     """Kernels for tables that hold only the distinct rows of one batch, in float32.
 
-    They pool those rows. On zeros, a step of SGD leaves each row's summed gradient.
+    They pool those rows, and sum each one's gradients.
     """
 
     def __init__(self, tables: Sequence[Table], device: torch.device) -> None:
@@ -32,8 +32,7 @@ class BatchTables:
             blocks = [Block(table.dim) for table in tables]
             self.catalog = Catalog(blank, [SGD(1.0)] * len(blank), blocks, device)
             self.kernels, self.router = kernels_for(self.catalog), Router(self.catalog)
-            self.minus_one = torch.full((1,), -1, dtype=torch.float32, device=device)
-        self.rows, self.packed = (Scratch(torch.float32, device) for _ in range(2))
+        self.rows = Scratch(torch.float32, device)
         self.pooled, self.sequences = Recycler(device), Recycler(device)
 
 
@@ -89,7 +88,7 @@ class Assembly:
 
     def with_zeros(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
         """The gradients of the pooled output and of each sequence, with zeros for none."""
-        routing, zeros = self.routing, self._local.minus_one.new_zeros
+        routing, zeros = self.routing, self._zeros
         sequences = routing.routes[routing.sequence_routes]
         sizes = sequences["length"] * self._local.catalog.entries["dim"][sequences["table"]]
         shapes = (routing.batch_size, routing.pooled_width), *sizes.tolist()
@@ -100,26 +99,28 @@ class Assembly:
         self, grads: Outputs, parts: Sequence[Tensor], message: Tensor, health: Tensor
     ) -> None:
         """Fills the message of gradients. Those of empty bags stay unset: no kernel reads them."""
-        local, links, batch = self._local, self._links, self.batch
+        local, links = self._local, self._links
         kernels, layout = local.kernels, self._dispatch.layouts.gradients
-        starts, size = self._lay_out(self._has_rows & (links.homes < 0))
-        packed, sums = local.packed.take(self.routing.packed_elements), local.rows.take(size)
-        in_packed = self.routing.routes["packed"][links.first_features]
-        places = np.where(self._has_rows, _place(sums) + starts, _place(packed) + in_packed)
-        places = np.where(links.homes < 0, places, _place(message) + layout.starts[links.homes])
+        starts, size = self._lay_out(links.homes < 0)
+        spare = local.rows.take(size)
+        places = np.where(
+            links.homes < 0, _place(spare) + starts, _place(message) + layout.starts[links.homes]
+        )
         rows_train = self._has_rows & (self.routing.routes["trains"][links.first_features] != 0)
         if (rows_train & (links.homes >= 0)).any():
             message.zero_()
+        if (rows_train & (links.homes < 0)).any():
+            spare.zero_()
         if len(links.pooled):
-            moved = self.routing.routes["packed"].copy()
-            moved[links.first_features[~self._has_rows]] = places[~self._has_rows] - _place(packed)
-            batch = dataclasses.replace(batch, routing=self.routing.with_fields(packed=moved))
-        kernels.pack(batch, grads, health, parts, packed)
+            moved, routing = np.zeros(len(links.by_rows), np.int64), self.routing
+            moved[links.first_features] = places - _place(message)
+            routing = routing.with_fields(packed=moved, length=routing.batch_size * ~links.by_rows)
+            kernels.pack(
+                dataclasses.replace(self.batch, routing=routing), grads, health, (), message
+            )
         if rows_train.any():
-            sums.zero_()
             self._point_at(places)
-            kernels.count_step([self.routing], local.minus_one, False)
-            kernels.update([Gradient(self._of_rows, packed)], local.minus_one, None)
+            kernels.add_gradients(self._of_rows, grads, health, parts)
         if len(own := links.copied_gradients):
             strips = self._strips_to_links(own, places - _place(message), layout.starts)
             kernels.copy_strips(message, message, strips)
@@ -134,13 +135,14 @@ class Assembly:
     def weight_gradient(self, grads: Outputs) -> Tensor:
         """As far as rows travelled, and otherwise zeros."""
         if self._kept is None:
-            return self._local.minus_one.new_zeros(len(self.batch.slots))
+            return self._zeros(len(self.batch.slots))
         self._point_at(self._kept[1])
         return self._local.kernels.weight_gradient(self._of_rows, grads, False)
 
     def _lay_out(self, is_chosen: np.ndarray) -> tuple[np.ndarray, int]:
-        """Where each chosen source's distinct rows start, and the size of them all."""
-        sizes = whole_lines(self._dispatch.dealt.listed * self._links.dims) * is_chosen
+        """Where each chosen source's rows start, and the size of them all."""
+        rows = np.where(self._has_rows, self._dispatch.dealt.listed, self.routing.batch_size)
+        sizes = whole_lines(rows * self._links.dims) * is_chosen
         return sizes.cumsum() - sizes, int(sizes.sum())
 
     def _strips_of_sums(self, link_starts: np.ndarray) -> np.ndarray:
@@ -189,6 +191,9 @@ class Assembly:
             lengths = self.batch.offsets[first : first + size + 1].diff().clamp(min=1)
             columns = pooled.narrow(1, route["output"], dims[route["table"]])
             columns.mul_(lengths.float().reciprocal()[:, None])
+
+    def _zeros(self, shape: int | tuple[int, int]) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=self._local.catalog.device)
 
     def _new_output(self) -> Outputs:
         local, routing = self._local, self.routing

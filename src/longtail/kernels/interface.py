@@ -86,6 +86,14 @@ class Kernels(Protocol):
         The copy goes into `packed`, if that is given.
         """
 
+    def add_gradients(
+        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor]
+    ) -> None:
+        """Adds each id's gradient to its row, in float32 tables whose rule is `SGD(1.0)`.
+
+        `health` and `parts` are as in `pack`.
+        """
+
     def copy_strips(self, source: Tensor, target: Tensor, listed: np.ndarray) -> None:
         """Both are contiguous float32, and `listed` has `STRIP` records.
 

@@ -140,13 +140,18 @@ class CpuKernels:
             packed = self._spare_gradients.pop() if self._spare_gradients else None
             if packed is None or not size <= packed.numel() <= 4 * size:
                 packed = Buffer((size + size // 8,), torch.float32).tensor
-        addresses = array.array("q", bytes(8 * len(batch.routing.routes) if parts else 0))
-        for route, part in zip(batch.routing.sequence_routes, parts, strict=False):
-            addresses[route] = part.data_ptr()
-        own = addresses.buffer_info()[0] if parts else 0
-        if self._each_span(kernels, batch, None, grads, packed.data_ptr(), sequence_parts=own):
+        if self._each_span(kernels, batch, None, grads, packed.data_ptr(), parts=parts):
             health.fill_(math.nan)
         return packed
+
+    def add_gradients(
+        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor]
+    ) -> None:
+        kernels = self._kernels(
+            "add", lambda table: lookup.add_gradients_kernel(self._shapes[table].dim)
+        )
+        if self._each_span(kernels, batch, None, grads, parts=parts, in_tiles=True):
+            health.fill_(math.nan)
 
     def copy_strips(self, source: Tensor, target: Tensor, listed: np.ndarray) -> None:
         most_rows, values = int(listed["rows"].max()), int(listed["rows"] @ listed["width"])
@@ -220,16 +225,21 @@ class CpuKernels:
         packed: int = 0,
         training: bool = False,
         cost_of_an_id: int | None = None,
-        sequence_parts: int = 0,
+        parts: Sequence[Tensor] = (),
+        in_tiles: bool = False,
     ) -> bool:
         """Returns whether a kernel met a bad value."""
         routes = len(batch.routing.routes)
         work = max(batch.slots.numel(), batch.offsets.numel())
         count = threads.thread_count(work * (cost_of_an_id or self._cost_of_an_id))
+        addresses = array.array("q", bytes(8 * routes if parts else 0))
+        for route, part in zip(batch.routing.sequence_routes, parts, strict=False):
+            addresses[route] = part.data_ptr()
         job = threads.Job(
             lookup.JOB,
             route_count=routes,
-            spans_a_route=spans_for(routes, count),
+            spans_a_route=spans_for(1 if in_tiles else routes, count),
+            table_count=len(self._shapes),
             kernels=kernels,
             entries=self._entries,
             ids=address_of(ids),
@@ -237,10 +247,10 @@ class CpuKernels:
             pooled=0 if outputs is None else outputs.pooled.data_ptr(),
             pooled_width=batch.routing.pooled_width,
             sequences=0 if outputs is None else outputs.sequences.data_ptr(),
-            sequence_parts=sequence_parts,
+            sequence_parts=addresses.buffer_info()[0] if parts else 0,
             **batch_fields(batch, packed),
         )
-        threads.run(compiled(lookup.each_span), job, count)
+        threads.run(compiled(lookup.each_tile if in_tiles else lookup.each_span), job, count)
         return bool(job["failed"])
 
     def _each_part(

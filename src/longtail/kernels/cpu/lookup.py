@@ -31,9 +31,11 @@ from longtail.kernels.cpu.row_ops import (
     RowShape,
     add_first_row,
     add_row,
+    add_total,
     clear,
     copy_row,
     dot,
+    load_row,
     new_total,
     prefetch_row,
     rows_ahead,
@@ -46,7 +48,8 @@ JOB = int64_record(
     "next_task",
     "failed",
     "route_count",
-    "spans_a_route",
+    "spans_a_route",  # for `each_tile`, the groups of tables
+    "table_count",
     "kernels",  # for each table; 0 passes over it
     "entries",
     "ids",
@@ -61,7 +64,7 @@ OFFSETS_JOB = int64_record("next_task", "failed", "source", "target", "count", "
 job_at, offsets_job_at = record_reader(JOB), record_reader(OFFSETS_JOB)
 
 ONE, ZERO = np.float32(1), np.float32(0)
-_OFFSETS_A_TASK = 1 << 13
+_OFFSETS_A_TASK, _BAGS_A_TILE = 1 << 13, 128
 
 
 def each_span(address: int) -> None:
@@ -77,6 +80,25 @@ def each_span(address: int) -> None:
         begin, end = route.length * span // spans, route.length * (span + 1) // spans
         if kernel != 0 and begin < end:
             call(kernel, (address, index, begin, end))
+
+
+def each_tile(address: int) -> None:
+    """Gives each table to one thread, which takes a few bags of all its features at a time."""
+    job = job_at(address, 0)
+    groups, first_routes = job.spans_a_route, int64s(job.first_routes)
+    while True:
+        group = take_next(address)
+        if group >= groups:
+            return
+        first = first_routes[job.table_count * group // groups]
+        stop, begin, longest = first_routes[job.table_count * (group + 1) // groups], 0, 1
+        while begin < longest:
+            for index in range(first, stop):
+                route = route_at(job.routes, index)
+                longest, end = max(longest, route.length), min(begin + _BAGS_A_TILE, route.length)
+                if begin < end:
+                    call(int64s(job.kernels)[route.table], (address, index, begin, end))
+            begin += _BAGS_A_TILE
 
 
 def copy_offsets(address: int) -> None:
@@ -194,6 +216,47 @@ def pack_kernel(gradient: RowShape) -> Any:
             job.failed = 1
 
     return compile_kernel(pack, grad)
+
+
+@functools.cache
+def add_gradients_kernel(dim: int) -> Any:
+    row = token_for(RowShape(dim, torch.float32))
+    ahead = rows_ahead(4 * dim) // 4
+
+    def add_gradients(address: int, index: int, begin: int, end: int) -> None:
+        job = job_at(address, 0)
+        route = route_at(job.routes, index)
+        if not route.trains:
+            return
+        bags, is_mean = bags_of(job, route), route.pooling == MEAN
+        source, stride = _output_rows(job, route, dim, 4)
+        if job.sequence_parts and route.pooling == SEQUENCE:
+            source = int64s(job.sequence_parts)[index]
+        plane, slots, weights = (
+            entry_at(job.entries, route.table).planes[0],
+            int32s(job.slots),
+            job.weights,
+        )
+        total, zeros = new_total(row), new_total(row)
+        clear(row, zeros)
+        start, last = bag_start(bags, begin), bag_start(bags, route.length) - 1
+        for bag in range(begin, end):
+            stop, grad = bag_start(bags, bag + 1), source + bag * stride
+            prefetch_row(row, grad + ahead * stride)
+            factor = _bag_factor(is_mean, stop - start)
+            for at in range(start, stop):
+                prefetch_row(row, plane + slots[min(at + ahead, last)] * 4 * dim)
+                own = plane + slots[at] * 4 * dim
+                weight = factor * float32s(weights)[at] if weights else factor
+                load_row(row, total, own)
+                add_row(row, total, grad, weight)
+                store_row(row, own, total, ONE)
+                add_total(row, zeros, total, ZERO)  # They stay so if every sum is finite.
+            start = stop
+        if dot(row, zeros, zeros) != ZERO:
+            job.failed = 1
+
+    return compile_kernel(add_gradients, row)
 
 
 @functools.cache

@@ -145,6 +145,13 @@ class CudaKernels:
                 )
         return packed
 
+    def add_gradients(
+        self, batch: KernelBatch, grads: Outputs, health: Tensor, parts: Sequence[Tensor]
+    ) -> None:
+        packed, minus_one = self.pack(batch, grads, health, parts), torch.full_like(health, -1)
+        self.count_step([batch.routing], minus_one, False)
+        self.update([Gradient(batch, packed)], minus_one, None)
+
     @_on_own_device
     def copy_strips(self, source: Tensor, target: Tensor, listed: np.ndarray) -> None:
         if largest := int((listed["rows"] * listed["width"]).max()):
