@@ -50,7 +50,7 @@ def any_messages():
         assert [set(own.tolist()) for own in parts] == [{turn + 100 * at} for at in range(size)]
 
     totals = []
-    for count in (0, 1, 1001):
+    for count in (0, 1, 1001, 100_001):
         values = torch.from_numpy(rng.random((size, count), np.float32))
         transport.add_up(total := values[rank].clone())
         torch.testing.assert_close(total, values.double().sum(0).float())

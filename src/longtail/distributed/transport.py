@@ -16,6 +16,7 @@ from longtail.distributed.shared_memory import SharedMemory, shared_memory_of
 from longtail.kernels.memory import CPU, Buffer
 from longtail.planner.rates import MOST_DIRECT_RANKS
 
+_SMALL_SUM_BYTES = 1 << 20
 _TAG = 0x6C74  # Apart from any messages of the user's own in the group.
 
 # By process group, so that they end with it. Nothing in them may refer to that group.
@@ -168,13 +169,19 @@ class Transport:
             with keeping_in_touch():
                 dist.all_reduce(flat, group=self._group_for(flat))
             return
+        if self.size * flat.nbytes <= _SMALL_SUM_BYTES:  # One message: each rank adds it all up.
+            whole = [len(flat)] * self.size
+            flat.copy_(self._sum_of(flat.repeat(self.size), whole))
+            return
         shares = [len(own) for own in torch.tensor_split(flat, self.size)]
-        own = [shares[self.rank]] * self.size
-        parts = self.send(flat, shares, own).wait().view(self.size, own[0])
-        for part in parts[1:]:
-            parts[0] += part
-        parts[1:] = parts[0]
-        self.send(parts, own, shares, flat).wait()
+        own = self._sum_of(flat, shares)
+        self.send(own.repeat(self.size), [len(own)] * self.size, shares, flat).wait()
+
+    def _sum_of(self, flat: Tensor, shares: Sequence[int]) -> Tensor:
+        """Of this rank's share of every rank's `flat`, in the order of the ranks."""
+        own = shares[self.rank]
+        parts = self.send(flat, shares, [own] * self.size).wait().view(self.size, own)
+        return functools.reduce(Tensor.add_, parts[1:], parts[0])
 
     def _group_for(self, tensor: Tensor) -> Any:
         return self._host_group if tensor.is_cpu else self.group

@@ -72,8 +72,9 @@ def count_ids(
                 own.add(values[bounds[at] : bounds[at + 1]])
             done += len(some) * team.size
             progress.update(min(done / rows, 1), done)
-        for own in counted.values() if team.size > 1 else ():
-            own.add_hashes(np.concatenate(team.gather(own.smallest)))
+        by_rank = team.gather([own.smallest for own in counted.values()])
+        for own, *hashes in zip(counted.values(), *by_rank, strict=True):
+            own.add_hashes(np.concatenate(hashes))
         estimates.append({at: own.estimate() for at, own in counted.items()})
     means = (np.sum(team.gather(totals), axis=0) / rows).tolist()
 

@@ -64,7 +64,7 @@ OFFSETS_JOB = int64_record("next_task", "failed", "source", "target", "count", "
 job_at, offsets_job_at = record_reader(JOB), record_reader(OFFSETS_JOB)
 
 ONE, ZERO = np.float32(1), np.float32(0)
-_OFFSETS_A_TASK, _BAGS_A_TILE = 1 << 13, 16
+_OFFSETS_A_TASK, _BAGS_A_TILE = 1 << 13, 64
 
 
 def each_span(address: int) -> None:

@@ -25,12 +25,12 @@ class Averaging:
         """DDP rearranges its buckets after a first step, so a resumed run would round otherwise."""
         if self._team.size == 1 or self.objects:
             return
-        if gradients := [p.grad for p in self._network.parameters() if p.grad is not None]:
-            flat = torch.cat([gradient.flatten() for gradient in gradients])
+        if learning := [own for own in self._network.parameters() if own.grad is not None]:
+            flat = torch.cat([own.grad.flatten() for own in learning if own.grad is not None])
             Transport(dist.group.WORLD, flat.device).add_up(flat)
-            parts = torch.split(flat / self._team.size, [own.numel() for own in gradients])
-            for gradient, part in zip(gradients, parts, strict=True):
-                gradient.copy_(part.view_as(gradient))
+            parts = flat.div_(self._team.size).split_with_sizes([own.numel() for own in learning])
+            for parameter, part in zip(learning, parts, strict=True):
+                parameter.grad = part.view_as(parameter)
 
     def share_buffers(self) -> None:
         """Rank 0's are the ones that are saved."""
