@@ -215,6 +215,12 @@ def test_a_bad_json_line_is_named_or_skipped(write, read, bad):
     assert read(path, skip_bad_rows=True)["user"] == [1, 2]
 
 
+@pytest.mark.parametrize("text", ["{'user': 1, 'click': 1}\n" * 3, '{"user": 1, "click": 1}\r' * 3])
+def test_a_file_of_only_bad_json_lines_does_not_pass_for_empty(write, read, text):
+    with pytest.raises(InputError, match=r"line 1: .* is not a JSON object"):
+        read(write(text, "log.jsonl"))
+
+
 def test_json_lines_are_cut_into_fragments_that_know_their_lines(write):
     source = open_source(write(lines({"n": n, "q": '"'} for n in range(1, 501))), Reading())
     blocks = [block for each in source.fragments({"n": "n"}, 1000) for block in each.blocks()]

@@ -22,7 +22,7 @@ from longtail.data.formats import names
 from longtail.data.formats.arrays import array_of, is_list
 from longtail.data.formats.location import DataFile
 from longtail.data.formats.ranges import TextRange, text_ranges
-from longtail.data.formats.raw import Fault, Fragment, RawRows
+from longtail.data.formats.raw import BadRows, Fault, Fragment, RawRows
 from longtail.data.formats.reading import MAX_LINE_BYTES, Reading
 from longtail.data.formats.split import too_long
 from longtail.data.formats.structs import check_width, column_at, routes
@@ -54,6 +54,8 @@ class JsonSource:
             check_width(len(set(re.findall(rb'[{,] ?"([^"]{0,200})":', first))), self.origin)
         with closing(self._parsed(whole)) as blocks:
             for block, size in blocks:
+                if not (block.columns or reading.skip_bad_rows or file.is_legacy):
+                    BadRows().settle(block, block.faults)  # or the file would pass for empty
                 keys |= dict.fromkeys(block.columns)
                 check_width(len(keys), self.origin)
                 searched += size
