@@ -132,15 +132,30 @@ def test_a_mistake_is_told_once(longtail, long_tail, forked_ranks, tmp_path):
 
 FULL_DISK = """
 import errno, os
+from longtail.runs.weights import WeightFile
 from longtail.training import gathering
 
-def written(file, target, real=gathering.written):
+def write(file, target, real=WeightFile.write):
     if os.environ["RANK"] == "1" and target.name == "weights-2":
         next(iter(file.pieces))
         raise OSError(errno.ENOSPC, "No space left on device")
     return real(file, target)
 
-gathering.written, gathering._MOST_ROWS = written, 100
+WeightFile.write, gathering._MOST_ROWS = write, 100
+"""
+
+# Rank 1 fails just after rank 0 has heard that all the files are written.
+LATE_FAILURE = """
+from longtail.core.team import Team
+
+def each(team, stage, *arguments, real=Team.each):
+    results = real(team, stage, *arguments)
+    if team.rank and stage.__name__ == "write_own":
+        team.lead(None)  # Meanwhile that one commits.
+        raise OSError("Too late")
+    return results
+
+Team.each = each
 """
 
 
@@ -150,6 +165,15 @@ def test_a_rank_that_cannot_write_its_file_ends_the_run_and_the_old_model_stays(
     forked_ranks.first = FULL_DISK
     flags = ["--batch-size", 2000, "--no-refit", "--valid-fraction", 0, "--memory", "1GB"]
     said = longtail(*long_tail, *flags, "--nproc", 2, "--out", tmp_path, code=1).err
-    assert "Error: On rank 1: [Errno 28] No space left" in said
+    assert f"On rank 1: [Errno 28] No space left on device: '{tmp_path}/weights-2'" in said
     assert [path.name for path in tmp_path.glob("weights-*")] == ["weights-1"]
+    longtail("inspect", tmp_path, "--verify")
+
+
+def test_a_rank_that_fails_late_leaves_the_model_that_rank_0_commits(
+    longtail, long_tail, forked_ranks, tmp_path
+):
+    forked_ranks.first = LATE_FAILURE
+    said = longtail(*long_tail, "--batch-size", 2000, "--nproc", 2, "--out", tmp_path, code=1).err
+    assert "Too late" in said
     longtail("inspect", tmp_path, "--verify")

@@ -146,19 +146,23 @@ class RunWriter:
 
 
 def written(file: WeightFile | LinkedFile, target: Path) -> WrittenFile:
-    checksums = file.write(target)
-    sync(weight_path(target, file.name))
+    try:
+        checksums = file.write(target)
+        sync(weight_path(target, file.name))
+    except OSError as error:
+        if error.strerror and error.filename is None:
+            error.filename = str(target)
+        raise
     return WrittenFile(file.name, checksums, file.merged_digest)
 
 
 @contextmanager
 def removed_on_failure(target: Path) -> Iterator[None]:
+    """Only for the process that commits: no other knows that it will not."""
     try:
         yield
-    except BaseException as error:
+    except BaseException:
         shutil.rmtree(target, ignore_errors=True)
-        if isinstance(error, OSError) and error.strerror and error.filename is None:
-            error.filename = str(target)
         raise
 
 

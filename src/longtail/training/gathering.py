@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -89,7 +89,7 @@ class Gatherer:
                 return done
 
         try:
-            with removed_on_failure(target):
+            with nullcontext() if rank else removed_on_failure(target):
                 by_rank = self._team.each(write_own)
         finally:
             self._streams.clear()  # an open scan would keep its database from closing
