@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 import threading
 import time
@@ -178,6 +179,21 @@ def test_without_an_ssd_each_host_keeps_its_rows_in_its_temporary_folder(cluster
         assert {path.split("/longtail-")[0] for path in told(own, "opens")} == {
             f"{cluster.disk(host)}/tmp"
         }, own
+
+
+@pytest.mark.parametrize("cluster", ["folders"], indirect=True)
+def test_an_earlier_runs_ssd_that_only_some_hosts_have_is_not_taken_over(cluster, longtail):
+    cluster = cluster()
+    first, log = cluster.disk(0) / "first", cluster.folder / "log.csv"
+    longtail("train", log, *FLAGS, "--epochs", 1, "--out", first, "--ssd", cluster.disk(0) / "ssd")
+    (shutil.copytree(first, cluster.disk(1) / "first") / "config.toml").unlink()
+
+    def arguments(host):
+        program = ["--start-method", "fork", "--run-path", cluster.folder / "rank.py", "runs"]
+        earlier = ["--init", cluster.disk(host) / "first", "--no-refit", "--json"]
+        return [*program, "train", log, *earlier, "--out", cluster.shared / "run"]
+
+    assert json.loads(finished(cluster.launch([0, 1], arguments))[0])["epochs"] == 1
 
 
 @pytest.mark.parametrize("cluster", ["folders"], indirect=True)

@@ -61,7 +61,7 @@ def train(
     Ctrl-C or SIGTERM it saves a checkpoint and raises `KeyboardInterrupt`. Under torchrun, call it
     on every rank.
     """
-    config = inherited(config)
+    given, config = config, inherited(config)
     ranks = launched_ranks() or config.nproc or 1
     _check(config, ranks, overwrite and resume)
     device = find_device(config, ranks)
@@ -75,6 +75,8 @@ def train(
             report = launch(job, ranks, progress, stop)
         else:
             with joined(device) as team, torch.random.fork_rng([device] * (device.type == "cuda")):
+                if config.init and not all(team.gather(config.ssd)):
+                    config = replace(config, ssd=given.ssd)  # Some host lacks the earlier run's.
                 report = _run(config, overwrite, resume, progress, stop, team)
     return {"run": config.out, **report, "seconds": time.perf_counter() - started}
 
