@@ -26,6 +26,7 @@ from longtail.data.feed.batches import Batcher
 from longtail.data.feed.dataset import open_dataset
 from longtail.data.feed.feeding import Feeder
 from longtail.data.feed.id_counts import count_ids
+from longtail.data.feed.sharing import shared_folder
 from longtail.data.formats import sources
 from longtail.kernels.memory import CPU
 from longtail.training import Config
@@ -47,6 +48,9 @@ class Threads(Team):
         values = list(map(pickle.loads, self._board))
         self._barrier.wait(60)
         return values
+
+    def exchange(self, values):
+        return [own[self.rank] for own in self.gather(values)]
 
 
 class Notes(Progress, list):
@@ -245,6 +249,25 @@ def test_hosts_may_have_their_own_copies_or_none(read, tmp_path):
     one, four = read(1, path), read(4, [path, copy, tmp_path / "absent", copy])
     assert "1 of 4 ranks cannot find the input" in four.notes.pop(0)
     assert_alike(four, one)
+
+
+def test_a_log_that_is_being_written_is_the_same_for_a_hosts_ranks(read, tmp_path, monkeypatch):
+    path, lock = saved(tmp_path / "log"), threading.Lock()
+
+    def growing(*arguments, real=copies.find_files):
+        with lock, path.open("a") as file:
+            file.write("1,1,1,1\n")
+            return real(*arguments)
+
+    monkeypatch.setattr(copies, "find_files", growing)
+    assert rows_of(read(3, path, valid_fraction=0).steps[0]) == ROW.tolist()
+
+
+def test_only_what_a_kill_left_is_removed_from_the_runs_folder(tmp_path):
+    for name in (".shared-0a1b2c3d", ".shared-notes", ".shared-0a1b2c3d.old"):
+        (tmp_path / name).mkdir()
+    with shared_folder(tmp_path, Team()):
+        assert {own.name for own in tmp_path.iterdir()} == {".shared-notes", ".shared-0a1b2c3d.old"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The processes of one job, which go from stage to stage together or all raise."""
 
+import os
 import pickle
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -22,6 +24,11 @@ def keeping_in_touch() -> Iterator[None]:
             "Lost touch with another rank: it died, or did not make the same call in time. Look at "
             f"that rank's own output, and start all ranks again from a checkpoint. ({error})"
         ) from error
+
+
+def own_host() -> tuple[str, str | None]:
+    """Containers may have one name, so torchrun's number for a host counts too."""
+    return socket.gethostname(), os.environ.get("GROUP_RANK")
 
 
 class Team:

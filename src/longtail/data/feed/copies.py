@@ -9,7 +9,8 @@ from pathlib import Path
 
 from longtail.core.errors import InputError
 from longtail.core.progress import Progress
-from longtail.core.team import Team
+from longtail.core.team import Team, own_host
+from longtail.core.urls import scheme_of
 from longtail.data.formats.files import find_files
 from longtail.data.formats.location import DataFile
 
@@ -24,36 +25,55 @@ class InputFiles:
     """The ranks that have them. On the others there are none."""
 
 
+@dataclass(frozen=True)
+class _Found:
+    train: Sequence[DataFile] = ()
+    valid: Sequence[DataFile] = ()
+    identities: Sequence[object] = ()
+    cause: str | None = None  # of there being none
+
+
 def find_input(
     train: Sequence[str], valid: Sequence[str], legacy: bool, progress: Progress, team: Team
 ) -> InputFiles:
     """Rank 0 must have the files. Collective."""
 
-    def find() -> list[list[DataFile]] | str:
+    if team.size == 1:
+        return InputFiles(find_files(train, legacy), find_files(valid, legacy))
+    # One rank looks for all of its host's: a log that is being written differs at every look.
+    # But a remote file system's credentials do not always survive being sent.
+    has_urls = any(map(scheme_of, [*train, *valid]))
+    views = team.gather(team.rank if has_urls else (own_host(), train, valid))
+    first = views.index(views[team.rank])
+
+    def find() -> _Found | None:
+        if team.rank != first:
+            return None
         try:
-            return [find_files(train, legacy), find_files(valid, legacy)]
+            files = find_files(train, legacy), find_files(valid, legacy)
         except InputError as error:
             if not team.rank:
                 raise
-            return str(error)
+            return _Found(cause=str(error))
+        return _Found(*files, identities=list(map(_identity, chain(*files))))
 
     found = team.run(find)
-    own = [[], []] if isinstance(found, str) else found
-    if team.size == 1:
-        return InputFiles(*own)  # type: ignore[arg-type]
-    causes = team.gather(found if isinstance(found, str) else None)
+    found = team.exchange([found if view == views[first] else None for view in views])[first]
+    assert found is not None
+    causes = team.gather(found.cause)
     if lacking := [rank for rank, cause in enumerate(causes) if cause]:
         progress.note(
             f"Warning: {len(lacking)} of {team.size} ranks cannot find the input, so the others "
             f"read it for them. On rank {lacking[0]}: {causes[lacking[0]]}"
         )
-    _compare([*chain(*own)], len(own[0]), progress, team)
-    return InputFiles(own[0], own[1], [rank for rank, cause in enumerate(causes) if not cause])
+    _compare(found, progress, team)
+    readers = [rank for rank, cause in enumerate(causes) if not cause]
+    return InputFiles(found.train, found.valid, readers)
 
 
-def _compare(files: Sequence[DataFile], to_train: int, progress: Progress, team: Team) -> None:
+def _compare(found: _Found, progress: Progress, team: Team) -> None:
     """Ranks that see the very same files, as those of a host do, share the work."""
-    identities = team.run(lambda: list(map(_identity, files)))
+    files, identities, to_train = [*found.train, *found.valid], found.identities, len(found.train)
     shapes = [(at < to_train, file.size, _constants(file)) for at, file in enumerate(files)]
     digests = team.gather(files and sha256(repr([identities, shapes]).encode()).digest())
     distinct = dict.fromkeys(filter(None, digests))

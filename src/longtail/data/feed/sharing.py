@@ -16,7 +16,8 @@ from longtail.core.disk import is_visible
 from longtail.core.errors import InputError
 from longtail.core.team import Team
 
-_LEFT_BY_KILLS = ".shared-*", ".train-rows", ".valid-rows"  # the last two by the first release
+# The last two by the first release. The folder may hold the user's own files too.
+_LEFT_BY_KILLS = f".shared-{'[0-9a-f]' * 8}", ".train-rows", ".valid-rows"
 
 Arrays = Mapping[str, np.ndarray]
 

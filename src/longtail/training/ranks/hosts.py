@@ -1,11 +1,9 @@
 """Which ranks share a host, and so its memory and its disks."""
 
-import os
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from longtail.core.team import Team
+from longtail.core.team import Team, own_host
 
 
 @dataclass(frozen=True)
@@ -16,8 +14,8 @@ class Hosts:
 
     @classmethod
     def of(cls, team: Team) -> "Hosts":
-        """Containers may have one name, so torchrun's number for a host counts too. Collective."""
-        found = team.gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
+        """Collective."""
+        found = team.gather(own_host())
         ranks = {host: [at for at, own in enumerate(found) if own == host] for host in found}
         return cls(list(ranks.values()), [name for name, _ in ranks], ranks[found[team.rank]])
 
