@@ -235,9 +235,9 @@ class TableModel:
         is_split = parts * column_blocks > 1
         copies = result + answers + 2 * is_split * asked.distinct * row * directions
         line = _whole_lines(row)
-        work = own.copy * copies + asked.row_ids * (own.lookup_id + own.repeat * line)
-        work += self.trains * asked.row_ids * (own.update_id + own.repeat * line)
-        work += self.trains * asked.distinct * (own.update_row + own.copy * 2 * line)
+        # Summing an id's gradient is much like pooling its row.
+        work = own.copy * copies + directions * asked.row_ids * (own.lookup_id + own.repeat * line)
+        work += self.trains * asked.distinct * own.copy * 2 * line
         dealing = asked.pooled_ids * (rates.POOLED_ID + rates.SPLIT_ID * (parts > 1))
         dealing += asked.row_ids * rates.DISTINCT_ID
         links = self.topology.world_size if sharding == "replicated" else parts * column_blocks
