@@ -92,8 +92,10 @@ def few_open_files():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def lower():
-        os.close(lowest_free := os.open(os.devnull, os.O_RDONLY))
-        resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free + 20, limits[1]))
+        free = [os.open(os.devnull, os.O_RDONLY) for _ in range(20)]  # They may lie far apart.
+        for descriptor in free:
+            os.close(descriptor)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(free) + 1, limits[1]))
 
     yield lower
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
