@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from hardware import processor
-from ranks import RANKS, be_rank, launch, positive
+from ranks import RANKS, arguments_of, be_rank, launch, positive
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from workloads import RULES, SHAPES, Shape, print_table, race, torchrec_fused
@@ -245,10 +245,7 @@ def main():
     parser.add_argument("--rule", choices=RULES, default="rowwise-adagrad")
     parser.add_argument("--rounds", type=positive, default=5, help="turns that each rival takes")
     parser.add_argument("--mbit", type=positive, default=1000, help="the link's rate each way")
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
+    args = arguments_of(parser)
     if args.rank is not None:
         be_rank(args, MEASURES[args.measure])
         return

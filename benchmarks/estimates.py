@@ -12,12 +12,11 @@ import itertools
 import json
 import statistics
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from hardware import processor
-from ranks import RANKS, be_rank, launch, positive
+from ranks import RANKS, arguments_of, be_rank, launch, positive
 from workloads import LR, SHAPES, drawn_shapes, print_table, race
 
 import longtail as lt
@@ -92,10 +91,7 @@ def main():
     parser.add_argument("--shardings", nargs="+", choices=SHARDINGS, default=SHARDINGS)
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--mbit", type=positive, default=1000, help="the link's rate each way")
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
+    args = arguments_of(parser)
     if args.rank is not None:
         be_rank(args, measure)
         return

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from hardware import processor
-from ranks import RANKS, be_rank, launch, positive
+from ranks import RANKS, arguments_of, be_rank, launch, positive
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as torch_powersgd
 from torch.nn.parallel import DistributedDataParallel
@@ -190,10 +190,7 @@ def main():
     parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--seeds", type=positive, help="pairs of runs: 3 for quality, 1 for link")
     parser.add_argument("--mbit", type=positive, default=100, help="the link's rate each way")
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args()
+    args = arguments_of(parser)
     args.seeds = args.seeds or (1 if args.measure == "link" else 3)
     if args.measure != "hook" and not (args.data / CENSUS).exists():
         parser.error(f"{args.data / CENSUS} is missing. Give --data the folder that holds it.")

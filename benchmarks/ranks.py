@@ -45,6 +45,14 @@ def slow_link(mbit):
         yield [["ip", "netns", "exec", space] for space in spaces]
 
 
+def arguments_of(parser):
+    """With those by which `launch` tells a rank who it is."""
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
 def launch(args):
     """Run this script as each rank, and return rank 0's results."""
     with contextlib.ExitStack() as cleanup:
