@@ -164,9 +164,19 @@ def test_a_table_off_the_slowest_rank_does_not_repeat_its_index_for_nothing():
     tables = [Table("user", 64), Table("item", 128, rows=50_000_000)]
     workload = Workload(4096, {"item": 30}, expected_ids={"user": 200_000_000})
     constraints = {"item": Constraint("table_row_wise")}
-    made = plan(tables, SGD, Topology(2, 8, "cuda", "40GB"), workload, constraints)
-    # Two blocks of columns may even the devices out. Each further one only adds an index.
-    assert made.table_stats()["user"].device_bytes < 1.5 * 200_000_000 * 64 * 4
+    problem = tables, SGD, Topology(2, 8, "cuda", "40GB"), workload
+    fastest = plan(*problem, constraints, fastest=True)
+    assert fastest.table_stats()["user"].device_bytes < 1.3 * 200_000_000 * 64 * 4
+
+    def fullest(made):
+        return max(stats.total_device_bytes for stats in made.rank_stats())
+
+    # By default it has a second index, but only because that relieves the fullest device.
+    made = plan(*problem, constraints)
+    whole_rows = plan(*problem, constraints | {"user": Constraint("row_wise")})
+    assert len({shard.first_column for shard in made.shards if shard.table == "user"}) <= 2
+    assert fullest(made) < 0.95 * fullest(whole_rows)
+    assert made.step_ms <= whole_rows.step_ms
 
 
 def test_a_shard_in_memory_has_no_more_rows_than_slots():
